@@ -1,0 +1,21 @@
+"""A functional research framework on JAX. Use it as `import sneppx_jax as sx`."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sneppx_jax import autodiff, hss, model, ops, optim, ser, tensor, train
+
+__all__ = ["autodiff", "hss", "model", "ops", "optim", "ser", "tensor", "train"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import each part on first use, so that a program pays only for the libraries it needs."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__
