@@ -1,0 +1,221 @@
+"""Gradients of functions over pytrees, Flax NNX modules included.
+
+A gradient has the structure of its argument, with `None` at each leaf that was not differentiated: those
+that `requires_grad` freezes, and those that cannot be, such as integers and PRNG keys.
+
+>>> params = {"w": 3.0, "b": 1.0, "steps": 7}
+>>> grads = grad(lambda p: p["w"] ** 2 + p["b"], requires_grad={"w": True, "b": False, "steps": True})(params)
+>>> print(grads["w"], grads["b"], grads["steps"])
+6.0 None None
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from sneppx_jax import tensor
+from sneppx_jax._checks import check_range
+from sneppx_jax.tensor import _abs_squared, _known, _widen
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# One bool, a pytree of bools (a bool may stand for a whole subtree), or a function from the pytree to either.
+Mask = Any
+# A pullback. It is itself a pytree, so it can enter and leave `jax.jit` and `jax.vmap`.
+Tape = jax.tree_util.Partial
+
+# Every JAX function is differentiable as it stands, so the gradient ops are the tensor ops.
+add = tensor.add
+sub = tensor.sub
+mul = tensor.mul
+div = tensor.div
+matmul = tensor.matmul
+relu = tensor.relu
+sigmoid = tensor.sigmoid
+tanh = tensor.tanh
+softmax = tensor.softmax
+layer_norm = tensor.layer_norm
+dropout = tensor.dropout
+concat = tensor.concat
+conv2d = tensor.conv2d
+mse_loss = tensor.mse_loss
+cross_entropy = tensor.cross_entropy
+
+
+def value_and_grad(
+    fn: Callable[..., Any], *, requires_grad: Mask = True, has_aux: bool = False
+) -> Callable[..., tuple[Any, PyTree]]:
+    """Make `fn(params, ...) -> loss` return `(loss, d loss / d params)`.
+
+    With `has_aux`, `fn` returns `(loss, aux)` and the result is `((loss, aux), grads)`.
+    """
+
+    @functools.wraps(fn)
+    def wrapped(params: PyTree, /, *args: Any, **kwargs: Any) -> tuple[Any, PyTree]:
+        bound = functools.partial(fn, **kwargs)
+        value, tape = record(bound, params, *args, requires_grad=requires_grad, has_aux=has_aux)
+        return value, backward(tape)
+
+    return wrapped
+
+
+def grad(fn: Callable[..., Any], *, requires_grad: Mask = True, has_aux: bool = False) -> Callable[..., Any]:
+    """Make `fn(params, ...) -> loss` return d loss / d params, or `(grads, aux)` with `has_aux`."""
+
+    @functools.wraps(fn)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, grads = value_and_grad(fn, requires_grad=requires_grad, has_aux=has_aux)(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return wrapped
+
+
+def record(
+    fn: Callable[..., Any], params: PyTree, *args: Any, requires_grad: Mask = True, has_aux: bool = False
+) -> tuple[Any, Tape]:
+    """Run `fn(params, *args)`, and return its result with a tape that leads back to `params`.
+
+    >>> y, tape = record(jnp.square, jnp.array([1.0, 2.0]))
+    >>> print(y, backward(tape, jnp.array([1.0, 10.0])))
+    [1. 4.] [ 2. 40.]
+    """
+    live = _select(params, requires_grad)
+    if not jax.tree.leaves(live):
+        raise ValueError("params has no floating-point leaf for which requires_grad is true")
+
+    def run(live: PyTree) -> tuple[Any, Any]:
+        result = fn(_merge(params, live), *args)
+        if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+            raise TypeError(f"with has_aux, fn must return (output, aux), got {type(result).__name__}")
+        return result if has_aux else (result, None)
+
+    output, pullback, aux = jax.vjp(run, live, has_aux=True)
+    return (output, aux) if has_aux else output, Tape(_pull_back, pullback, output)
+
+
+def backward(tape: Tape, cotangent: PyTree = None) -> PyTree:
+    """The gradient of sum(cotangent * output). A scalar loss needs no cotangent; a tape can be reused."""
+    return tape(cotangent)
+
+
+def detach(var: T) -> T:
+    """The same values, through which no gradient flows."""
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, var)
+
+
+def set_requires_grad(var: T, requires_grad: Mask) -> T:
+    """Detach the leaves where `requires_grad` is false, so that plain `jax.grad` gives them zeros."""
+    return _merge(detach(var), _select(var, requires_grad))
+
+
+def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
+    """Make the results of `fn` constants for differentiation, whatever it takes or closes over.
+
+    It wraps a function because a `with` block cannot reach the arrays computed inside it.
+
+    >>> print(grad(lambda x: x * no_grad(jnp.square)(x))(3.0))
+    9.0
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"fn must be a function, got {fn!r}: write no_grad(fn)(x), @no_grad or detach(x). "
+            "A `with` block cannot stop gradients in JAX"
+        )
+
+    @functools.wraps(fn)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        # Detached arguments let `fn` use operations that have no derivative, such as callbacks.
+        return detach(fn(*detach(args), **detach(kwargs)))
+
+    return wrapped
+
+
+def global_norm(grads: PyTree) -> Float[Array, ""]:
+    """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better."""
+    squares = (_abs_squared(_widen(g)).sum() for g in jax.tree.leaves(grads) if _differentiable(g))
+    total = sum(squares, jnp.float32(0))
+    # The slope of sqrt is infinite at 0; stepping around it keeps derivatives of the norm finite.
+    return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
+
+
+def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
+    """grads * min(1, max_norm / global_norm(grads)), each leaf in its own dtype.
+
+    >>> print(clip_grad_norm(jnp.array([6.0, 8.0]), max_norm=5.0))
+    [3. 4.]
+    """
+    check_range(0, open_low=True, **_known(max_norm=max_norm))
+    scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
+    return jax.tree.map(
+        lambda g: (_widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads
+    )
+
+
+def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:
+    """Zeros with the structure of the gradient of `var`: where a sum over micro-batches starts."""
+    return jax.tree.map(jnp.zeros_like, _select(var, requires_grad))
+
+
+def copy(var: T) -> T:
+    """A pytree whose arrays have new buffers. Gradients flow through it."""
+    return jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array | np.ndarray) else x, var)
+
+
+def numel(var: PyTree) -> int:
+    """The number of elements in all leaves."""
+    return sum(math.prod(np.shape(x)) for x in jax.tree.leaves(var))
+
+
+def item(var: PyTree) -> bool | int | float | complex:
+    """The only element of `var`, as a Python number. It needs a value, so call it outside `jax.jit`."""
+    if numel(var) != 1:
+        raise ValueError(f"var must have exactly one element, got {numel(var)}")
+    return next(np.asarray(x).item() for x in jax.tree.leaves(var) if numel(x))
+
+
+def _differentiable(leaf: object) -> bool:
+    return (
+        jnp.issubdtype(leaf.dtype, jnp.inexact) if hasattr(leaf, "dtype") else type(leaf) in (float, complex)
+    )
+
+
+def _select(tree: PyTree, requires_grad: Mask = True) -> PyTree:
+    """`tree` with None in place of every leaf that gets no gradient."""
+    # A mask in the shape of an NNX module is callable too, but it is not a leaf.
+    if callable(requires_grad) and jax.tree_util.all_leaves([requires_grad]):
+        requires_grad = requires_grad(tree)
+
+    def select(wanted: object, subtree: PyTree) -> PyTree:
+        if not isinstance(wanted, bool | np.bool):
+            raise TypeError(f"requires_grad must hold Python bools, got {wanted!r}")
+        return jax.tree.map(lambda x: x if wanted and _differentiable(x) else None, subtree)
+
+    try:
+        return jax.tree.map(select, requires_grad, tree)
+    except ValueError as error:
+        raise ValueError(f"requires_grad must have the structure of the pytree it masks: {error}") from None
+
+
+def _merge(tree: T, selected: PyTree) -> T:
+    """`selected` with its gaps filled from `tree`."""
+    return jax.tree.map(lambda old, new: old if new is None else new, tree, selected)
+
+
+def _pull_back(
+    pullback: Callable[[PyTree], tuple[PyTree]], output: PyTree, cotangent: PyTree = None
+) -> PyTree:
+    if cotangent is None:
+        if getattr(output, "shape", None) != () or not jnp.issubdtype(output.dtype, jnp.floating):
+            raise TypeError(
+                f"the output must be a real scalar loss, got {jax.tree.map(jax.typeof, output)}: "
+                "reduce it, set has_aux, or pass backward a cotangent of that shape"
+            )
+        cotangent = jnp.ones_like(output)
+    return pullback(cotangent)[0]
