@@ -1,0 +1,248 @@
+"""Optimizers that follow `torch.optim` step for step, as Optax gradient transformations.
+
+In the formulas p is a parameter, t counts steps from 1, and m and v start at 0. Except in AdamW, g is the
+gradient plus weight_decay * p. Any hyperparameter may be traced, and `lr` may also be a schedule.
+
+>>> optimizer = sgd(lr=0.5, momentum=0.5)
+>>> params = jnp.array([4.0])
+>>> state = optimizer.init(params)
+>>> for _ in range(2):
+...     params, state = step(optimizer, params, jnp.array([1.0]), state)
+>>> print(params)
+[2.75]
+"""
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PyTree
+
+from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax.autodiff import Mask, _merge, _select
+from sneppx_jax.tensor import _known, _widen
+
+Scalar = float | Array
+Schedule = Callable[[Any], Scalar]
+
+# Added under square roots. It vanishes beside eps, but keeps derivatives through a step finite where v is 0.
+_TINY = float(jnp.finfo(jnp.float32).tiny)
+
+
+def sgd(
+    lr: Scalar | Schedule = 1e-3, momentum: Scalar = 0.0, weight_decay: Scalar = 0.0
+) -> optax.GradientTransformation:
+    """Gradient descent with momentum: m = momentum * m + g; p -= lr * m."""
+    _check(momentum=momentum, weight_decay=weight_decay)
+    return _optimizer(lr, optax.add_decayed_weights(weight_decay), _momentum(momentum))
+
+
+def adam(
+    lr: Scalar | Schedule = 1e-3,
+    beta1: Scalar = 0.9,
+    beta2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+) -> optax.GradientTransformation:
+    """Adam (Kingma and Ba, 2015).
+
+    m = beta1 * m + (1 - beta1) * g;  v = beta2 * v + (1 - beta2) * g^2
+    p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+    """
+    _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+    return _optimizer(
+        lr, optax.add_decayed_weights(weight_decay), optax.scale_by_adam(beta1, beta2, eps, _TINY)
+    )
+
+
+def adamw(
+    lr: Scalar | Schedule = 1e-3,
+    beta1: Scalar = 0.9,
+    beta2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 1e-2,
+    *,
+    mask: Mask = None,
+) -> optax.GradientTransformation:
+    """AdamW (Loshchilov and Hutter, 2019): p -= lr * weight_decay * p, then Adam on the plain gradient.
+
+    `mask` chooses the leaves that decay: a pytree of bools, or a function from the parameters to one.
+    """
+    _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+    return _optimizer(
+        lr, optax.scale_by_adam(beta1, beta2, eps, _TINY), optax.add_decayed_weights(weight_decay, mask)
+    )
+
+
+def rmsprop(
+    lr: Scalar | Schedule = 1e-2,
+    alpha: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    momentum: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+) -> optax.GradientTransformation:
+    """RMSprop: v = alpha * v + (1 - alpha) * g^2; m = momentum * m + g / (sqrt(v) + eps); p -= lr * m."""
+    _check(alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay)
+    return _optimizer(
+        lr,
+        optax.add_decayed_weights(weight_decay),
+        _scale_by_root(alpha, 1 - alpha, eps),
+        _momentum(momentum),
+    )
+
+
+def adagrad(
+    lr: Scalar | Schedule = 1e-2, eps: Scalar = 1e-10, weight_decay: Scalar = 0.0
+) -> optax.GradientTransformation:
+    """Adagrad (Duchi et al., 2011): v += g^2; p -= lr * g / (sqrt(v) + eps)."""
+    _check(eps=eps, weight_decay=weight_decay)
+    return _optimizer(lr, optax.add_decayed_weights(weight_decay), _scale_by_root(1, 1, eps))
+
+
+def step(
+    optimizer: optax.GradientTransformation, params: PyTree, grads: PyTree, state: optax.OptState
+) -> tuple[PyTree, optax.OptState]:
+    """The parameters and state after one update. The first state is `optimizer.init(params)`."""
+    updates, state = optimizer.update(grads, state, params)
+    return _merge(params, optax.apply_updates(_select(params), updates)), state
+
+
+def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
+    """The schedule lr * gamma^floor(t / step_size), with t = 0 at the first update."""
+    _check(lr=lr, gamma=gamma)
+    check_int(1, **_known(step_size=step_size))
+    return lambda t: lr * gamma ** (t // step_size)
+
+
+def cosine(min_lr: Scalar, max_lr: Scalar, total_steps: int) -> Schedule:
+    """The schedule min_lr + (max_lr - min_lr) * (1 + cos(pi * t / total_steps)) / 2, then min_lr.
+
+    >>> schedule = cosine(min_lr=1.0, max_lr=3.0, total_steps=10)
+    >>> print(schedule(jnp.array([0, 5, 10, 99])))
+    [3. 2. 1. 1.]
+    """
+    _check(min_lr=min_lr, max_lr=max_lr)
+    check_int(1, **_known(total_steps=total_steps))
+    known = _known(min_lr=min_lr, max_lr=max_lr)
+    if known.get("min_lr", 0) > known.get("max_lr", jnp.inf):
+        raise ValueError(f"min_lr must be at most max_lr, got min_lr={min_lr}, max_lr={max_lr}")
+
+    def schedule(t: int | Array) -> Array:
+        progress = jnp.minimum(jnp.asarray(t, float) / total_steps, 1)
+        return min_lr + (max_lr - min_lr) * (1 + jnp.cos(jnp.pi * progress)) / 2
+
+    return schedule
+
+
+class OptimizerType(enum.StrEnum):
+    """The optimizers, by the names of their functions."""
+
+    SGD = "sgd"
+    ADAM = "adam"
+    ADAMW = "adamw"
+    RMSPROP = "rmsprop"
+    ADAGRAD = "adagrad"
+
+
+_FACTORIES: dict[str, Callable[..., Any]] = {f.__name__: f for f in (sgd, adam, adamw, rmsprop, adagrad)}
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig:
+    """An optimizer as plain data. Each type reads the fields that its function takes as arguments.
+
+    >>> optimizer = OptimizerConfig(OptimizerType.ADAMW, lr=3e-4).build()
+    """
+
+    type: OptimizerType = OptimizerType.SGD
+    lr: float = 0.01
+    momentum: float = 0.9
+    weight_decay: float = 1e-4
+    beta1: float = 0.9
+    beta2: float = 0.999
+    alpha: float = 0.99
+    eps: float | None = None  # None leaves each optimizer its own default.
+
+    def __post_init__(self) -> None:
+        check_choice(list(_FACTORIES), type=self.type)
+        object.__setattr__(self, "type", OptimizerType(self.type))
+        _check(**self._hyperparameters())
+
+    def build(self, **overrides: Any) -> optax.GradientTransformation:
+        """The optimizer. `overrides` go to its function, for what is not data: `build(lr=schedule)`."""
+        factory = _FACTORIES[self.type]
+        accepted = inspect.signature(factory).parameters
+        return factory(**{k: v for k, v in self._hyperparameters().items() if k in accepted} | overrides)
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k != "type" and not (k == "eps" and v is None)}
+
+
+def _check(**hyperparameters: Any) -> None:
+    for name, value in _known(**hyperparameters).items():
+        check_range(0, 1 if name in ("momentum", "beta1", "beta2", "alpha") else jnp.inf, **{name: value})
+
+
+def _momentum(momentum: Scalar) -> optax.GradientTransformation:
+    """Momentum, with no buffer where it is known to be 0."""
+    return optax.identity() if isinstance(momentum, int | float) and momentum == 0 else optax.trace(momentum)
+
+
+def _scale_by_root(decay: Scalar, gain: Scalar, eps: Scalar) -> optax.GradientTransformation:
+    """v = decay * v + gain * g^2, then g / (sqrt(v) + eps). Optax's Adagrad has eps inside the root."""
+
+    def update(grads: PyTree, squares: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        squares = jax.tree.map(lambda g, v: decay * v + gain * g**2, grads, squares)
+        return jax.tree.map(lambda g, v: g / (jnp.sqrt(v + _TINY) + eps), grads, squares), squares
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)
+
+
+def _optimizer(
+    lr: Scalar | Schedule, *transforms: optax.GradientTransformation
+) -> optax.GradientTransformation:
+    """Chain `transforms` and `lr`, in float32 or better, over the leaves that can be trained.
+
+    As in PyTorch, a leaf whose gradient is None stays where it is, even under weight decay.
+    """
+    if not callable(lr):
+        _check(lr=lr)
+    chain = optax.chain(*transforms, optax.scale_by_learning_rate(lr))
+
+    def init(params: PyTree) -> optax.OptState:
+        return chain.init(jax.tree.map(_weight, _select(params)))
+
+    def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
+        if params is None:
+            raise ValueError("params is required: call optimizer.update(grads, state, params)")
+
+        def or_zero(path: jax.tree_util.KeyPath, p: Any, g: Any, value: Any) -> Array | None:
+            """`value` where there is a gradient and zeros where not, so the state keeps its structure."""
+            if _select(p) is None:
+                return None
+            if g is not None and jnp.shape(g) != jnp.shape(p):
+                name = jax.tree_util.keystr(path)
+                raise ValueError(
+                    f"grads{name} must have shape {jnp.shape(p)}, like params; got {jnp.shape(g)}"
+                )
+            return jnp.zeros_like(_weight(p)) if g is None else jnp.asarray(value, _weight(p).dtype)
+
+        def masked(tree: PyTree) -> PyTree:
+            return jax.tree.map_with_path(or_zero, params, grads, tree)
+
+        updates, state = chain.update(masked(grads), state, masked(params))
+        # Integer leaves get an update of 0, which `optax.apply_updates` can add.
+        return _merge(jax.tree.map(lambda _: 0, params), masked(updates)), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _weight(p: Array) -> Array:
+    if jnp.iscomplexobj(p):  # JAX's gradient is the conjugate of PyTorch's: the imaginary part would ascend.
+        raise TypeError("params must be real, got a complex leaf; store its real and imaginary parts instead")
+    return _widen(p)
