@@ -3,6 +3,10 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
 
 
 def check_int(minimum: int, **values: object) -> None:
@@ -28,3 +32,36 @@ def check_choice(choices: Collection[object], **values: object) -> None:
     for name, value in values.items():
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def _check_kind(name: str, x: Any, kind: Any) -> None:
+    if not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, kind):
+        given = f"dtype {x.dtype}" if hasattr(x, "dtype") else f"a {type(x).__name__}"
+        wanted = {"inexact": "floating or complex", "number": "numeric"}.get(kind.__name__, kind.__name__)
+        raise TypeError(f"{name} must be an array of {wanted} dtype, got {given}")
+
+
+def check_array(name: str, x: Any, axes: str, kind: Any = jnp.floating, **sizes: int) -> tuple[int, ...]:
+    """Require an array with these named axes, some of known sizes, and this kind of dtype. Returns its shape."""
+    _check_kind(name, x, kind)
+    names = axes.split()
+    if x.ndim != len(names) or any(sizes.get(axis, n) != n for axis, n in zip(names, x.shape, strict=True)):
+        wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in names)
+        raise ValueError(f"{name} must have shape [{wanted}], got {x.shape}")
+    return x.shape
+
+
+def check_broadcast(name: str, x: Any, shape: tuple[int, ...], kind: Any) -> Array:
+    """Require an array that broadcasts to `shape`. Returns it with leading axes of size 1 up to that rank."""
+    _check_kind(name, x, kind)
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to {shape}, got shape {x.shape}")
+    return jnp.expand_dims(x, range(len(shape) - x.ndim))
+
+
+def check_same_dtype(**arrays: Array) -> None:
+    """Require every array to have the first one's dtype."""
+    (first, reference), *others = arrays.items()
+    for name, x in others:
+        if x.dtype != reference.dtype:
+            raise TypeError(f"{name} must have the dtype of {first}, {reference.dtype}; got {x.dtype}")

@@ -1,0 +1,79 @@
+"""Time contenders side by side, after checking that they agree."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+Contender = Callable[[], Any]
+ROUNDS = 5
+SECONDS_A_ROUND = 0.2
+
+
+def normal(*shape: int, seed: int = 0) -> jax.Array:
+    return jnp.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+
+
+def to_torch(x: jax.Array, requires_grad: bool = False) -> torch.Tensor:
+    return torch.tensor(np.asarray(x), requires_grad=requires_grad)
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Contender:
+    compiled = jax.jit(function)
+    return lambda: jax.block_until_ready(compiled(*args))
+
+
+def with_backward(function: Callable[..., jax.Array], cotangent: jax.Array, *args: jax.Array) -> Contender:
+    """The result and the gradient in every argument."""
+
+    def both(cotangent: jax.Array, *args: jax.Array) -> tuple[jax.Array, ...]:
+        result, pullback = jax.vjp(function, *args)
+        return result, *pullback(cotangent)
+
+    return jitted(both, cotangent, *args)
+
+
+def _check_equal(name: str, actual: Any, expected: Any) -> None:
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        x = x.detach() if isinstance(x, torch.Tensor) else x
+        np.testing.assert_allclose(x, y, rtol=0, atol=2e-4 * max(1.0, np.abs(y).max()), err_msg=name)
+
+
+def _one_round(contender: Contender) -> float:
+    time.sleep(0.05)  # Let the previous contender's threads stop spinning.
+    times: list[float] = []
+    while sum(times) < SECONDS_A_ROUND:
+        start = time.perf_counter()
+        contender()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = ()) -> dict[str, float]:
+    """Median seconds over alternating rounds. All but the `unchecked` must give the first one's result."""
+    expected = next(iter(contenders.values()))()
+    for name, contender in contenders.items():
+        result = contender()
+        if name not in unchecked:
+            _check_equal(name, result, expected)
+    rounds = [[_one_round(contender) for contender in contenders.values()] for _ in range(ROUNDS)]
+    return dict(zip(contenders, np.median(rounds, axis=0).tolist(), strict=True))
+
+
+def report(work: str, seconds: Mapping[str, float], note: str = "") -> None:
+    """Print our time, which comes first, and each other one as a multiple of it."""
+    (_, ours), *others = seconds.items()
+    ratios = ", ".join(f"{name} {theirs / ours:.2f}x" for name, theirs in others)
+    print(f"{work:<52} {ours * 1e3:9.3f} ms  {ratios}  {note}", flush=True)
+
+
+def matmul_rate() -> float:
+    """Operations a second in the faster of XLA's and PyTorch's large float32 products."""
+    x = normal(2048, 2048)
+    y = to_torch(x)
+    return 2 * len(x) ** 3 / min(race({"XLA": jitted(jnp.dot, x, x), "PyTorch": lambda: y @ y}).values())

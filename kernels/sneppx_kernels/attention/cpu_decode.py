@@ -1,0 +1,100 @@
+"""Attention for a few queries on a CPU, where reading the keys and values once, in order, is the whole cost.
+
+A task takes neighbouring key heads. Lanes lie along a head's channels, and nothing is copied or transposed.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sneppx_kernels.attention.cpu_passes import LOWEST, SUM, TOP
+from sneppx_kernels.attention.cpu_sweep import HEAD, QUERY, Operands, gather
+from sneppx_kernels.runtime.matrix import PANEL, fill
+from sneppx_kernels.runtime.simd import (
+    exp,
+    largest,
+    load,
+    load_within,
+    maximum,
+    splat,
+    store,
+    store_within,
+    total,
+)
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
+
+KEYS = 32
+KV_HEAD = 2
+
+
+class Work(NamedTuple):
+    rows: Any  # [3, rows] int32: each row's query, head and key head
+    q: Any  # [rows, dim], scaled
+    out: Any  # [rows, value_dim]
+    stats: Any  # [2, rows]
+    scores: Any  # [rows, KEYS]
+
+
+@inlined
+def _score(x: Operands, w: Work, r: int, block: int) -> bool:
+    """Score one row against the keys that it sees in a block. Returns whether there are any."""
+    query, head, kv_head = w.rows[QUERY, r], w.rows[HEAD, r], w.rows[KV_HEAD, r]
+    for i in range(0, KEYS, LANES):
+        store(w.scores, (r, i), splat(-np.inf, LANES))
+    seen = False
+    for key in range(max(block, x.band[0] + query), min(block + KEYS, len(x.k), x.band[1] + query + 1)):
+        if len(x.k_segments) and x.k_segments[key] != x.q_segments[query]:
+            continue
+        if len(x.mask) and not x.mask[min(head, len(x.mask) - 1), min(query, x.mask.shape[1] - 1), key]:
+            continue
+        product = splat(0.0, PANEL)
+        for d in range(0, x.k.shape[2], PANEL):
+            product += load_within(w.q, (r, d), PANEL) * load_within(x.k, (key, kv_head, d), PANEL)
+        w.scores[r, key - block], seen = total(product), True
+    return seen
+
+
+@inlined
+def _accumulate(w: Work, r: int, v: np.ndarray) -> None:
+    """One step of the online softmax, for one row and the values of its block."""
+    top, sum_ = splat(w.stats[TOP, r], LANES), splat(0.0, LANES)
+    for i in range(0, KEYS, LANES):
+        top = maximum(load(w.scores, (r, i), LANES), top)
+    new_top = largest(top)
+    for i in range(0, KEYS, LANES):
+        weight = exp(load(w.scores, (r, i), LANES) - new_top)
+        store(w.scores, (r, i), weight)
+        sum_ += weight
+    fade = total(exp(splat(w.stats[TOP, r] - new_top, 1)))
+    w.stats[TOP, r], w.stats[SUM, r] = new_top, fade * w.stats[SUM, r] + total(sum_)
+    for d in range(0, v.shape[1], PANEL):
+        out = fade * load_within(w.out, (r, d), PANEL)
+        for i in range(len(v)):
+            out += w.scores[r, i] * load_within(v, (i, d), PANEL)
+        store_within(w.out, (r, d), out)
+
+
+@compiled
+def forward(task: int, x: Operands, results: Any, w: Work, settings: tuple[int, float]) -> None:
+    (out, saved), (kv_heads, scale) = results, settings
+    group, count = x.q.shape[1] // x.k.shape[1], 0
+    for kv_head in range(task * kv_heads, min((task + 1) * kv_heads, x.k.shape[1])):
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            for query in range(len(x.q)):
+                w.rows[QUERY, count], w.rows[HEAD, count], w.rows[KV_HEAD, count] = query, head, kv_head
+                w.stats[TOP, count], w.stats[SUM, count] = LOWEST, 0.0
+                count += 1
+    gather(w.q, x.q, w.rows[:, :count], scale)
+    fill(w.out, 0.0)
+
+    stop = min(len(x.k), x.band[1] + len(x.q))
+    for block in range(max(0, x.band[0]), stop, KEYS):
+        for r in range(count):
+            if _score(x, w, r, block):
+                _accumulate(w, r, x.v[block : min(block + KEYS, stop), w.rows[KV_HEAD, r]])
+
+    for r in range(count):
+        query, head, sum_ = w.rows[QUERY, r], w.rows[HEAD, r], w.stats[SUM, r]
+        saved[TOP, query, head], saved[SUM, query, head] = w.stats[TOP, r], sum_
+        for d in range(0, out.shape[2], LANES):
+            store_within(out, (query, head, d), load(w.out, (r, d), LANES) / (sum_ if sum_ else 1.0))

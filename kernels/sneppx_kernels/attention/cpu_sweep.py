@@ -1,0 +1,191 @@
+"""The walk over visible blocks that attention's forward, tangent and backward passes share on a CPU.
+
+A *row* is one query of one head, numbered so that the heads that read the same keys are neighbours. Rows lie
+along the vector lanes, in *tiles*; scores are therefore [key, row], and a softmax never reduces across lanes.
+A *stripe* of tiles shares each block of keys that is copied into cache.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sneppx_kernels.runtime.matrix import copy, matmul, transpose
+from sneppx_kernels.runtime.simd import load, load_within, splat, store, store_within, total, where
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
+
+TILE = 64
+KEYS = 128
+
+
+class Operands(NamedTuple):
+    q: Any
+    k: Any
+    v: Any
+    band: Any
+    mask: Any
+    q_segments: Any
+    k_segments: Any
+
+
+class Stripe(NamedTuple):
+    """A thread's memory for the walk."""
+
+    rows: Any  # [3, tiles * TILE] int32: each row's query, head and segment
+    plain: Any  # [TILE, any]: one tile, a row at a time, on its way to or from being transposed
+    q: Any  # [tiles, dim, TILE], scaled
+    k: Any  # [KEYS, dim]
+    v: Any  # [KEYS, value_dim]
+    scores: Any  # [KEYS, TILE]
+    shown: Any  # [KEYS, TILE]: the mask
+
+
+QUERY, HEAD, SEGMENT = range(3)
+
+
+@compiled
+def gather(target: np.ndarray, source: np.ndarray, rows: np.ndarray, scale: float) -> None:
+    """Copy these rows of a [query, head, dim] array, scaled."""
+    for r in range(rows.shape[1]):
+        for d in range(0, source.shape[2], LANES):
+            store(target, (r, d), scale * load_within(source, (rows[QUERY, r], rows[HEAD, r], d), LANES))
+
+
+@compiled
+def scatter(target: np.ndarray, tile: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float) -> None:
+    """Write a [dim, row] tile, scaled, to these rows of a [query, head, dim] array."""
+    transpose(plain, tile[:, : rows.shape[1]])
+    for r in range(rows.shape[1]):
+        for d in range(0, target.shape[2], LANES):
+            store_within(target, (rows[QUERY, r], rows[HEAD, r], d), scale * load(plain, (r, d), LANES))
+
+
+@inlined
+def gather_transposed(
+    tile: np.ndarray, source: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float
+) -> None:
+    gather(plain, source, rows, scale)
+    transpose(tile, plain[: rows.shape[1], : source.shape[2]])
+
+
+@inlined
+def span(tile: int, count: int) -> slice:
+    """A tile's place among the `count` rows of a stripe."""
+    return slice(tile * TILE, min((tile + 1) * TILE, count))
+
+
+@inlined
+def begin(x: Operands, s: Stripe, kv_head: int, number: int, scale: float) -> int:
+    """Load the queries of stripe `number`. Returns how many rows it has."""
+    group, size = x.q.shape[1] // x.k.shape[1], s.rows.shape[1]
+    count = min(size, len(x.q) * group - number * size)
+    query, member = divmod(number * size, group)
+    for r in range(count):
+        s.rows[QUERY, r], s.rows[HEAD, r] = query, kv_head * group + member
+        s.rows[SEGMENT, r] = x.q_segments[query] if len(x.q_segments) else 0
+        query, member = (query, member + 1) if member + 1 < group else (query + 1, 0)
+    for tile in range(-(-count // TILE)):
+        gather_transposed(s.q[tile], x.q, s.rows[:, span(tile, count)], s.plain, scale)
+    return count
+
+
+@inlined
+def _keys_in_band(band: np.ndarray, rows: np.ndarray, low: int, high: int) -> tuple[int, int]:
+    return max(low, band[0] + rows[QUERY, 0]), min(high, band[1] + rows[QUERY, -1] + 1)
+
+
+@compiled
+def _extremes(ids: np.ndarray) -> tuple[int, int]:
+    low = high = ids[0]
+    for i in range(len(ids)):
+        low, high = min(low, ids[i]), max(high, ids[i])
+    return low, high
+
+
+@compiled
+def _read_mask(plain: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> float:
+    """Copy each row's part of a [head, query, key] mask, and count what it shows."""
+    shown = splat(0.0, LANES)
+    for r in range(rows.shape[1]):
+        head, query = min(rows[HEAD, r], mask.shape[0] - 1), min(rows[QUERY, r], mask.shape[1] - 1)
+        for key in range(0, mask.shape[2], LANES):
+            part = load_within(mask, (head, query, key), LANES)
+            store(plain, (r, key), part)
+            shown += part
+    return total(shown)
+
+
+@inlined
+def _hide(scores: np.ndarray, key: int, r: int, seen: Any) -> None:
+    store(scores, (key, r), where(seen, load(scores, (key, r), LANES), -np.inf))
+
+
+@compiled
+def _hide_outside(scores: np.ndarray, queries: np.ndarray, low: int, high: int) -> None:
+    """Query t keeps the scores in positions low + t to high + t."""
+    for key in range(len(scores)):
+        if key - high > queries[0] or key - low < queries[-1]:
+            for r in range(0, len(queries), LANES):
+                t = load(queries, (r,), LANES)
+                _hide(scores, key, r, (key - high <= t) & (t <= key - low))
+
+
+@compiled
+def _hide_other_segments(scores: np.ndarray, q_segments: np.ndarray, k_segments: np.ndarray) -> None:
+    for key in range(len(scores)):
+        for r in range(0, len(q_segments), LANES):
+            _hide(scores, key, r, load(q_segments, (r,), LANES) == k_segments[key])
+
+
+@compiled
+def _hide_masked(scores: np.ndarray, shown: np.ndarray) -> None:
+    for key in range(len(scores)):
+        for r in range(0, scores.shape[1], LANES):
+            _hide(scores, key, r, load(shown, (key, r), LANES) > 0.0)
+
+
+def sweep(visit: Callable[..., None]) -> Callable[..., None]:
+    """Make the walk over one stripe, which calls `visit(work, tile, scores, k, v, first_key)`.
+
+    `scores` is [key, row], with -inf where hidden; `k` and `v` hold the same keys. Blocks that a tile cannot
+    see are neither loaded nor multiplied.
+    """
+
+    @inlined
+    def walk(x: Operands, s: Stripe, kv_head: int, count: int, work: Any) -> None:
+        low, high = _keys_in_band(x.band, s.rows[:, :count], 0, len(x.k))
+        for block in range(low, high, KEYS):
+            end, loaded = min(block + KEYS, high), False
+            for tile in range(-(-count // TILE)):
+                rows = s.rows[:, span(tile, count)]
+                start, stop = _keys_in_band(x.band, rows, block, end)
+                if start >= stop:
+                    continue
+                scores, mixed, masked = s.scores[: stop - start, : rows.shape[1]], False, False
+                if len(x.k_segments):
+                    q_low, q_high = _extremes(rows[SEGMENT])
+                    k_low, k_high = _extremes(x.k_segments[start:stop])
+                    if q_high < k_low or k_high < q_low:
+                        continue
+                    mixed = min(q_low, k_low) < max(q_high, k_high)
+                if len(x.mask):
+                    shown = _read_mask(s.plain, x.mask[:, :, start:stop], rows)
+                    if shown == 0:
+                        continue
+                    masked = shown < scores.size
+                if not loaded:
+                    copy(s.k[: end - block], x.k[block:, kv_head])
+                    copy(s.v[: end - block], x.v[block:, kv_head])
+                    loaded = True
+
+                k, v = s.k[start - block : stop - block], s.v[start - block : stop - block]
+                matmul(scores, k, s.q[tile], False)
+                _hide_outside(scores, rows[QUERY], x.band[0] - start, x.band[1] - start)
+                if mixed:
+                    _hide_other_segments(scores, rows[SEGMENT], x.k_segments[start:])
+                if masked:
+                    transpose(s.shown, s.plain[: rows.shape[1], : stop - start])
+                    _hide_masked(scores, s.shown)
+                visit(work, tile, scores, k, v, start)
+
+    return walk

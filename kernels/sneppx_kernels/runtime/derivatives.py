@@ -1,0 +1,70 @@
+"""First derivatives of a nonlinear kernel as two more kernels, each the other's transpose."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import ad
+
+from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.kernel import Kernel
+
+
+def define_derivatives(forward: Kernel, *, variables: int, result_ranks: Sequence[int]) -> None:
+    """Differentiate the first result of `forward` in its first `variables` operands.
+
+    Further results are statistics for the derivatives' own use. Beside its forward function, each tuned
+    backend's module has `tangent(*operands, *results, *operand_tangents)` and
+    `backward(*operands, *results, cotangent)`. Their XLA definitions, and through those all higher
+    derivatives, come from the forward definition.
+    """
+    count = len(forward.ranks)
+    known = count + len(result_ranks)
+
+    def tuned(function: str) -> Mapping[str, Implementation]:
+        return {name: Implementation(backend.module, function) for name, backend in forward.tuned.items()}
+
+    def restricted(operands: Sequence[Array], params: Mapping[str, Any]) -> Any:
+        return lambda *moving: forward.xla(*moving, *operands[variables:count], **params)[0]
+
+    def xla_tangent(*operands: Array, **params: Any) -> Sequence[Array]:
+        return jax.jvp(restricted(operands, params), operands[:variables], operands[known:])[1:]
+
+    def xla_backward(*operands: Array, **params: Any) -> Sequence[Array]:
+        return jax.vjp(restricted(operands, params), *operands[:variables])[1](operands[known])
+
+    def like_result(*operands: ShapeDtypeStruct, **_: Any) -> Sequence[ShapeDtypeStruct]:
+        return operands[count : count + 1]
+
+    def like_variables(*operands: ShapeDtypeStruct, **_: Any) -> Sequence[ShapeDtypeStruct]:
+        return operands[:variables]
+
+    tangent = Kernel(
+        f"{forward.name}_tangent",
+        ranks=(*forward.ranks, *result_ranks, *forward.ranks[:variables]),
+        results=like_result,
+        xla=xla_tangent,
+        tuned=tuned("tangent"),
+    )
+    backward = Kernel(
+        f"{forward.name}_backward",
+        ranks=(*forward.ranks, *result_ranks, result_ranks[0]),
+        results=like_variables,
+        xla=xla_backward,
+        tuned=tuned("backward"),
+    )
+
+    def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        results = forward(*operands, **params)
+        moved = tangent(*operands, *results, *map(ad.instantiate_zeros, tangents[:variables]), **params)
+        return results, [*moved, *(ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[1:])]
+
+    def transposed_by(other: Kernel) -> Any:
+        return lambda cotangents, *operands, **params: (
+            [None] * known + list(other(*operands[:known], *cotangents, **params))
+        )
+
+    forward.define_jvp(jvp)
+    tangent.define_transpose(transposed_by(backward))
+    backward.define_transpose(transposed_by(tangent))

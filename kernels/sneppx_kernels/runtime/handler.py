@@ -1,0 +1,206 @@
+"""The XLA custom-call handler: a parallel loop over a kernel's tasks, on XLA's own thread pool.
+
+The same machine code serves every kernel; the linker binds `sneppx_task` to the kernel's body. The calling
+thread and its helpers take tasks from one atomic counter, so the call never waits for a helper to start.
+"""
+
+import mmap
+
+from sneppx_kernels.runtime import abi
+from sneppx_kernels.runtime.native import (
+    WORD,
+    atomic_add,
+    atomic_read,
+    c_function,
+    c_string,
+    call,
+    call_xla,
+    read,
+    read32,
+    stack_word,
+    symbol,
+    write,
+    write32,
+)
+from sneppx_kernels.runtime.target import compiled, inlined
+
+# The plan is the call's one attribute, an array of words.
+PLAN_BATCH_RANK, PLAN_TASKS, PLAN_COST, PLAN_SCRATCH_BYTES, PLAN_SETTINGS = range(0, 5 * WORD, WORD)
+
+# A worker's memory starts with one such entry for each operand and result; its scratch follows.
+ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE, ENTRY_BYTES = range(0, 4 * WORD, WORD)
+
+# A helper may start after the call has returned, so the job record is freed by its last owner.
+_NEXT, _DONE, _TOTAL, _OWNERS, _SEATS, _FRAME, _BODY, _MEMORY, _JOB_BYTES = range(0, 9 * WORD, WORD)
+
+ALIGNMENT = 64
+COST_PER_THREAD = 2_000_000
+"""Floating-point operations that pay for waking one more thread."""
+
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
+_MAJOR, _MINOR = abi.installed_version()
+
+_allocate, _free = c_function("aligned_alloc", 2), c_function("free", 1)
+_advise, _yield = c_function("madvise", 3), c_function("sched_yield", 0)
+_task_address, _helper_address = symbol("sneppx_task"), symbol("sneppx_helper")
+_out_of_memory = c_string("sneppx: no memory for a kernel's scratch space")
+
+
+@inlined
+def _aligned(size: int, alignment: int) -> int:
+    return (size + alignment - 1) & -alignment
+
+
+@inlined
+def _plan(frame: int) -> int:
+    return read(read(read(frame + abi.FRAME_ATTRIBUTES)) + abi.ARRAY_DATA)
+
+
+@inlined
+def _result(frame: int, index: int) -> int:
+    return read(read(frame + abi.FRAME_RESULTS) + WORD * index)
+
+
+@inlined
+def _table_bytes(frame: int) -> int:
+    buffers = read(frame + abi.FRAME_OPERAND_COUNT) + read(frame + abi.FRAME_RESULT_COUNT)
+    return _aligned(ENTRY_BYTES * buffers, ALIGNMENT)
+
+
+@inlined
+def _worker_bytes(frame: int) -> int:
+    return _table_bytes(frame) + read(_plan(frame) + PLAN_SCRATCH_BYTES)
+
+
+@inlined
+def _count(buffer: int, axes: int) -> int:
+    """The product of a buffer's first `axes` dimensions."""
+    count = 1
+    for axis in range(axes):
+        count *= read(read(buffer + abi.BUFFER_DIMS) + WORD * axis)
+    return count
+
+
+@compiled
+def _locate(frame: int, example: int, table: int) -> None:
+    """Write where one example of the batch lies in each buffer. A batch axis of size 1 is shared."""
+    operands, batch_rank = read(frame + abi.FRAME_OPERAND_COUNT), read(_plan(frame) + PLAN_BATCH_RANK)
+    batch = read(_result(frame, 0) + abi.BUFFER_DIMS)
+    for i in range(operands + read(frame + abi.FRAME_RESULT_COUNT)):
+        buffer = (
+            read(read(frame + abi.FRAME_OPERANDS) + WORD * i)
+            if i < operands
+            else _result(frame, i - operands)
+        )
+        dims = read(buffer + abi.BUFFER_DIMS)
+        rest, index, stride = example, 0, 1
+        for axis in range(batch_rank - 1, -1, -1):
+            size = read(batch + WORD * axis)
+            if read(dims + WORD * axis) > 1:
+                index += rest % size * stride
+                stride *= size
+            rest //= size
+        entry = table + ENTRY_BYTES * i
+        write(entry + ENTRY_DATA, read(buffer + abi.BUFFER_DATA))
+        write(entry + ENTRY_DIMS, dims + WORD * batch_rank)
+        write(entry + ENTRY_EXAMPLE, index)
+
+
+@compiled
+def _work(job: int) -> None:
+    """Run tasks until none is left. The frame is touched only while a task is held, which keeps it alive."""
+    table, located = 0, -1
+    while True:
+        task = atomic_add(job + _NEXT, 1)
+        if task >= read(job + _TOTAL):
+            return
+        frame = read(job + _FRAME)
+        plan = _plan(frame)
+        if table == 0:
+            table = read(job + _MEMORY) + atomic_add(job + _SEATS, 1) * _worker_bytes(frame)
+        example, index = divmod(task, read(plan + PLAN_TASKS))
+        if example != located:
+            _locate(frame, example, table)
+            located = example
+        call(read(job + _BODY), index, table, table + _table_bytes(frame), plan + PLAN_SETTINGS)
+        atomic_add(job + _DONE, 1)
+
+
+@inlined
+def _release(job: int) -> None:
+    if atomic_add(job + _OWNERS, -1) == 1:
+        _free(job)
+
+
+@inlined
+def _failed(api: int, error: int) -> bool:
+    if error:
+        call_xla(read(api + abi.API_DESTROY_ERROR), error)
+    return error != 0
+
+
+@compiled
+def _request_huge_pages(frame: int) -> None:
+    """Faulting in a large, fresh result 4 kB at a time can cost more than computing it."""
+    for i in range(read(frame + abi.FRAME_RESULT_COUNT)):
+        buffer = _result(frame, i)
+        data, dtype = read(buffer + abi.BUFFER_DATA), read32(buffer + abi.BUFFER_DTYPE)
+        item_bytes = abi.ITEM_BYTES[dtype] if 0 <= dtype < len(abi.ITEM_BYTES) else 1
+        start = _aligned(data, _HUGE_PAGE)
+        stop = (data + item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK))) & -_HUGE_PAGE
+        if start < stop:
+            _advise(start, stop - start, _MADV_HUGEPAGE)
+
+
+def helper(job: int) -> int:
+    """What a thread of XLA's pool runs."""
+    _work(job)
+    _release(job)
+    return 0
+
+
+def handler(frame: int) -> int:
+    """What XLA calls. Returns an error, or 0."""
+    extension = read(frame + abi.FRAME_EXTENSION)
+    if extension and read32(extension + abi.EXTENSION_TYPE) == abi.METADATA_EXTENSION:
+        metadata = read(extension + abi.EXTENSION_METADATA)
+        write32(metadata + abi.METADATA_MAJOR, _MAJOR)
+        write32(metadata + abi.METADATA_MINOR, _MINOR)
+        write32(metadata + abi.METADATA_TRAITS, 0)
+        return 0
+
+    api, context, plan = read(frame + abi.FRAME_API), read(frame + abi.FRAME_CONTEXT), _plan(frame)
+    examples = _count(_result(frame, 0), read(plan + PLAN_BATCH_RANK))
+    total = examples * read(plan + PLAN_TASKS)
+    workers = max(1, min(total, examples * read(plan + PLAN_COST) // COST_PER_THREAD))
+    if workers > 1:
+        threads = stack_word()
+        _failed(api, call_xla(read(api + abi.API_COUNT_THREADS), context, threads))
+        workers = max(1, min(workers, read(threads)))
+
+    job = _allocate(ALIGNMENT, _aligned(_JOB_BYTES, ALIGNMENT))
+    memory = _allocate(ALIGNMENT, workers * _worker_bytes(frame))
+    if job == 0 or memory == 0:
+        _free(job)
+        _free(memory)
+        return call_xla(read(api + abi.API_CREATE_ERROR), _out_of_memory(), abi.RESOURCE_EXHAUSTED)
+    if _MADV_HUGEPAGE:
+        _request_huge_pages(frame)
+
+    for counter in (_NEXT, _DONE, _SEATS):
+        write(job + counter, 0)
+    write(job + _TOTAL, total)
+    write(job + _OWNERS, workers)
+    write(job + _FRAME, frame)
+    write(job + _BODY, _task_address())
+    write(job + _MEMORY, memory)
+    for _ in range(workers - 1):
+        if _failed(api, call_xla(read(api + abi.API_SCHEDULE), context, _helper_address(), job)):
+            _release(job)
+    _work(job)
+    while atomic_read(job + _DONE) < total:
+        _yield()
+    _free(memory)
+    _release(job)
+    return 0

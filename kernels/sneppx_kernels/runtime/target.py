@@ -1,0 +1,39 @@
+"""The processor that Numba compiles for, and the compiler options of every kernel.
+
+Numba's `NUMBA_CPU_NAME`, `NUMBA_CPU_FEATURES` and `NUMBA_ENABLE_AVX` select another processor than the host.
+"""
+
+import platform
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import llvmlite.binding as llvm
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
+FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+
+_X86 = platform.machine() == "x86_64"
+_ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
+
+LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4
+"""float32 values in one vector register."""
+
+REGISTERS = 16 if _X86 and LANES < 16 else 32
+CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
+
+# Kernels run without the GIL, so they neither raise nor count references.
+OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(function: Function) -> Function:
+    """Compile a function, on first use, for calls from other compiled code."""
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+
+
+def inlined(function: Function) -> Function:
+    """Like `compiled`, and merged into each caller."""
+    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)

@@ -1,0 +1,86 @@
+"""Register tiles: tuples of equally wide vectors, one for each row of a small block of a matrix.
+
+Tiles may hang over a matrix's last row or column. What lies outside is never read or written.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from sneppx_kernels.runtime.native import I64
+from sneppx_kernels.runtime.vector import F32, Emitter, Memory, Vector, nothing, operation
+
+Tile = list[ir.Value]
+
+
+def _rows(emit: Emitter, matrix: Memory, i: ir.Value, count: int) -> list[ir.Value]:
+    """Row numbers from `i`, repeating the last row of the matrix rather than passing it."""
+    last = emit.builder.sub(matrix.shape[0], I64(1))
+    return [emit.llvm("smin.i64", I64, emit.builder.add(i, I64(r)), last) for r in range(count)]
+
+
+def _each_row(
+    emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, rows: int, lanes: int, access: Callable[..., Any]
+) -> Tile:
+    """Call `access(r, index, mask)` for every row of a tile. Only tiles on an edge get masks."""
+    builder = emit.builder
+    height, width = builder.sub(matrix.shape[0], i), builder.sub(matrix.shape[1], j)
+
+    def mask(r: int) -> ir.Value:
+        return emit.first_lanes(
+            builder.select(builder.icmp_signed(">", height, I64(r)), width, I64(0)), lanes
+        )
+
+    def visit(whole: bool) -> Tile:
+        values = [access(r, (builder.add(i, I64(r)), j), None if whole else mask(r)) for r in range(rows)]
+        return [value for value in values if value is not None]
+
+    fits = builder.and_(
+        builder.icmp_signed(">=", height, I64(rows)), builder.icmp_signed(">=", width, I64(lanes))
+    )
+    return emit.either(fits, visit)
+
+
+@operation(lambda rows, lanes: types.UniTuple(Vector(lanes), rows))
+def zero_tile(_: Emitter, rows: int, lanes: int) -> Tile:
+    return [Vector(lanes).llvm(None)] * rows
+
+
+@operation(lambda matrix, i, j, rows, lanes: types.UniTuple(Vector(lanes), rows))
+def load_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, rows: int, lanes: int) -> Tile:
+    """The block from `matrix[i, j]`, with zeros outside the matrix."""
+    return _each_row(emit, matrix, i, j, rows, lanes, lambda _, index, mask: matrix.load(index, lanes, mask))
+
+
+@operation(nothing)
+def store_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, tile: Tile) -> None:
+    _each_row(
+        emit, matrix, i, j, len(tile), tile[0].type.count, lambda r, at, mask: matrix.store(at, tile[r], mask)
+    )
+
+
+@operation(lambda tile, *_: tile)
+def add_outer(emit: Emitter, tile: Tile, matrix: Memory, i: ir.Value, j: ir.Value, row: ir.Value) -> Tile:
+    """`tile + outer(matrix[i:, j], row)`, for a float32 matrix with any strides."""
+    column = [emit.builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, len(tile))]
+    return [
+        emit.multiply_add(emit.splat(x, row.type.count), row, sum_)
+        for x, sum_ in zip(column, tile, strict=True)
+    ]
+
+
+@operation(lambda tile: tile)
+def transposed(emit: Emitter, tile: Tile) -> Tile:
+    """A square tile's transpose: swap the off-diagonal blocks of size 1, then 2, 4 and so on."""
+    tile, size, step = list(tile), len(tile), 1
+    while step < size:
+        upper = [size + lane - step if lane & step else lane for lane in range(size)]
+        lower = [size + lane if lane & step else lane + step for lane in range(size)]
+        for r in range(size):
+            if not r & step:
+                x, y = tile[r], tile[r + step]
+                tile[r], tile[r + step] = emit.shuffle(x, y, upper), emit.shuffle(x, y, lower)
+        step *= 2
+    return tile

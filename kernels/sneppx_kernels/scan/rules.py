@@ -1,0 +1,31 @@
+from jax import ShapeDtypeStruct
+from jaxtyping import Array, Inexact
+
+from sneppx_kernels.runtime.derivatives import define_derivatives
+from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.scan import xla
+
+
+def _results(a: ShapeDtypeStruct, b: ShapeDtypeStruct, h0: ShapeDtypeStruct) -> list[ShapeDtypeStruct]:
+    return [b]
+
+
+_forward = Kernel(
+    "linear_scan",
+    ranks=(2, 2, 1),
+    results=_results,
+    xla=xla.forward,
+    tuned={"cpu": Implementation("sneppx_kernels.scan.cpu", "forward")},
+)
+define_derivatives(_forward, variables=3, result_ranks=(2,))
+
+
+def linear_scan(
+    a: Inexact[Array, "#batch time width"],
+    b: Inexact[Array, "batch time width"],
+    h0: Inexact[Array, "batch width"],
+    *,
+    backend: str | None,
+) -> Inexact[Array, "batch time width"]:
+    return _forward(a, b, h0, backend=backend)[0]

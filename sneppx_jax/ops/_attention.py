@@ -1,0 +1,136 @@
+"""Attention and its rotary positions."""
+
+import functools
+from numbers import Real
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range, check_same_dtype
+from sneppx_kernels.attention import rules
+from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+
+SegmentIds = Int[Array, "batch keys"] | tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]]
+
+
+def attention(
+    q: Float[Array, "batch queries heads dim"],
+    k: Float[Array, "batch keys kv_heads dim"],
+    v: Float[Array, "batch keys kv_heads value_dim"],
+    *,
+    scale: ArrayLike | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    q_offset: ArrayLike | None = None,
+    mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
+    segment_ids: SegmentIds | None = None,
+    backend: BackendName | None = None,
+) -> Float[Array, "batch queries heads value_dim"]:
+    """`softmax(scale * q @ k.T) @ v` over the visible keys, in memory linear in the length.
+
+    Query head `h` reads key head `h // (heads // kv_heads)`. A key is visible if every option allows it; a
+    query that sees none gives zeros. Softmax and sums are at least float32. The method is FlashAttention
+    (Dao et al. 2022).
+
+    Args:
+        scale: By default `dim ** -0.5`.
+        causal: Hide the keys after a query's position.
+        window: Hide keys this many or more positions from the query, on either side.
+        q_offset: The position of the first query: a scalar or one for each example, which may be traced.
+            By default `keys - queries`, which aligns the last query with the last key.
+        mask: False hides a key from a query.
+        segment_ids: A query sees only keys with its own id. One array serves both when they are equally long.
+        backend: Force a backend.
+
+    >>> q, k = jnp.zeros((1, 1, 1, 1)), jnp.ones((1, 3, 1, 1))
+    >>> attention(q, k, jnp.arange(1.0, 4.0).reshape(k.shape), causal=True).item()
+    2.0
+    """
+    if window is not None:
+        check_int(1, window=window)
+    if not isinstance(causal, bool | np.bool_):
+        raise TypeError(f"causal must be a Python bool, got {causal!r}")
+    check_backend(backend)
+    fixed, traced = (float(scale), None) if isinstance(scale, Real) else (None, scale)
+    return _attention(q, k, v, traced, q_offset, mask, segment_ids, fixed, bool(causal), window, backend)
+
+
+@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10), inline=True)
+def _attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    traced_scale: Array | None,
+    q_offset: Array | None,
+    mask: Array | None,
+    segment_ids: SegmentIds | None,
+    scale: float | None,
+    causal: bool,
+    window: int | None,
+    backend: BackendName | None,
+) -> Array:
+    batch, queries, heads, dim = check_array("q", q, "batch queries heads dim")
+    _, keys, kv_heads, _ = check_array("k", k, "batch keys kv_heads dim", batch=batch, dim=dim)
+    check_array("v", v, "batch keys kv_heads value_dim", batch=batch, keys=keys, kv_heads=kv_heads)
+    check_same_dtype(q=q, k=k, v=v)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads, which must divide the {heads} heads of q")
+    if window is not None and window > rules.MAX_WINDOW:
+        raise ValueError(f"window must be at most {rules.MAX_WINDOW}, got {window}; None means no window")
+    if traced_scale is not None:
+        check_array("scale", traced_scale, "", jnp.number)
+        q, scale = (q * traced_scale).astype(q.dtype), 1.0
+    offset = jnp.asarray(keys - queries) if q_offset is None else q_offset
+    return rules.attention(
+        q,
+        k,
+        v,
+        scale=max(dim, 1) ** -0.5 if scale is None else scale,
+        causal=causal,
+        window=window,
+        q_offset=check_broadcast("q_offset", offset, (batch,), jnp.integer),
+        mask=None if mask is None else check_broadcast("mask", mask, (batch, heads, queries, keys), jnp.bool),
+        segment_ids=None if segment_ids is None else _segments(segment_ids, batch, queries, keys),
+        backend=backend,
+    )
+
+
+def _segments(ids: SegmentIds, batch: int, queries: int, keys: int) -> tuple[Array, Array]:
+    pair = tuple(ids) if isinstance(ids, tuple | list) else (ids, ids) if queries == keys else ()
+    if len(pair) != 2:
+        raise ValueError(
+            f"segment_ids must be a pair (query ids, key ids) for {queries} queries and {keys} keys"
+        )
+    check_array("segment_ids", pair[0], "batch queries", jnp.integer, batch=batch, queries=queries)
+    check_array("segment_ids", pair[1], "batch keys", jnp.integer, batch=batch, keys=keys)
+    both = jnp.concatenate(pair, axis=1)
+    if both.dtype.itemsize > 4:  # Ranks fit 32 bits and are equal exactly where the ids are.
+        both = jax.vmap(jnp.searchsorted)(jnp.sort(both), both)
+    both = both.astype(jnp.int32)
+    return both[:, :queries], both[:, queries:]
+
+
+def rope(
+    x: Float[Array, "batch time heads dim"], theta: float = 10000.0, position_offset: ArrayLike = 0
+) -> Float[Array, "batch time heads dim"]:
+    """Rotary positions (Su et al. 2021): turn channels `i` and `i + dim/2` by `position * theta ** (-2i/dim)`.
+
+    `position_offset` is the position of the first token: a scalar or one for each example, which may be traced.
+    """
+    batch, time, _, dim = check_array("x", x, "batch time heads dim")
+    if dim % 2:
+        raise ValueError(f"x must have an even last axis, got shape {x.shape}")
+    if isinstance(theta, Real):
+        check_range(0, open_low=True, theta=theta)
+    offset = check_broadcast("position_offset", jnp.asarray(position_offset), (batch,), jnp.integer)
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
+    frequencies = jnp.asarray(theta ** -(np.arange(0, dim, 2) / dim), wide)
+    angles = positions[:, :, None, None] * frequencies[None, None, None]
+    # Without the barrier, XLA fuses the sines into the products and recomputes them for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
+    first, second = jnp.split(x.astype(wide), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

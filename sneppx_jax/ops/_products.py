@@ -1,0 +1,57 @@
+"""The linear recurrence and the grouped product."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact, Integer
+
+from sneppx_jax._checks import check_array, check_broadcast, check_same_dtype
+from sneppx_kernels.grouped_matmul import rules as grouped
+from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.scan import rules as scan
+
+
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
+def linear_scan(
+    a: Inexact[Array, "#batch #time #width"],
+    b: Inexact[Array, "batch time width"],
+    h0: Inexact[Array, "batch width"] | None = None,
+    *,
+    backend: BackendName | None = None,
+) -> Inexact[Array, "batch time width"]:
+    """Every `h[t] = a[t] * h[t - 1] + b[t]`, starting from `h0` or zero. The running state is at least float32.
+
+    >>> linear_scan(jnp.array(0.5), jnp.ones((1, 3, 1)), jnp.array([[4.0]])).ravel().tolist()
+    [3.0, 2.5, 2.25]
+    """
+    batch, time, width = check_array("b", b, "batch time width", jnp.inexact)
+    a = check_broadcast("a", a, b.shape, jnp.inexact)
+    h0 = jnp.zeros((1, width), b.dtype) if h0 is None else h0
+    check_array("h0", h0, "batch width", jnp.inexact, batch=1 if h0.shape[:1] == (1,) else batch, width=width)
+    a = a.astype(b.dtype) if a.weak_type else a
+    check_same_dtype(b=b, a=a, h0=h0)
+    return scan.linear_scan(jnp.broadcast_to(a, (len(a), time, width)), b, h0, backend=backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
+def grouped_matmul(
+    x: Inexact[Array, "rows inner"],
+    w: Inexact[Array, "groups inner columns"],
+    group_sizes: Integer[Array, " groups"],
+    *,
+    backend: BackendName | None = None,
+) -> Inexact[Array, "rows columns"]:
+    """Multiply the first `group_sizes[0]` rows of `x` by `w[0]`, the next `group_sizes[1]` by `w[1]`, and so on.
+
+    As in `jax.lax.ragged_dot`, rows after the last group give zeros. The sizes may be traced: a negative one
+    counts as 0, and groups stop at the last row.
+
+    >>> grouped_matmul(jnp.ones((4, 1)), jnp.array([[[2.0]], [[3.0]]]), jnp.array([1, 2])).ravel().tolist()
+    [2.0, 3.0, 3.0, 0.0]
+    """
+    _, inner = check_array("x", x, "rows inner", jnp.inexact)
+    groups, _, _ = check_array("w", w, "groups inner columns", jnp.inexact, inner=inner)
+    check_array("group_sizes", group_sizes, "groups", jnp.integer, groups=groups)
+    check_same_dtype(x=x, w=w)
+    return grouped.grouped_matmul(x, w, group_sizes, backend=backend)
