@@ -3,10 +3,25 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+
+State = TypeVar("State")
+
+
+def known(**values: Any) -> dict[str, Any]:
+    """The scalar arguments whose values can be checked now, as Python numbers: all but the traced ones."""
+    for name, value in values.items():
+        if getattr(value, "ndim", 0) != 0:
+            raise ValueError(f"{name} must be a scalar, got shape {value.shape}; sweep it with jax.vmap")
+    return {
+        name: value.item() if hasattr(value, "item") else value
+        for name, value in values.items()
+        if not isinstance(value, jax.core.Tracer)
+    }
 
 
 def check_int(minimum: int, **values: object) -> None:
@@ -65,3 +80,13 @@ def check_same_dtype(**arrays: Array) -> None:
     for name, x in others:
         if x.dtype != reference.dtype:
             raise TypeError(f"{name} must have the dtype of {first}, {reference.dtype}; got {x.dtype}")
+
+
+def check_state(state: State | None, initial: State) -> State:
+    """Require a state with the structure and shapes of the `initial` one, which None stands for."""
+    if state is None:
+        return initial
+    given, wanted = (jax.tree.map(jnp.shape, tree) for tree in (state, initial))
+    if given != wanted:
+        raise ValueError(f"state must come from this model and batch size, with shapes {wanted}; got {given}")
+    return state

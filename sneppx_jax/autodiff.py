@@ -20,8 +20,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_range
-from sneppx_jax.tensor import _abs_squared, _known, _widen
+from sneppx_jax._checks import check_range, known
+from sneppx_jax._numerics import abs_squared, widen
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -139,7 +139,7 @@ def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
 
 def global_norm(grads: PyTree) -> Float[Array, ""]:
     """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better."""
-    squares = (_abs_squared(_widen(g)).sum() for g in jax.tree.leaves(grads) if _differentiable(g))
+    squares = (abs_squared(widen(g)).sum() for g in jax.tree.leaves(grads) if _differentiable(g))
     total = sum(squares, jnp.float32(0))
     # The slope of sqrt is infinite at 0; stepping around it keeps derivatives of the norm finite.
     return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
@@ -151,10 +151,10 @@ def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     >>> print(clip_grad_norm(jnp.array([6.0, 8.0]), max_norm=5.0))
     [3. 4.]
     """
-    check_range(0, open_low=True, **_known(max_norm=max_norm))
+    check_range(0, open_low=True, **known(max_norm=max_norm))
     scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
     return jax.tree.map(
-        lambda g: (_widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads
+        lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads
     )
 
 

@@ -23,9 +23,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax.autodiff import Mask, _merge, _select
-from sneppx_jax.tensor import _known, _widen
+from sneppx_jax._numerics import widen
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]
@@ -115,7 +115,7 @@ def step(
 def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
     """The schedule lr * gamma^floor(t / step_size), with t = 0 at the first update."""
     _check(lr=lr, gamma=gamma)
-    check_int(1, **_known(step_size=step_size))
+    check_int(1, **known(step_size=step_size))
     return lambda t: lr * gamma ** (t // step_size)
 
 
@@ -127,9 +127,9 @@ def cosine(min_lr: Scalar, max_lr: Scalar, total_steps: int) -> Schedule:
     [3. 2. 1. 1.]
     """
     _check(min_lr=min_lr, max_lr=max_lr)
-    check_int(1, **_known(total_steps=total_steps))
-    known = _known(min_lr=min_lr, max_lr=max_lr)
-    if known.get("min_lr", 0) > known.get("max_lr", jnp.inf):
+    check_int(1, **known(total_steps=total_steps))
+    bounds = known(min_lr=min_lr, max_lr=max_lr)
+    if bounds.get("min_lr", 0) > bounds.get("max_lr", jnp.inf):
         raise ValueError(f"min_lr must be at most max_lr, got min_lr={min_lr}, max_lr={max_lr}")
 
     def schedule(t: int | Array) -> Array:
@@ -184,7 +184,7 @@ class OptimizerConfig:
 
 
 def _check(**hyperparameters: Any) -> None:
-    for name, value in _known(**hyperparameters).items():
+    for name, value in known(**hyperparameters).items():
         check_range(0, 1 if name in ("momentum", "beta1", "beta2", "alpha") else jnp.inf, **{name: value})
 
 
@@ -245,4 +245,4 @@ def _optimizer(
 def _weight(p: Array) -> Array:
     if jnp.iscomplexobj(p):  # JAX's gradient is the conjugate of PyTorch's: the imaginary part would ascend.
         raise TypeError("params must be real, got a complex leaf; store its real and imaginary parts instead")
-    return _widen(p)
+    return widen(p)

@@ -20,7 +20,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from numpy.lib.array_utils import normalize_axis_index
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._checks import check_int, check_range, known
+from sneppx_jax._numerics import abs_squared, widen
 
 Shape = int | Sequence[int]
 
@@ -218,7 +219,7 @@ silu = jax.nn.silu
 def softmax(a: Array, dim: int = -1) -> Array:
     """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
     _check_floating(a=a)
-    return jax.nn.softmax(_widen(a), _axis(a, dim)).astype(jnp.result_type(a))
+    return jax.nn.softmax(widen(a), _axis(a, dim)).astype(jnp.result_type(a))
 
 
 def layer_norm(
@@ -233,26 +234,26 @@ def layer_norm(
     [ 9. 11.]
     """
     _check_floating(a=a)
-    check_range(0, math.inf, **_known(eps=eps))
+    check_range(0, math.inf, **known(eps=eps))
     for name, weight in {"gamma": gamma, "beta": beta}.items():
         if weight is not None:
             _check_shape(name, weight, a.shape[-1:], "the last axis of a")
-    out = _widen(a)
+    out = widen(a)
     out -= mean(out, -1, keepdims=True)
     out *= jax.lax.rsqrt(mean(out**2, -1, keepdims=True) + eps)
     if gamma is not None:
-        out *= expand(_widen(gamma), a.shape)
+        out *= expand(widen(gamma), a.shape)
     if beta is not None:
-        out += expand(_widen(beta), a.shape)
+        out += expand(widen(beta), a.shape)
     return out.astype(jnp.result_type(a))
 
 
 def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
     """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean."""
     _check_floating(a=a)
-    check_range(0, 1, **_known(rate=rate))
+    check_range(0, 1, **known(rate=rate))
     keep = jax.random.uniform(key, a.shape) >= rate
-    return jnp.where(keep, _widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
+    return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
 
 
 def conv2d(
@@ -296,7 +297,7 @@ def conv2d(
 def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
     """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts."""
     _check_shape("target", target, jnp.shape(pred), "pred")
-    return jnp.mean(_abs_squared(_widen(pred) - _widen(target)))
+    return jnp.mean(abs_squared(widen(pred) - widen(target)))
 
 
 def cross_entropy(
@@ -329,35 +330,13 @@ def cross_entropy(
     if not isinstance(invalid, jax.core.Tracer) and invalid.any():
         raise ValueError(f"labels must be in [0, {classes}) or masked out, got {labels[invalid][0]}")
 
-    logits = jnp.where(mask[..., None], _widen(logits), 0)
+    logits = jnp.where(mask[..., None], widen(logits), 0)
     losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, mode="clip")[..., 0]
     losses *= jnp.where(invalid, jnp.nan, mask)
     return losses.sum() / jnp.maximum(mask.sum(), 1)
 
 
-# Helpers; autodiff and optim share the first three.
-
-
-def _widen(a: ArrayLike) -> Array:
-    """`a` in float32, unless it is already that precise or complex."""
-    a = jnp.asarray(a)
-    return a if jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4 else a.astype(jnp.float32)
-
-
-def _abs_squared(a: Array) -> Array:
-    return (a * a.conj()).real
-
-
-def _known(**values: Any) -> dict[str, Any]:
-    """The scalar arguments whose values can be checked now, as Python numbers: all but the traced ones."""
-    for name, value in values.items():
-        if getattr(value, "ndim", 0) != 0:
-            raise ValueError(f"{name} must be a scalar, got shape {value.shape}; sweep it with jax.vmap")
-    return {
-        name: value.item() if hasattr(value, "item") else value
-        for name, value in values.items()
-        if not isinstance(value, jax.core.Tracer)
-    }
+# Helpers
 
 
 def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range, check_same_dtype
+from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range, check_same_dtype, known
 from sneppx_kernels.attention import rules
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
@@ -123,8 +123,7 @@ def rope(
     batch, time, _, dim = check_array("x", x, "batch time heads dim")
     if dim % 2:
         raise ValueError(f"x must have an even last axis, got shape {x.shape}")
-    if isinstance(theta, Real):
-        check_range(0, open_low=True, theta=theta)
+    check_range(0, open_low=True, **known(theta=theta))
     offset = check_broadcast("position_offset", jnp.asarray(position_offset), (batch,), jnp.integer)
     wide = jnp.promote_types(x.dtype, jnp.float32)
     positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)

@@ -1,0 +1,68 @@
+"""Continue prompts, one token at a time, in one compiled loop."""
+
+import functools
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._numerics import widen
+from sneppx_jax.model.sneppx import Sneppx
+
+
+def generate(
+    model: Sneppx,
+    prompts: Int[Array, "batch time"],
+    max_new_tokens: int,
+    *,
+    temperature: float = 0.0,
+    key: PRNGKeyArray | None = None,
+) -> Int[Array, "batch max_new_tokens"]:
+    """The next tokens: the likeliest at temperature 0, or else sampled with `key`."""
+    if check_array("prompts", prompts, "batch time", jnp.integer)[1] == 0:
+        raise ValueError("prompts must hold at least one token")
+    check_int(0, max_new_tokens=max_new_tokens)
+    check_range(0, **known(temperature=temperature))
+    if key is None and known(temperature=temperature) != {"temperature": 0}:
+        raise ValueError("key is required unless temperature is 0")
+    model.check_tokens(prompts)
+    return _generate(model, prompts, max_new_tokens, temperature, jax.random.key(0) if key is None else key)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _generate(model: Sneppx, prompts: Array, count: int, temperature: Array, key: Array) -> Array:
+    def advance(tokens: Array, state: Any) -> tuple[Array, Any]:
+        logits, _, state = model.forward(tokens, state)
+        return widen(logits[:, -1]), state
+
+    def step(carry: tuple[Array, Any], key: Array) -> tuple[tuple[Array, Any], Array]:
+        logits, state = carry
+        # The Gumbel-max trick, in a form that also holds at temperature 0.
+        token = jnp.argmax(logits + temperature * jax.random.gumbel(key, logits.shape), axis=-1)
+        return advance(token[:, None], state), token
+
+    batch, time = prompts.shape
+    start = advance(prompts, model.init_state(batch, time + count))
+    return jax.lax.scan(step, start, jax.random.split(key, count))[1].T
+
+
+def continue_text(
+    model: Sneppx, prompt: str, *, length: int = 400, temperature: float = 0.7, seed: int = 0
+) -> str:
+    """The prompt and `length` more bytes from a model of UTF-8 bytes, safe to print.
+
+    Broken characters, and control characters that a terminal would act on, become U+FFFD.
+    """
+    if not prompt:
+        raise ValueError("prompt must not be empty")
+    check_int(0, length=length)
+    check_range(0, 2**31, seed=seed)
+    start = prompt.encode("utf-8", "surrogateescape")
+    tokens = generate(
+        model, jnp.array([list(start)]), length, temperature=temperature, key=jax.random.key(seed)
+    )
+    text = (start + bytes(tokens[0].tolist())).decode("utf-8", "replace")
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

@@ -1,0 +1,238 @@
+"""SER, sparse expert routing: each token visits its best few of many feed-forward networks.
+
+Tokens are sorted by expert and multiplied by `ops.grouped_matmul`, so none is dropped unless a capacity is set,
+and the cost follows the routed tokens (Shazeer et al. 2017; Gale et al. 2023).
+
+>>> model = SER(SERConfig(width=8, num_experts=4), rngs=nnx.Rngs(0))
+>>> y, balance_loss = model(jnp.ones((2, 5, 8)))
+>>> y.shape, balance_loss.shape
+((2, 5, 8), ())
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from sneppx_jax import ops
+from sneppx_jax._checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._numerics import subkey, widen
+from sneppx_kernels.runtime.dispatch import BackendName
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+Tokens = Float[Array, "*batch width"]
+Mask = Bool[Array, " *batch"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SEROptions:
+    """How an SER layer works, apart from its width."""
+
+    num_experts: int = 8
+    """Experts in a layer."""
+    num_active: int = 2
+    """Experts that each token visits."""
+    expert_width: int | None = None
+    """Hidden units of an expert; None means four times the width."""
+    activation: Literal["relu", "gelu", "silu"] = "relu"
+    """The experts' nonlinearity."""
+    router: Literal["linear", "mlp"] = "linear"
+    """What scores the experts: one matrix, or the two-layer gater."""
+    gater_width: int = 64
+    """Hidden units of the "mlp" router."""
+    noise_std: float = 0.0
+    """Gaussian noise on the router's scores, when a key is given."""
+    capacity_factor: float | None = None
+    """The most tokens an expert takes, as a multiple of its fair share; None drops none."""
+    balance_coefficient: float = 0.01
+    """Weight of the balance loss."""
+
+    def __post_init__(self) -> None:
+        check_int(1, num_experts=self.num_experts, num_active=self.num_active, gater_width=self.gater_width)
+        if self.num_active > self.num_experts:
+            raise ValueError(
+                f"num_active must be at most num_experts={self.num_experts}, got {self.num_active}"
+            )
+        if self.expert_width is not None:
+            check_int(1, expert_width=self.expert_width)
+        if self.capacity_factor is not None:
+            check_range(0, open_low=True, capacity_factor=self.capacity_factor)
+        check_choice(ACTIVATIONS, activation=self.activation)
+        check_choice(("linear", "mlp"), router=self.router)
+        check_range(0, noise_std=self.noise_std, balance_coefficient=self.balance_coefficient)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SERConfig(SEROptions):
+    width: int = 512
+    num_layers: int = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int(1, width=self.width, num_layers=self.num_layers)
+
+
+class Routing(NamedTuple):
+    probabilities: Float[Array, "*batch experts"]
+    experts: Int[Array, "*batch active"]  # The most probable, best first.
+    weights: Float[Array, "*batch active"]  # Their probabilities, renormalised.
+
+
+class Expert(nnx.Module):
+    """`activation(x @ w_in) @ w_out`. A layer keeps its experts as one, stacked along a leading axis."""
+
+    def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
+        self.activation = config.activation
+        init, hidden = jax.nn.initializers.lecun_normal(), config.expert_width or 4 * config.width
+        self.w_in = nnx.Param(init(rngs.params(), (config.width, hidden), jnp.float32))
+        self.w_out = nnx.Param(init(rngs.params(), (hidden, config.width), jnp.float32))
+
+    def __call__(self, x: Tokens, product: Callable[[Array, Array], Array] = jnp.matmul) -> Tokens:
+        return product(ACTIVATIONS[self.activation](product(x, self.w_in[...])), self.w_out[...])
+
+
+class MLPGater(nnx.Module):
+    """Scores the experts with a two-layer ReLU network."""
+
+    def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
+        self.hidden = nnx.Linear(config.width, config.gater_width, rngs=rngs)
+        self.scores = nnx.Linear(config.gater_width, config.num_experts, use_bias=False, rngs=rngs)
+
+    def __call__(self, x: Tokens) -> Float[Array, "*batch experts"]:
+        return self.scores(jax.nn.relu(self.hidden(x)))
+
+
+def load_balance_loss(routing: Routing, mask: Mask | None = None) -> Float[Array, ""]:
+    """E * sum over experts of (share of assignments) * (mean probability), as in Fedus et al. 2022.
+
+    It is 1 when the load is even. Tokens where `mask` is false do not count.
+    """
+    *tokens, num_experts = routing.probabilities.shape
+    real = _real_tokens(mask, tuple(tokens))[:, None]
+    chosen = jax.nn.one_hot(routing.experts, num_experts, dtype=routing.probabilities.dtype).mean(-2)
+    shares, means = (
+        jnp.where(real, x.reshape(-1, num_experts), 0).sum(0) / jnp.maximum(real.sum(), 1)
+        for x in (chosen, routing.probabilities)
+    )
+    return num_experts * (shares * means).sum()
+
+
+class SERLayer(nnx.Module):
+    """`x` plus the weighted outputs of its experts on the normalised `x`."""
+
+    def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.router = (
+            MLPGater(config, rngs=rngs)
+            if config.router == "mlp"
+            else nnx.Linear(config.width, config.num_experts, use_bias=False, rngs=rngs)
+        )
+        keys = jax.random.split(rngs.params(), config.num_experts)
+        self.experts = jax.vmap(lambda key: Expert(config, rngs=nnx.Rngs(key)))(keys)
+
+    def expert(self, index: int) -> Expert:
+        """One expert, as a module of its own."""
+        check_range(0, self.config.num_experts, index=index)
+        return jax.tree.map(lambda stacked: stacked[index], self.experts)
+
+    def route(self, x: Tokens, *, key: PRNGKeyArray | None = None) -> Routing:
+        """Where the layer sends each token of its input. A `key` turns on the routing noise."""
+        return self._route(self._normalize(x), key)
+
+    def __call__(
+        self,
+        x: Tokens,
+        *,
+        mask: Mask | None = None,
+        key: PRNGKeyArray | None = None,
+        backend: BackendName | None = None,
+    ) -> tuple[Tokens, Float[Array, ""]]:
+        """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
+        real = _real_tokens(mask, x.shape[:-1])
+        u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0)).reshape(-1, x.shape[-1])
+        routing = self._route(u, key)
+        slots, sizes = self._sort(routing.experts, real)
+
+        tokens = jnp.broadcast_to(jnp.arange(len(u), dtype=slots.dtype)[:, None], slots.shape)
+        sources = jnp.zeros(slots.size, slots.dtype).at[slots].set(tokens, unique_indices=True)
+        outputs = self.experts(
+            u.at[sources].get(mode="promise_in_bounds"),
+            lambda rows, w: ops.grouped_matmul(rows, w.astype(rows.dtype), sizes, backend=backend),
+        )
+        outputs = outputs.at[slots].get(mode="promise_in_bounds", unique_indices=True)
+        mixed = sum(routing.weights[:, i, None] * outputs[:, i] for i in range(self.config.num_active))
+        loss = self.config.balance_coefficient * load_balance_loss(routing, real)
+        return x + jnp.reshape(mixed, x.shape).astype(u.dtype), loss
+
+    def _normalize(self, x: Tokens) -> Tokens:
+        check_array("x", x, "batch " * (jnp.ndim(x) - 1) + "width", width=self.config.width)
+        return self.norm(x)
+
+    def _route(self, u: Tokens, key: PRNGKeyArray | None) -> Routing:
+        scores = widen(self.router(u))
+        if key is not None and self.config.noise_std:
+            scores += self.config.noise_std * jax.random.normal(key, scores.shape, scores.dtype)
+        probabilities = jax.nn.softmax(scores)
+        best, experts = jax.lax.top_k(probabilities, self.config.num_active)
+        return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))
+
+    def _sort(
+        self, experts: Int[Array, "tokens active"], real: Bool[Array, " tokens"]
+    ) -> tuple[Int[Array, "tokens active"], Int[Array, " experts"]]:
+        """A counting sort: each assignment's row once they are grouped by expert, and the groups' sizes.
+
+        Padding, and the latest tokens of an expert that is over capacity, go last, where no expert reads.
+        """
+        nobody = self.config.num_experts
+
+        def count(groups: Array) -> tuple[Array, Array]:
+            members = jax.nn.one_hot(groups, nobody + 1, dtype=jnp.int32)
+            return (members.cumsum(0) * members).sum(1, dtype=jnp.int32) - 1, members.sum(0, dtype=jnp.int32)
+
+        groups = jnp.where(real[:, None], experts, nobody).ravel()
+        places, sizes = count(groups)
+        if self.config.capacity_factor is not None:
+            capacity = jnp.ceil(self.config.capacity_factor * sizes[:nobody].sum() / nobody)
+            groups = jnp.where(places < capacity, groups, nobody)
+            places, sizes = count(groups)
+        return ((sizes.cumsum() - sizes)[groups] + places).reshape(experts.shape), sizes[:nobody]
+
+
+class SER(nnx.Module):
+    """A stack of `SERLayer`s. It returns the output and the sum of their losses."""
+
+    def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.layers = nnx.List([SERLayer(config, rngs=rngs) for _ in range(config.num_layers)])
+
+    def __call__(
+        self,
+        x: Tokens,
+        *,
+        mask: Mask | None = None,
+        key: PRNGKeyArray | None = None,
+        backend: BackendName | None = None,
+    ) -> tuple[Tokens, Float[Array, ""]]:
+        losses = []
+        for number, layer in enumerate(self.layers):
+            x, loss = layer(x, mask=mask, key=subkey(key, number), backend=backend)
+            losses.append(loss)
+        return x, jnp.stack(losses).sum()
+
+
+def _real_tokens(mask: Mask | None, shape: tuple[int, ...]) -> Bool[Array, " tokens"]:
+    if mask is None:
+        return jnp.ones(shape, bool).ravel()
+    axes = {f"axis{number}": size for number, size in enumerate(shape)}
+    check_array("mask", mask, " ".join(axes), jnp.bool, **axes)
+    return jnp.ravel(mask)

@@ -1,0 +1,134 @@
+"""One optimisation step as a pure function, for any pytree of parameters and any loss.
+
+>>> from sneppx_jax import optim
+>>> def loss_fn(w, batch, key):
+...     return jnp.mean((w - batch) ** 2), len(batch)
+>>> optimizer = optim.sgd(lr=0.5)
+>>> state = TrainState.create(jnp.float32(0), optimizer, jax.random.key(0))
+>>> state, metrics = train_step(state, jnp.array([1.0, 3.0]), loss_fn=loss_fn, optimizer=optimizer)
+>>> print(state.model, metrics.loss)
+2.0 5.0
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+
+from sneppx_jax import autodiff, optim, tensor
+from sneppx_jax._checks import check_choice, check_int
+from sneppx_jax._numerics import widen
+from sneppx_jax.model import Sneppx
+from sneppx_kernels.runtime.dispatch import BackendName
+
+LossFn = Callable[[Any, Any, PRNGKeyArray], tuple[Array, ArrayLike]]
+"""`(model, batch, key) -> (mean loss, how many tokens or examples it is the mean of)`"""
+
+
+class TrainState(NamedTuple):
+    model: PyTree
+    opt_state: optax.OptState
+    step: Int[Array, ""]  # Updates so far.
+    key: PRNGKeyArray  # Never changes: each step's key derives from it and the step.
+
+    @classmethod
+    def create(cls, model: PyTree, optimizer: optax.GradientTransformation, key: PRNGKeyArray) -> Self:
+        return cls(model, optimizer.init(model), jnp.int32(0), key)
+
+
+class Metrics(NamedTuple):
+    loss: Float[Array, ""]
+    grad_norm: Float[Array, ""]  # Before clipping.
+
+
+class Batch(NamedTuple):
+    """JAX or NumPy arrays."""
+
+    inputs: Int[Any, "batch time"]
+    targets: Int[Any, "batch time"]  # The token after each input.
+    mask: Bool[Any, "batch time"] | None = None  # False for padding.
+
+
+def language_model_loss(
+    model: Sneppx, batch: Batch, key: PRNGKeyArray | None, *, backend: BackendName | None = None
+) -> tuple[Float[Array, ""], ArrayLike]:
+    """A `LossFn`: cross entropy in nats plus the model's auxiliary loss, and the number of tokens."""
+    logits, aux_loss, _ = model.forward(batch.inputs, mask=batch.mask, key=key, backend=backend)
+    count = batch.targets.size if batch.mask is None else batch.mask.sum()
+    return tensor.cross_entropy(logits, batch.targets, batch.mask) + aux_loss, count
+
+
+def train_step(
+    state: TrainState,
+    batch: PyTree,
+    *,
+    optimizer: optax.GradientTransformation,
+    loss_fn: LossFn = language_model_loss,
+    clip_norm: float | Array | None = None,
+    micro_batches: int = 1,
+    compute_dtype: DTypeLike | None = None,
+) -> tuple[TrainState, Metrics]:
+    """Update the model on one batch. Wrap it in `jax.jit`, `jax.vmap` or `jax.lax.scan` as you like.
+
+    Args:
+        clip_norm: Scale the gradient down to at most this norm.
+        micro_batches: Cut the batch's first axis into this many parts and take them in turn, to save memory.
+            Each counts by the weight that `loss_fn` returns, so the result is that of the whole batch.
+        compute_dtype: "bfloat16" for mixed precision: the loss sees the model in it, while the parameters,
+            the summed gradients and the optimizer keep theirs.
+    """
+    check_int(1, micro_batches=micro_batches)
+    if compute_dtype is not None:  # float16 is absent because it would need loss scaling.
+        check_choice(("bfloat16", "float32"), compute_dtype=tensor.as_dtype(compute_dtype).name)
+
+    def cast(leaf: Array) -> Array:
+        return leaf.astype(compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
+
+    def loss(model: PyTree, batch: PyTree, key: Array) -> tuple[Array, ArrayLike]:
+        return loss_fn(model if compute_dtype is None else jax.tree.map(cast, model), batch, key)
+
+    def differentiate(batch: PyTree, key: Array) -> tuple[tuple[Array, PyTree], ArrayLike]:
+        (value, weight), grads = autodiff.value_and_grad(loss, has_aux=True)(state.model, batch, key)
+        return (widen(value), grads), weight
+
+    key = jax.random.fold_in(state.key, state.step)
+    if micro_batches == 1:
+        (value, grads), _ = differentiate(batch, key)
+    else:
+        value, grads = _weighted_mean(
+            differentiate, _split(batch, micro_batches), jax.random.split(key, micro_batches)
+        )
+    metrics = Metrics(value, autodiff.global_norm(grads))
+    if clip_norm is not None:
+        grads = autodiff.clip_grad_norm(grads, clip_norm)
+    model, opt_state = optim.step(optimizer, state.model, grads, state.opt_state)
+    return TrainState(model, opt_state, state.step + 1, state.key), metrics
+
+
+def _split(batch: PyTree, parts: int) -> PyTree:
+    def split(x: Array) -> Array:
+        if x.ndim == 0 or len(x) % parts:
+            raise ValueError(
+                f"micro_batches={parts} must divide the first axis of the batch, got shape {x.shape}"
+            )
+        return x.reshape(parts, len(x) // parts, *x.shape[1:])
+
+    return jax.tree.map(split, batch)
+
+
+def _weighted_mean(function: Callable[..., tuple[PyTree, ArrayLike]], *stacked: PyTree) -> PyTree:
+    """The mean of `function`'s first result over the leading axis, weighted by its second."""
+
+    def add(sums: PyTree, args: tuple[PyTree, ...]) -> tuple[PyTree, Array]:
+        values, weight = function(*args)
+        weight = widen(weight)
+        # The mean over a part with no tokens may well be 0 / 0.
+        return jax.tree.map(lambda s, x: s + jnp.where(weight > 0, weight * x, 0), sums, values), weight
+
+    shapes, _ = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], stacked))
+    sums, weights = jax.lax.scan(add, jax.tree.map(lambda x: widen(jnp.zeros_like(x)), shapes), stacked)
+    return jax.tree.map(lambda s: s / jnp.where(weights.any(), weights.sum(), 1), sums)
