@@ -8,7 +8,7 @@ train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 	$(BIN)/pytest -m peers tests/peers $(ARGS)

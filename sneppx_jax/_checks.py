@@ -57,9 +57,12 @@ def _check_kind(name: str, x: Any, kind: Any) -> None:
 
 
 def check_array(name: str, x: Any, axes: str, kind: Any = jnp.floating, **sizes: int) -> tuple[int, ...]:
-    """Require an array with these named axes, some of known sizes, and this kind of dtype. Returns its shape."""
+    """Require an array with these named axes, some of known sizes, and this kind of dtype. Returns its shape.
+
+    A first axis called `*batch` stands for any number of them.
+    """
     _check_kind(name, x, kind)
-    names = axes.split()
+    names = axes.replace("*batch", "batch " * (x.ndim - axes.count(" "))).split()
     if x.ndim != len(names) or any(sizes.get(axis, n) != n for axis, n in zip(names, x.shape, strict=True)):
         wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in names)
         raise ValueError(f"{name} must have shape [{wanted}], got {x.shape}")

@@ -26,6 +26,7 @@ from jaxtyping import Array, Bool, Float, Int
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_range, check_state
 from sneppx_jax._numerics import widen
+from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Sequences = Float[Array, "batch time width"]
@@ -90,10 +91,10 @@ class HSSLayer(nnx.Module):
         width, shape = config.width, (len(config.windows), config.state_dim)
         self.norm = nnx.RMSNorm(width, rngs=rngs)
         # B u, followed in a selective layer by what the input adds to the step sizes.
-        self.b = nnx.Linear(width, config.state_dim * (1 + config.selective), use_bias=False, rngs=rngs)
-        self.c = nnx.Linear(math.prod(shape), width, use_bias=False, rngs=rngs)
+        self.b = Linear(width, config.state_dim * (1 + config.selective), rngs=rngs)
+        self.c = Linear(math.prod(shape), width, rngs=rngs)
         self.d = nnx.Param(jnp.ones(width, jnp.float32))
-        self.gate = nnx.Linear(width, width, use_bias=False, rngs=rngs)
+        self.gate = Linear(width, width, rngs=rngs)
         self.log_rate = nnx.Param(_uniform_log(rngs.params(), shape, 1, 16))  # A = -exp(log_rate)
         dt = jnp.exp(_uniform_log(rngs.params(), shape, config.dt_min, config.dt_max))
         self.dt_bias = nnx.Param(dt + jnp.log(-jnp.expm1(-dt)))  # dt = softplus(dt_bias)
@@ -124,7 +125,7 @@ class HSSLayer(nnx.Module):
         fresh, positions, segment = _follow_segments(state, segment_ids, time)
 
         u = self.norm(x)
-        inputs = self.b(u).astype(state.h.dtype)
+        inputs = self.b(u, backend).astype(state.h.dtype)
         hs, pending = [], []
         for level, window in enumerate(self.config.windows):
             phase, means = (positions % window)[..., None], inputs
@@ -138,8 +139,8 @@ class HSSLayer(nnx.Module):
             decay = jnp.where(fresh[..., None], 0, jnp.where(ended, decay, 1))
             hs.append(ops.linear_scan(decay, jnp.where(ended, drive, 0), state.h[:, level], backend=backend))
 
-        y = self.c(jnp.concatenate(hs, axis=-1).astype(u.dtype)) + self.d[None, None] * u
-        return x + y * jax.nn.silu(self.gate(u)), HSSState(
+        y = self.c(jnp.concatenate(hs, axis=-1).astype(u.dtype), backend) + self.d[None, None] * u
+        return x + y * jax.nn.silu(self.gate(u, backend)), HSSState(
             h=jnp.stack([h[:, -1] for h in hs], axis=1),
             pending=jnp.concatenate(pending, axis=1) if pending else state.pending,
             position=(positions[:, -1] + 1) % self.config.windows[-1],

@@ -24,8 +24,8 @@ import optax
 from jaxtyping import Array, PyTree
 
 from sneppx_jax._checks import check_choice, check_int, check_range, known
-from sneppx_jax.autodiff import Mask, _merge, _select
 from sneppx_jax._numerics import widen
+from sneppx_jax.autodiff import Mask, _merge, _select
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._numerics import subkey, widen
+from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -104,11 +105,11 @@ class MLPGater(nnx.Module):
     """Scores the experts with a two-layer ReLU network."""
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
-        self.hidden = nnx.Linear(config.width, config.gater_width, rngs=rngs)
-        self.scores = nnx.Linear(config.gater_width, config.num_experts, use_bias=False, rngs=rngs)
+        self.hidden = Linear(config.width, config.gater_width, rngs=rngs)
+        self.scores = Linear(config.gater_width, config.num_experts, rngs=rngs)
 
-    def __call__(self, x: Tokens) -> Float[Array, "*batch experts"]:
-        return self.scores(jax.nn.relu(self.hidden(x)))
+    def __call__(self, x: Tokens, backend: BackendName | None = None) -> Float[Array, "*batch experts"]:
+        return self.scores(jax.nn.relu(self.hidden(x, backend)), backend)
 
 
 def load_balance_loss(routing: Routing, mask: Mask | None = None) -> Float[Array, ""]:
@@ -135,7 +136,7 @@ class SERLayer(nnx.Module):
         self.router = (
             MLPGater(config, rngs=rngs)
             if config.router == "mlp"
-            else nnx.Linear(config.width, config.num_experts, use_bias=False, rngs=rngs)
+            else Linear(config.width, config.num_experts, rngs=rngs)
         )
         keys = jax.random.split(rngs.params(), config.num_experts)
         self.experts = jax.vmap(lambda key: Expert(config, rngs=nnx.Rngs(key)))(keys)
@@ -147,7 +148,7 @@ class SERLayer(nnx.Module):
 
     def route(self, x: Tokens, *, key: PRNGKeyArray | None = None) -> Routing:
         """Where the layer sends each token of its input. A `key` turns on the routing noise."""
-        return self._route(self._normalize(x), key)
+        return self._route(self._normalize(x), key, None)
 
     def __call__(
         self,
@@ -160,7 +161,7 @@ class SERLayer(nnx.Module):
         """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
         real = _real_tokens(mask, x.shape[:-1])
         u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0)).reshape(-1, x.shape[-1])
-        routing = self._route(u, key)
+        routing = self._route(u, key, backend)
         slots, sizes = self._sort(routing.experts, real)
 
         tokens = jnp.broadcast_to(jnp.arange(len(u), dtype=slots.dtype)[:, None], slots.shape)
@@ -175,11 +176,11 @@ class SERLayer(nnx.Module):
         return x + jnp.reshape(mixed, x.shape).astype(u.dtype), loss
 
     def _normalize(self, x: Tokens) -> Tokens:
-        check_array("x", x, "batch " * (jnp.ndim(x) - 1) + "width", width=self.config.width)
+        check_array("x", x, "*batch width", width=self.config.width)
         return self.norm(x)
 
-    def _route(self, u: Tokens, key: PRNGKeyArray | None) -> Routing:
-        scores = widen(self.router(u))
+    def _route(self, u: Tokens, key: PRNGKeyArray | None, backend: BackendName | None) -> Routing:
+        scores = widen(self.router(u, backend))
         if key is not None and self.config.noise_std:
             scores += self.config.noise_std * jax.random.normal(key, scores.shape, scores.dtype)
         probabilities = jax.nn.softmax(scores)

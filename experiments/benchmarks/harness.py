@@ -56,9 +56,10 @@ def _one_round(contender: Contender) -> float:
 
 def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = ()) -> dict[str, float]:
     """Median seconds over alternating rounds. All but the `unchecked` must give the first one's result."""
-    expected = next(iter(contenders.values()))()
+    expected = None
     for name, contender in contenders.items():
         result = contender()
+        expected = result if expected is None else expected
         if name not in unchecked:
             _check_equal(name, result, expected)
     rounds = [[_one_round(contender) for contender in contenders.values()] for _ in range(ROUNDS)]

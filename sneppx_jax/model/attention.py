@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -58,10 +59,10 @@ class AttentionLayer(nnx.Module):
     def __init__(self, width: int, options: AttentionOptions, *, rngs: nnx.Rngs) -> None:
         self.options, self.head_dim = options, options.head_dim(width)
         self.norm = nnx.RMSNorm(width, rngs=rngs)
-        self.q = nnx.Linear(width, width, use_bias=False, rngs=rngs)
-        self.k = nnx.Linear(width, options.kv_heads * self.head_dim, use_bias=False, rngs=rngs)
-        self.v = nnx.Linear(width, options.kv_heads * self.head_dim, use_bias=False, rngs=rngs)
-        self.out = nnx.Linear(width, width, use_bias=False, rngs=rngs)
+        self.q = Linear(width, width, rngs=rngs)
+        self.k = Linear(width, options.kv_heads * self.head_dim, rngs=rngs)
+        self.v = Linear(width, options.kv_heads * self.head_dim, rngs=rngs)
+        self.out = Linear(width, width, rngs=rngs)
 
     def init_state(self, batch: int, max_length: int | None = None) -> KVCache:
         """An empty cache for `max_length` tokens. With a window, None serves any length."""
@@ -86,7 +87,7 @@ class AttentionLayer(nnx.Module):
         batch, time, _ = check_array("x", x, "batch time width", width=self.q.in_features)
         u = self.norm(x)
         q, k, v = (
-            f(u).reshape(batch, time, f.out_features // self.head_dim, self.head_dim)
+            f(u, backend).reshape(batch, time, f.out_features // self.head_dim, self.head_dim)
             for f in (self.q, self.k, self.v)
         )
         q, k = (ops.rope(y, self.options.rope_theta, 0 if cache is None else cache.length) for y in (q, k))
@@ -96,7 +97,7 @@ class AttentionLayer(nnx.Module):
             )
         else:
             y, cache = self._decode(q, k, v, cache, segment_ids, backend)
-        return x + self.out(y.reshape(x.shape)), cache
+        return x + self.out(y.reshape(x.shape), backend), cache
 
     def _decode(
         self,
@@ -118,6 +119,7 @@ class AttentionLayer(nnx.Module):
 
         if segment_ids is None:  # Continue the last segment.
             segment_ids = jnp.zeros((batch, time), jnp.int32) + (cache.segment_ids[:, -1:] if capacity else 0)
+        check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=batch, time=time)
         new = k, v, jnp.asarray(segment_ids, jnp.int32)
         k, v, ids = (jnp.concatenate(pair, axis=1) for pair in zip(cache[:3], new, strict=True))
         filled = jnp.arange(capacity + time) >= capacity - cache.length

@@ -17,6 +17,7 @@ from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._numerics import subkey
 from sneppx_jax.hss import HSSConfig, HSSLayer, HSSOptions
+from sneppx_jax.layers import Linear
 from sneppx_jax.model.attention import AttentionLayer, AttentionOptions
 from sneppx_jax.ser import SERConfig, SERLayer, SEROptions
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -73,11 +74,14 @@ class Block(nnx.Module):
         self.hss = HSSLayer(HSSConfig(width=width, **vars(config.hss)), rngs=rngs) if "hss" in on else None
         self.ser = SERLayer(SERConfig(width=width, **vars(config.ser)), rngs=rngs) if "ser" in on else None
 
+    @property
+    def mixers(self) -> dict[str, Any]:
+        """The stages that look across time, and so have a state."""
+        return {name: layer for name, layer in (("attention", self.attention), ("hss", self.hss)) if layer}
+
     def init_state(self, batch: int, max_length: int | None) -> BlockState:
-        return {
-            "attention": self.attention and self.attention.init_state(batch, max_length),
-            "hss": self.hss and self.hss.init_state(batch),
-        }
+        limits = {"attention": (max_length,), "hss": ()}
+        return {name: mixer.init_state(batch, *limits[name]) for name, mixer in self.mixers.items()}
 
     def __call__(
         self,
@@ -90,9 +94,8 @@ class Block(nnx.Module):
         backend: BackendName | None,
     ) -> tuple[Float[Array, "batch time width"], Float[Array, ""], BlockState]:
         state, loss = dict(state), jnp.float32(0)
-        for name, mixer in (("attention", self.attention), ("hss", self.hss)):
-            if mixer:
-                x, state[name] = mixer(x, state.get(name), segment_ids=segment_ids, backend=backend)
+        for name, mixer in self.mixers.items():
+            x, state[name] = mixer(x, state.get(name), segment_ids=segment_ids, backend=backend)
         if self.ser:
             x, loss = self.ser(x, mask=mask, key=key, backend=backend)
         return x, loss, state
@@ -108,7 +111,7 @@ class Sneppx(nnx.Module):
         )
         self.blocks = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
-        self.head = nnx.Linear(config.width, config.vocab_size, use_bias=False, rngs=rngs)
+        self.head = Linear(config.width, config.vocab_size, rngs=rngs)
 
     def init_state(self, batch: int, max_length: int | None = None) -> tuple[BlockState, ...]:
         """The state for decoding up to `max_length` tokens; None serves any length if attention has a window."""
@@ -138,10 +141,10 @@ class Sneppx(nnx.Module):
             key: Turns on dropout and routing noise.
             backend: Force a backend for every kernel.
         """
-        if state is not None and len(state) != len(self.blocks):
-            raise ValueError(
-                f"state must have one entry for each of {len(self.blocks)} blocks, got {len(state)}"
-            )
+        if state is not None and [set(part) for part in state] != [
+            set(block.mixers) for block in self.blocks
+        ]:
+            raise ValueError("state must come from this model, but its blocks or stages differ")
         x = self.embedding[...].at[self.check_tokens(tokens)].get(mode="fill", wrap_negative_indices=False)
         aux_loss, after = jnp.float32(0), []
         for number, block in enumerate(self.blocks):
@@ -153,7 +156,7 @@ class Sneppx(nnx.Module):
                 y = x + tensor.dropout(y - x, self.config.dropout, jax.random.fold_in(key, 2 * number + 1))
             x, aux_loss = y, aux_loss + loss
             after.append(block_state)
-        return Output(self.head(self.norm(x)), aux_loss, None if state is None else tuple(after))
+        return Output(self.head(self.norm(x), backend), aux_loss, None if state is None else tuple(after))
 
     def check_tokens(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
         """Raise unless `tokens` is a batch of ids from the vocabulary, as far as can be known before running."""

@@ -1,4 +1,4 @@
-"""The linear recurrence and the grouped product."""
+"""The linear recurrence and the matrix products."""
 
 import functools
 
@@ -28,8 +28,9 @@ def linear_scan(
     batch, time, width = check_array("b", b, "batch time width", jnp.inexact)
     a = check_broadcast("a", a, b.shape, jnp.inexact)
     h0 = jnp.zeros((1, width), b.dtype) if h0 is None else h0
-    check_array("h0", h0, "batch width", jnp.inexact, batch=1 if h0.shape[:1] == (1,) else batch, width=width)
-    a = a.astype(b.dtype) if a.weak_type else a
+    check_array("h0", h0, "batch width", jnp.inexact, width=width)
+    check_broadcast("h0", h0, (batch, width), jnp.inexact)
+    a = a.astype(jnp.result_type(a, b)) if a.weak_type else a
     check_same_dtype(b=b, a=a, h0=h0)
     return scan.linear_scan(jnp.broadcast_to(a, (len(a), time, width)), b, h0, backend=backend)
 
@@ -55,3 +56,17 @@ def grouped_matmul(
     check_array("group_sizes", group_sizes, "groups", jnp.integer, groups=groups)
     check_same_dtype(x=x, w=w)
     return grouped.grouped_matmul(x, w, group_sizes, backend=backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
+def linear(
+    x: Inexact[Array, "*batch inner"],
+    w: Inexact[Array, "inner columns"],
+    *,
+    backend: BackendName | None = None,
+) -> Inexact[Array, "*batch columns"]:
+    """`x @ w`. On one CPU device it runs on `grouped_matmul`'s kernel, and elsewhere as XLA's own product."""
+    inner = check_array("x", x, "*batch inner", jnp.inexact)[-1]
+    check_array("w", w, "inner columns", jnp.inexact, inner=inner)
+    check_same_dtype(x=x, w=w)
+    return grouped.linear(x, w, backend=backend)

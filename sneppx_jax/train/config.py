@@ -26,7 +26,7 @@ class TrainConfig:
     """A text file. By default, the language reference that ships with Python."""
     out: Path = Path("runs/default")
     """The run's folder."""
-    steps: int = 1000
+    steps: int = 750
     """Updates in all. Raise it to continue a finished run."""
     seed: int = 0
     """Decides the initial weights, the order of the data, dropout and routing noise."""

@@ -20,7 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sneppx_jax import autodiff, optim, tensor
-from sneppx_jax._checks import check_choice, check_int
+from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._numerics import widen
 from sneppx_jax.model import Sneppx
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -82,6 +82,8 @@ def train_step(
             the summed gradients and the optimizer keep theirs.
     """
     check_int(1, micro_batches=micro_batches)
+    if clip_norm is not None:
+        check_range(0, open_low=True, **known(clip_norm=clip_norm))
     if compute_dtype is not None:  # float16 is absent because it would need loss scaling.
         check_choice(("bfloat16", "float32"), compute_dtype=tensor.as_dtype(compute_dtype).name)
 

@@ -13,8 +13,8 @@ from sneppx_kernels.attention.cpu_sweep import (
     begin,
     gather,
     gather_transposed,
-    span,
     scatter,
+    span,
     sweep,
 )
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, matmul, transpose

@@ -1,23 +1,29 @@
 """The grouped product on a CPU: pack one panel of the right-hand side into cache, then stream rows past it."""
 
 from collections.abc import Sequence
-from math import ceil
+from math import ceil, prod
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import copy, fill, matmul, transpose
-from sneppx_kernels.runtime.target import compiled, inlined
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["outer", "product", "unsupported"]
 
-ROWS, COLUMNS = 512, 256
-"""The block of the result that one task computes."""
+BLOCKS = (512, 256), (256, 128), (256, 64), (64, 64)
+"""Shapes for the block of the result that one task computes."""
 
-DEPTH, WIDTH = 256, 64
-"""The packed panel."""
+PANEL = 128, 64
+"""The depth and width of the packed panel, which fills most of the L1 cache."""
+
+FEW_ROWS = 12
+"""For this few rows, time goes to reading `w`. It is then read in place, `STREAMS` of its rows at a time."""
+
+STREAMS = 16
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -32,70 +38,93 @@ def _rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, in
 @compiled
 def _multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray) -> None:
     """`y = x @ w`, or `y = x @ w.T`."""
-    inner = x.shape[1]
+    inner, (depth, width) = x.shape[1], PANEL
     if inner == 0:
         fill(y, 0.0)
-    for k in range(0, inner, DEPTH):
-        depth = min(DEPTH, inner - k)
-        for j in range(0, y.shape[1], WIDTH):
-            block = y[:, j : j + WIDTH]
-            packed = panel[:depth, : block.shape[1]]
+    if len(y) <= FEW_ROWS and not transposed and y.shape[1] % LANES == 0:
+        for k in range(0, inner, STREAMS):
+            matmul(y, x[:, k:], w[k : k + STREAMS], k > 0)
+        return
+    for k in range(0, inner, depth):
+        for j in range(0, y.shape[1], width):
+            block = y[:, j : j + width]
+            packed = panel[: inner - k, : block.shape[1]]
             if transposed:
-                transpose(packed, w[j : j + WIDTH, k : k + depth])
+                transpose(packed, w[j : j + width, k : k + depth])
             else:
                 copy(packed, w[k:, j:])
             matmul(block, x[:, k:], packed, k > 0)
 
 
+@inlined
+def _place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, slice, slice]:
+    """A task's matrix, and its rows and columns there."""
+    rest, j = divmod(task, -(-shape[1] // block[1]))
+    matrix, i = divmod(rest, -(-shape[0] // block[0]))
+    return (
+        matrix,
+        slice(i * block[0], min((i + 1) * block[0], shape[0])),
+        slice(j * block[1], (j + 1) * block[1]),
+    )
+
+
 @compiled
-def _product(task: int, operands: Arrays, y: np.ndarray, panel: np.ndarray, transposed: int) -> None:
-    x, w, ends = operands
-    i, j = divmod(task, -(-y.shape[1] // COLUMNS))
-    low, high = i * ROWS, min((i + 1) * ROWS, len(y))
-    columns = slice(j * COLUMNS, (j + 1) * COLUMNS)
-    stop = low
+def _product(task: int, operands: Arrays, y: np.ndarray, panel: np.ndarray, settings: Any) -> None:
+    (x, w, ends), (block, transposed) = operands, settings
+    _, rows, columns = _place(task, y.shape, block)
+    stop = rows.start
     for group in range(len(ends)):
-        start, stop = _rows_of(group, ends, low, high)
+        start, stop = _rows_of(group, ends, rows.start, rows.stop)
         if start < stop:
             matrix = w[group, columns, :] if transposed else w[group, :, columns]
             _multiply(y[start:stop, columns], x[start:stop], matrix, transposed != 0, panel)
-    fill(y[stop:high, columns], 0.0)
+    fill(y[stop : rows.stop, columns], 0.0)
 
 
 @compiled
-def _outer(task: int, operands: Arrays, w: np.ndarray, panel: np.ndarray, _: tuple[()]) -> None:
+def _outer(task: int, operands: Arrays, w: np.ndarray, panel: np.ndarray, block: tuple[int, int]) -> None:
     x, y, ends = operands
-    rest, j = divmod(task, -(-w.shape[2] // COLUMNS))
-    group, i = divmod(rest, -(-w.shape[1] // ROWS))
-    rows, columns = slice(i * ROWS, (i + 1) * ROWS), slice(j * COLUMNS, (j + 1) * COLUMNS)
+    group, rows, columns = _place(task, w.shape[1:], block)
     start, stop = _rows_of(group, ends, 0, len(x))
     _multiply(w[group, rows, columns], x[start:stop, rows].T, y[start:stop, columns], False, panel)
 
 
+def _blocks(matrices: int, rows: int, columns: int) -> tuple[int, tuple[int, int]]:
+    """How many blocks a result has, and their shape: the largest that leaves every core a few."""
+    for height, width in BLOCKS:
+        count = ceil(rows / height) * ceil(columns / width)
+        if matrices * count >= 4 * CORES:
+            break
+    return count, (height, width)
+
+
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, inner), columns = x.shape[-2:], w.shape[-2 if transposed else -1]
+    count, block = _blocks(prod(batch), rows, columns)
     y = launch(
         _product,
         batch=batch,
-        tasks=ceil(rows / ROWS) * ceil(columns / COLUMNS),
+        tasks=count,
         cost=2 * (rows + 16 * min(rows, ends.shape[-1])) * inner * columns,
         operands=(x.astype(jnp.float32), w, ends),
         results=floats(rows, columns),
-        scratch=floats(DEPTH, WIDTH),
-        settings=transposed,
+        scratch=floats(*PANEL),
+        settings=(block, transposed),
     )
     return [y.astype(x.dtype)]
 
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, inner), columns, groups = x.shape[-2:], y.shape[-1], ends.shape[-1]
+    count, block = _blocks(prod(batch) * groups, inner, columns)
     w = launch(
         _outer,
         batch=batch,
-        tasks=groups * ceil(inner / ROWS) * ceil(columns / COLUMNS),
+        tasks=groups * count,
         cost=2 * (rows + 16 * groups) * inner * columns,
         operands=(x.astype(jnp.float32), y, ends),
         results=floats(groups, inner, columns),
-        scratch=floats(DEPTH, WIDTH),
+        scratch=floats(*PANEL),
+        settings=block,
     )
     return [w.astype(x.dtype)]

@@ -1,10 +1,11 @@
-"""Two bilinear kernels whose derivatives, of every order, are each other.
+"""A product and its gradient in the weights: two bilinear kernels whose derivatives are each other.
 
 `ends[g]` is the row after group `g`'s last. It never falls and never passes the number of rows.
 """
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,25 +14,11 @@ from jax.interpreters import ad
 from jaxtyping import Array, Inexact, Integer
 
 from sneppx_kernels.grouped_matmul import xla
+from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 
-_product = Kernel(
-    "grouped_matmul",
-    ranks=(2, 3, 1),
-    results=lambda x, w, ends, transposed: [
-        ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)
-    ],
-    xla=xla.product,
-    tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", "product")},
-)
-_outer = Kernel(
-    "grouped_outer",
-    ranks=(2, 2, 1),
-    results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
-    xla=xla.outer,
-    tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", "outer")},
-)
+_CPU = "sneppx_kernels.grouped_matmul.cpu"
 
 
 def _product_rule(kernel: Kernel, operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
@@ -41,23 +28,49 @@ def _product_rule(kernel: Kernel, operands: Sequence[Array], tangents: Sequence[
     return kernel(*operands, **params), [functools.reduce(jnp.add, terms)]
 
 
-def _transpose_product(
-    cts: Sequence[Array], x: Any, w: Any, ends: Array, *, transposed: bool, **params: Any
-) -> Any:
-    if ad.is_undefined_primal(x):
-        return *_product(cts[0], w, ends, transposed=not transposed, **params), None, None
-    return None, *_outer(*((cts[0], x) if transposed else (x, cts[0])), ends, **params), None
+def _define(
+    name: str, xla_product: Callable[..., Any], xla_outer: Callable[..., Any], **options: Any
+) -> Kernel:
+    product = Kernel(
+        name,
+        ranks=(2, 3, 1),
+        results=lambda x, w, ends, transposed: [
+            ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)
+        ],
+        xla=xla_product,
+        tuned={"cpu": Implementation(_CPU, "product")},
+        **options,
+    )
+    outer = Kernel(
+        f"{name}_outer",
+        ranks=(2, 2, 1),
+        results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
+        xla=xla_outer,
+        tuned={"cpu": Implementation(_CPU, "outer")},
+        **options,
+    )
+
+    def transpose_product(
+        cts: Sequence[Array], x: Any, w: Any, ends: Array, *, transposed: bool, **params: Any
+    ) -> Any:
+        if ad.is_undefined_primal(x):
+            return *product(cts[0], w, ends, transposed=not transposed, **params), None, None
+        return None, *outer(*((cts[0], x) if transposed else (x, cts[0])), ends, **params), None
+
+    def transpose_outer(cts: Sequence[Array], x: Any, y: Any, ends: Array, **params: Any) -> Any:
+        if ad.is_undefined_primal(x):
+            return *product(y, cts[0], ends, transposed=True, **params), None, None
+        return None, *product(x, cts[0], ends, transposed=False, **params), None
+
+    product.define_transpose(transpose_product)
+    outer.define_transpose(transpose_outer)
+    for kernel in (product, outer):
+        kernel.define_jvp(functools.partial(_product_rule, kernel))
+    return product
 
 
-def _transpose_outer(cts: Sequence[Array], x: Any, y: Any, ends: Array, **params: Any) -> Any:
-    if ad.is_undefined_primal(x):
-        return *_product(y, cts[0], ends, transposed=True, **params), None, None
-    return None, *_product(x, cts[0], ends, transposed=False, **params), None
-
-
-for _kernel, _transpose in ((_product, _transpose_product), (_outer, _transpose_outer)):
-    _kernel.define_jvp(functools.partial(_product_rule, _kernel))
-    _kernel.define_transpose(_transpose)  # type: ignore[arg-type]
+_grouped = _define("grouped_matmul", xla.product, xla.outer)
+_dense = _define("linear", xla.dense_product, xla.dense_outer, xla_if_partitioned=True)
 
 
 def grouped_matmul(
@@ -74,4 +87,17 @@ def grouped_matmul(
         ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), rows)
     else:
         ends = lax.associative_scan(lambda left, right: left + jnp.minimum(right, rows - left), sizes)
-    return _product(x, w, ends, transposed=False, backend=backend)[0]
+    return _grouped(x, w, ends, transposed=False, backend=backend)[0]
+
+
+def linear(
+    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "inner columns"], *, backend: str | None
+) -> Inexact[Array, "*batch columns"]:
+    """One group of all the rows. XLA's own CPU product is several times slower for the gradient in `w`."""
+    if backend == "xla" or (backend is None and any(map(sharding.is_explicit, (x, w)))):
+        return jnp.matmul(x, w)
+    rows = math.prod(x.shape[:-1])
+    (y,) = _dense(
+        x.reshape(rows, len(w)), w[None], jnp.full(1, rows, jnp.int32), transposed=False, backend=backend
+    )
+    return y.reshape(*x.shape[:-1], w.shape[1])

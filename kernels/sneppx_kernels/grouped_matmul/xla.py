@@ -51,3 +51,12 @@ def outer(
     """`x[group].T @ y[group]` for each group: the transpose of `product` in `w`."""
     w = jnp.zeros_like(x, shape=(len(ends), x.shape[1], y.shape[1]))
     return jax.vjp(lambda w: product(x, w, ends, transposed=False), w)[1]((y,))
+
+
+def dense_product(x: Array, w: Array, _: Array, *, transposed: bool) -> tuple[Array]:
+    """`product` for one group that holds every row."""
+    return (x @ (w[0].T if transposed else w[0]),)
+
+
+def dense_outer(x: Array, y: Array, _: Array) -> tuple[Array]:
+    return ((x.T @ y)[None],)

@@ -31,8 +31,8 @@ def unsupported(dtype: np.dtype) -> str | None:
         return "CPU kernels need Linux or macOS"
     if (version := abi.installed_version()) not in abi.KNOWN_VERSIONS:
         return f"this JAX has XLA FFI version {version}, and the known ones are {abi.KNOWN_VERSIONS}"
-    if numba.config.DISABLE_JIT:
-        return "NUMBA_DISABLE_JIT is set"
+    if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or numba.config.OPT < 3:
+        return "NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK or NUMBA_OPT is set for debugging"
     if dtype.name not in ("float32", "bfloat16", "float16"):
         return f"it takes float32, bfloat16 or float16, not {dtype.name}"
     if dtype.name == "float16" and not target.CONVERTS_FLOAT16:

@@ -27,6 +27,8 @@ class Kernel(core.Primitive):
         results: Maps one example's operand shapes, and the parameters, to the shapes of its results.
         xla: The definition for one example in plain JAX. It returns a sequence.
         tuned: Faster implementations, by backend name.
+        xla_if_partitioned: Prefer the definition in a program for several devices, because XLA can divide it
+            along any axis, and a tuned backend only along the batch.
     """
 
     multiple_results = True
@@ -39,9 +41,11 @@ class Kernel(core.Primitive):
         results: Callable[..., Sequence[ShapeDtypeStruct]],
         xla: Callable[..., Sequence[Array]],
         tuned: Mapping[str, dispatch.Implementation],
+        xla_if_partitioned: bool = False,
     ) -> None:
         super().__init__(name)
         self.ranks, self.results, self.xla, self.tuned = tuple(ranks), results, xla, tuned
+        self.xla_if_partitioned = xla_if_partitioned
         self._tuned_jvp: Callable[..., Any] | None = None
         self.def_impl(self._run_eagerly)
         self.def_abstract_eval(self._abstract_eval)
@@ -105,6 +109,8 @@ class Kernel(core.Primitive):
 
     def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, backend: str | None, **params: Any) -> Any:
         platform = "+".join(ctx.platforms or ctx.module_context.platforms)
+        if backend is None and self.xla_if_partitioned and sharding.is_partitioned(ctx):
+            backend = "xla"
         name = self.choose(ctx.avals_in, platform, backend).backend
         function = self.definition
         if name != "xla":

@@ -35,9 +35,9 @@ _half, _single = _tiled(8, PANEL // 2), _tiled(8, LANES)
 
 @compiled
 def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, accumulate: bool) -> None:
-    """`c = a @ b`, or `c += a @ b`. `a` and `b` are float32; `a` may have any strides.
+    """`c = a @ b`, or `c += a @ b`. `a` is float32, and may have any strides.
 
-    Each row of `b` is read up to the next whole vector, so `b` should be a view of scratch space.
+    Each row of `b` is read up to the next whole vector, so it must be that wide or lie in padded scratch.
     """
     height, width = c.shape
     j = 0

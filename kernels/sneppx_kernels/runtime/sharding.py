@@ -41,10 +41,14 @@ def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str
     }
 
 
+def is_explicit(x: Array) -> bool:
+    """Whether an array's type says that it is sharded."""
+    return any(jax.typeof(x).sharding.spec)
+
+
 def on_shards(function: Callable[..., Any], operands: Sequence[Array], batch_rank: int) -> Any:
     """Call `function` on operands that are not explicitly sharded and that vary over the same manual axes."""
-    shardings = [jax.typeof(x).sharding for x in operands]
-    sharded = [sharding for sharding in shardings if any(sharding.spec)]
+    sharded = [jax.typeof(x).sharding for x in operands if is_explicit(x)]
     if not sharded:
         varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
         missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]

@@ -1,0 +1,92 @@
+"""The default training step, with clipping, AdamW and averaging, against `--backend xla` and PyTorch.
+
+Every contender trains from the same weights on the same batches, in calls of the length that `fit` makes.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from experiments.benchmarks import torch_model
+from experiments.benchmarks.harness import Contender, race, report
+from sneppx_jax.train import Batch, Corpus, TrainConfig, python_reference, trainer
+
+STEPS = 16
+COMPARED = 4
+"""Steps whose losses must agree. Later, rounding sends some token to another expert and the runs drift apart."""
+
+
+def _batches(config: TrainConfig) -> Iterator[Batch]:
+    corpus = Corpus(python_reference(), config.context)
+    return (corpus.training_batch(config.seed, step, config.batch_size) for step in itertools.count())
+
+
+def ours(config: TrainConfig) -> Contender:
+    state, batches = trainer.initial_state(config), _batches(config)
+
+    def run() -> np.ndarray:
+        nonlocal state
+        state, metrics = trainer.advance(config, state, list(itertools.islice(batches, STEPS)))
+        return np.asarray(metrics.loss)[:COMPARED]
+
+    return run
+
+
+def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Contender:
+    weights, batches = (
+        torch_model.weights_of(trainer.initial_state(config).average),
+        enumerate(_batches(config)),
+    )
+    named = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(weights)}
+    decays = {
+        name: x.ndim > 1 and "log_rate" not in name and "dt_bias" not in name for name, x in named.items()
+    }
+    groups = [
+        {
+            "params": [x for name, x in named.items() if decays[name] == on],
+            "weight_decay": config.weight_decay * on,
+        }
+        for on in (True, False)
+    ]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
+    parameters = list(named.values())
+    averages = [x.detach().clone() for x in parameters]
+    rates = np.asarray(config.learning_rate(jnp.arange(config.steps)))
+
+    def step(number: int, batch: Batch) -> float:
+        for group in optimizer.param_groups:
+            group["lr"] = float(rates[number])
+        loss = loss_fn(
+            weights, torch.tensor(batch.inputs).long(), torch.tensor(batch.targets).long(), config.model
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, config.clip_norm, foreach=True)
+        optimizer.step()
+        with torch.no_grad():
+            torch._foreach_lerp_(averages, parameters, 1 / (1 + config.average * number))
+        return loss.item()
+
+    return lambda: np.array(list(itertools.starmap(step, itertools.islice(batches, STEPS))))[:COMPARED]
+
+
+def main() -> None:
+    default = TrainConfig()
+    larger = TrainConfig(batch_size=2, context=1024, model=dataclasses.replace(default.model, width=256))
+    for name, config in (("default step", default), ("width 256, 2 x 1024 tokens", larger)):
+        contenders = {
+            "ours": ours(config),
+            "--backend xla": ours(dataclasses.replace(config, backend="xla")),
+            "PyTorch eager": pytorch(config, torch_model.loss),
+            "PyTorch compiled": pytorch(config, torch.compile(torch_model.loss, dynamic=False)),
+        }
+        report(name, {name: seconds / STEPS for name, seconds in race(contenders).items()})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,170 @@
+"""What the conformance suite runs: calls of each public kernel, beside a direct formula for the same result."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import sneppx_jax as sx
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    function: Callable  # Takes the arrays and `backend=`.
+    reference: Callable
+    shapes: tuple
+    scales: tuple = (1.0, 1.0, 1.0)
+
+    def arrays(self, dtype=jnp.float32, seed=0, batch=()):
+        rng = np.random.default_rng(seed)
+        pairs = zip(self.shapes, self.scales, strict=False)
+        return tuple(
+            jnp.asarray((scale * rng.normal(size=batch + shape)).astype(dtype)) for shape, scale in pairs
+        )
+
+
+def dense_attention(
+    q, k, v, *, scale=None, causal=False, window=None, q_offset=None, mask=None, segment_ids=None
+):
+    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
+    offset = np.reshape(keys - queries if q_offset is None else q_offset, (-1, 1, 1, 1)).astype(np.int64)
+    distance = offset + np.arange(queries)[:, None] - np.arange(keys)
+    seen = np.ones((batch, heads, queries, keys), bool)
+    if causal:
+        seen &= distance >= 0
+    if window:
+        seen &= abs(distance) < window
+    if mask is not None:
+        seen &= mask
+    if segment_ids is not None:
+        of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
+        seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
+    scores = jnp.einsum("bthd,bshd->bhts", q, k) * (max(dim, 1) ** -0.5 if scale is None else scale)
+    return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen, v)
+
+
+def attention(name, queries, keys, heads=2, kv_heads=2, dim=16, value_dim=None, batch=2, **options):
+    value_dim = dim if value_dim is None else value_dim
+    shapes = (batch, queries, heads, dim), (batch, keys, kv_heads, dim), (batch, keys, kv_heads, value_dim)
+    functions = (functools.partial(f, **options) for f in (sx.ops.attention, dense_attention))
+    return Case(f"attention-{name}", *functions, shapes)
+
+
+def dense_scan(a, b, h0):
+    time = b.shape[1]
+    a, h0 = jnp.broadcast_to(a, b.shape), jnp.broadcast_to(h0, (len(b), b.shape[2]))
+    if time == 0:
+        return b
+    return jax.vmap(lambda a, b, h: jax.lax.scan(lambda h, x: (x[0] * h + x[1],) * 2, h, (a, b))[1])(a, b, h0)
+
+
+def scan(name, batch, time, width, a=None):
+    shapes = a or (batch, time, width), (batch, time, width), (batch, width)
+    return Case(f"scan-{name}", sx.ops.linear_scan, dense_scan, shapes, (0.4, 1.0, 1.0))
+
+
+def grouped(name, rows, inner, columns, sizes):
+    def reference(x, w):
+        ends = np.cumsum(np.maximum(np.array(sizes, np.int64), 0))
+        member = np.searchsorted(ends, np.arange(rows), side="right")[:, None] == np.arange(len(sizes))
+        return jnp.einsum("rg,ri,gic->rc", member.astype(x.dtype), x, w)
+
+    function = functools.partial(sx.ops.grouped_matmul, group_sizes=np.array(sizes, np.int32))
+    shapes = (rows, inner), (len(sizes), inner, columns)
+    return Case(f"grouped-{name}", function, reference, shapes, (1.0, max(inner, 1) ** -0.5))
+
+
+def linear(name, *shape, columns):
+    return Case(f"linear-{name}", sx.ops.linear, jnp.matmul, (shape, (shape[-1], columns)), (1.0, 0.2))
+
+
+def _mask(*shape, share=0.7):
+    return np.random.default_rng(1).random(shape) < share
+
+
+def _segments(batch, length, count):
+    return np.sort(np.random.default_rng(2).integers(count, size=(batch, length), dtype=np.int32))
+
+
+_EVERY_OPTION = {
+    "causal": True,
+    "window": 90,
+    "mask": _mask(2, 4, 150, 150),
+    "segment_ids": _segments(2, 150, 3),
+}
+_HUGE = 2**31 - 1
+
+# Small enough for Hessians and for every composition of transforms.
+SMALL = [
+    attention("small", 5, 6, heads=2, kv_heads=1, dim=3, causal=True, mask=_mask(2, 1, 5, 6)),
+    scan("small", 2, 5, 3),
+    grouped("small", 7, 3, 4, [2, 0, 4]),
+    linear("small", 2, 3, 4, columns=5),
+]
+
+# Run in every dtype, and for other processors.
+TYPICAL = [
+    attention("every-option", 150, 150, heads=4, dim=40, value_dim=24, **_EVERY_OPTION),
+    attention("decode", 1, 200, heads=6, kv_heads=3, dim=72, causal=True, mask=_mask(2, 1, 1, 200)),
+    scan("ragged", 3, 37, 77),
+    grouped("ragged", 601, 133, 291, [300, 0, 3, 250, 17]),
+    linear("few-rows", 3, 70, columns=64),
+]
+
+EDGES = [
+    attention("one-token", 1, 1, causal=True),
+    attention("full", 65, 129, dim=1, value_dim=17, scale=0.7),
+    attention("one-key-head", 700, 700, heads=3, kv_heads=1, dim=8, batch=1, causal=True),
+    attention("wide-heads", 20, 20, dim=200, value_dim=136, causal=True),
+    attention("more-queries", 140, 30, causal=True),
+    attention("two-sided-window", 200, 180, window=7),
+    attention("window-of-one", 70, 70, causal=True, window=1),
+    attention("offsets", 10, 300, causal=True, window=64, q_offset=np.array([-4, 295], np.int32)),
+    attention("extreme-offsets", 9, 9, causal=True, q_offset=np.array([-_HUGE - 1, _HUGE], np.int32)),
+    attention("extreme-window", 9, 9, window=2**30, q_offset=np.array([2**30 + 3, -_HUGE], np.int32)),
+    attention("unsigned-offset", 9, 20, causal=True, window=5, q_offset=np.uint8(2)),
+    attention("key-mask", 70, 300, mask=np.arange(300) < 100),
+    attention("query-mask", 70, 30, mask=_mask(2, 1, 70, 1)),
+    attention("head-mask", 9, 9, heads=4, mask=_mask(4, 1, 9)),
+    attention("sparse-mask", 80, 80, mask=_mask(80, 80, share=0.01)),
+    attention(
+        "unsorted-segments", 70, 90, segment_ids=(_segments(2, 70, 5)[:, ::-1] - 2, _segments(2, 90, 9) % 3)
+    ),
+    attention(
+        "decode-options", 2, 150, heads=4, window=70, segment_ids=(_segments(2, 2, 2), _segments(2, 150, 2))
+    ),
+    attention("blockwise", 1100, 1300, 2, 1, 4, batch=1, causal=True, window=600, mask=_mask(1100, 1300)),
+    attention("blockwise-segments", 1200, 1200, 1, 1, 4, segment_ids=_segments(2, 1200, 4)),
+    attention("no-queries", 0, 5),
+    attention("no-keys", 5, 0, causal=True),
+    attention("no-keys-masked", 5, 0, mask=_mask(5, 0)),
+    attention(
+        "no-queries-masked", 0, 5, mask=_mask(0, 5), segment_ids=(_segments(2, 0, 2), _segments(2, 5, 2))
+    ),
+    attention("no-batch", 5, 5, batch=0),
+    attention("no-channels", 5, 5, dim=0, value_dim=3),
+    attention("no-values", 5, 5, value_dim=0),
+    scan("one-step", 1, 1, 16),
+    scan("one-channel", 2, 300, 1),
+    scan("wide", 1, 9, 5003),
+    scan("shared-a", 3, 20, 24, a=(24,)),
+    scan("no-steps", 2, 0, 3),
+    scan("no-channels", 2, 3, 0),
+    scan("no-batch", 0, 3, 3),
+    grouped("many-groups", 9, 32, 32, [1, 0, 0, 2] * 3),
+    grouped("one-busy-group", 1100, 16, 7, [0, 1100, 0]),
+    grouped("too-many-rows", 40, 5, 9, [30, 30, 30]),
+    grouped("hostile-sizes", 40, 5, 9, [-_HUGE, 7, -1, _HUGE, _HUGE]),
+    grouped("all-empty", 6, 3, 3, [0, 0]),
+    grouped("no-rows", 0, 3, 4, [0, 0]),
+    grouped("no-inner", 5, 0, 4, [2, 3]),
+    grouped("no-columns", 5, 3, 0, [2, 3]),
+    grouped("no-groups", 5, 3, 4, []),
+    linear("vector", 9, columns=1),
+    linear("no-rows", 2, 0, 3, columns=4),
+]

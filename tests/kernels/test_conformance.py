@@ -1,0 +1,137 @@
+"""Every backend of every kernel against float64, under every transform."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+from tests.kernels.cases import EDGES, SMALL, TYPICAL
+
+TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
+
+pytestmark = pytest.mark.parametrize("backend", ["xla", "cpu"])
+
+
+def over(cases):
+    return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
+
+
+def check(transform, case, backend, args):
+    """`transform(kernel)` equals `transform(reference)` in float64, relative to each result's largest value."""
+    actual = jax.jit(transform(functools.partial(case.function, backend=backend)))(*args)
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+        expected = jax.jit(transform(case.reference))(*(np.asarray(x, np.float64) for x in args))
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    for x, y in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
+        assert x.dtype == args[0].dtype
+        tolerance = TOLERANCES[x.dtype.name] * np.abs(y).max(initial=1)
+        np.testing.assert_allclose(np.asarray(x, np.float64), y, rtol=0, atol=tolerance, equal_nan=False)
+
+
+def pattern(x):
+    """A direction that is exact in every dtype."""
+    return ((np.arange(x.size) * 7 % 9 - 4) / 4).astype(x.dtype).reshape(x.shape)
+
+
+def with_derivatives(f):
+    def run(*args):
+        value, pullback = jax.vjp(f, *args)
+        return value, pullback(pattern(value)), jax.jvp(f, args, tuple(map(pattern, args)))[1]
+
+    return run
+
+
+def loss(f):
+    return lambda *args: jnp.sin(f(*args)).sum()
+
+
+def grad(f):
+    return lambda *args: jax.grad(loss(f), range(len(args)))(*args)
+
+
+@over(SMALL + TYPICAL + EDGES)
+def test_values_and_first_derivatives(case, backend):
+    check(with_derivatives, case, backend, case.arrays())
+
+
+@over(TYPICAL)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_half_precision(case, backend, dtype):
+    check(with_derivatives, case, backend, case.arrays(dtype))
+
+
+TRANSFORMS = {
+    "forward-over-reverse": lambda f: lambda *args: jax.hessian(loss(f), range(len(args)))(*args),
+    "reverse-over-reverse": lambda f: grad(lambda *args: sum(jnp.sum(g * g) for g in grad(f)(*args))),
+    "reverse-over-forward": lambda f: grad(lambda *args: jax.jvp(f, args, args)[1]),
+    "jacobians": lambda f: lambda *args: (jax.jacfwd(f, 1)(*args), jax.jacrev(f, 0)(*args)),
+    "remat": lambda f: grad(jax.checkpoint(f)),
+    "scan": lambda f: grad(lambda x, *rest: jax.lax.map(lambda y: f(y, *rest), jnp.stack([x, 2 * x]))),
+    "transposed-pullback": lambda f: (
+        lambda *args: jax.linear_transpose(jax.vjp(f, *args)[1], f(*args))(tuple(map(pattern, args)))
+    ),
+}
+
+
+@over(SMALL)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_compositions(case, backend, name):
+    check(TRANSFORMS[name], case, backend, case.arrays())
+
+
+@over(SMALL)
+@pytest.mark.parametrize("mapped", ["first", "rest", "nested"])
+def test_vmap_inside_and_outside_grad(case, backend, mapped):
+    plain, stacked = case.arrays(), [jnp.moveaxis(x, 0, 1) for x in case.arrays(batch=(3,))]
+    first, rest = (1,) + (None,) * (len(plain) - 1), (None,) + (1,) * (len(plain) - 1)
+    axes = {"first": [first], "rest": [rest], "nested": [first, rest]}[mapped]
+    args = [
+        many if any(a[i] for a in axes) else one
+        for i, (one, many) in enumerate(zip(plain, stacked, strict=True))
+    ]
+
+    def vmap(f):
+        return functools.reduce(jax.vmap, axes, f)
+
+    check(
+        lambda f: lambda *args: (vmap(grad(f))(*args), with_derivatives(vmap(f))(*args)), case, backend, args
+    )
+
+
+@over(SMALL)
+def test_eager_equals_jit(case, backend):
+    f, args = with_derivatives(functools.partial(case.function, backend=backend)), case.arrays()
+    chex.assert_trees_all_close(f(*args), jax.jit(f)(*args), atol=1e-5)
+    with jax.disable_jit():
+        chex.assert_trees_all_close(f(*args)[0], case.function(*args), atol=1e-5)
+
+
+@over(SMALL)
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_a_sharded_batch_stays_sharded(case, backend, mode):
+    """Four examples of the first argument over two devices; the other arguments are shared."""
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit if mode == "explicit" else AxisType.Auto,))
+    x, (_, *rest) = case.arrays(batch=(4,))[0], case.arrays()
+    axes = (0,) + (None,) * len(rest)
+    f = sharded = jax.vmap(functools.partial(case.function, backend=backend), axes)
+    expected = f(x, *rest), grad(f)(x, *rest)
+    if mode == "manual":
+        specs = (jax.P("data"),) + (jax.P(),) * len(rest)
+        sharded = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=jax.P("data"))
+    args = (
+        jax.device_put(x, NamedSharding(mesh, jax.P("data"))),
+        *jax.device_put(rest, NamedSharding(mesh, jax.P())),
+    )
+    with jax.set_mesh(mesh):
+        program = jax.jit(lambda *args: (sharded(*args), grad(sharded)(*args))).lower(*args).compile()
+        actual = program(*args)
+    assert "all-gather" not in program.as_text()
+    assert ("sneppx_" in program.as_text().replace("sneppx_jax", "").replace("sneppx_kernels", "")) == (
+        backend == "cpu"
+    )
+    assert actual[0].addressable_shards[0].data.shape[0] == 2
+    chex.assert_trees_all_close(jax.device_get(actual), jax.device_get(expected), atol=1e-5)

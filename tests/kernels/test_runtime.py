@@ -1,0 +1,182 @@
+"""The dispatcher, the bridge, the thread pool and the compile cache."""
+
+import ctypes
+import functools
+import os
+import platform
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import sneppx_jax as sx
+from sneppx_kernels.runtime import bridge, cache, simd
+from sneppx_kernels.runtime.target import FEATURES, LANES, compiled
+from tests.kernels.cases import SMALL, TYPICAL
+from tests.kernels.test_conformance import grad, over
+
+
+def python(*arguments, **environment):
+    root = Path(__file__).parents[2]
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, env=os.environ | environment, cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@over(SMALL)
+def test_the_platform_decides_the_backend(case):
+    traced = jax.jit(grad(case.function)).trace(*case.arrays())
+    on_cpu = traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert "custom_call @sneppx_" in on_cpu
+    assert "callback" not in on_cpu
+    for elsewhere in ("cuda", "tpu"):
+        assert "custom_call" not in traced.lower(lowering_platforms=(elsewhere,)).as_text()
+
+
+def test_users_can_ask_for_the_backend():
+    x = jnp.ones((1, 2, 3))
+    assert sx.ops.which_backend(grad(sx.ops.linear_scan), x, x) == [
+        ("linear_scan", "cpu", "tuned for cpu"),
+        ("linear_scan_backward", "cpu", "tuned for cpu"),
+    ]
+    assert sx.ops.which_backend(sx.ops.linear_scan, x, x, platform="tpu")[0].backend == "xla"
+    (choice,) = sx.ops.which_backend(sx.ops.linear_scan, x * 1j, x * 1j)
+    assert choice.backend == "xla"
+    assert "not complex64" in choice.reason
+
+
+@over(SMALL)
+def test_a_forced_backend_runs_or_says_why_not(case):
+    with pytest.raises(ValueError, match="backend must be None or one of"):
+        case.function(*case.arrays(), backend="gpu")
+    with pytest.raises(ValueError, match=r"backend='triton' cannot run .* only xla, cpu"):
+        case.function(*case.arrays(), backend="triton")
+    with pytest.raises(ValueError, match="compiled for cuda"):
+        jax.jit(functools.partial(case.function, backend="cpu")).trace(*case.arrays()).lower(
+            lowering_platforms=("cuda",)
+        )
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+        args = case.arrays(np.float64)
+        with pytest.raises(ValueError, match="not float64"):
+            case.function(*args, backend="cpu")
+        chex.assert_trees_all_close(
+            grad(case.function)(*args), grad(case.reference)(*args), atol=1e-12, rtol=0
+        )
+        assert case.function(*case.arrays(np.float32), backend="cpu").dtype == np.float32
+
+
+def test_calls_from_many_threads_on_several_devices():
+    functions = [jax.jit(grad(case.function)) for case in TYPICAL]
+    calls = [
+        (f, jax.device_put(case.arrays(seed=device.id), device))
+        for f, case in zip(functions, TYPICAL, strict=True)
+        for device in jax.devices()
+    ]
+
+    def call(pair):
+        return jax.device_get(pair[0](*pair[1]))
+
+    alone = list(map(call, calls))
+    with ThreadPoolExecutor(8) as pool:
+        chex.assert_trees_all_equal(list(pool.map(call, calls * 20)), alone * 20)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)]
+)
+def test_other_processors(cpu, features, lanes):
+    if cpu == "haswell" and not (platform.machine() == "x86_64" and "+avx2" in FEATURES):
+        pytest.skip("this processor cannot run AVX2")
+    script = f"""
+import jax.numpy as jnp
+from sneppx_kernels.runtime.target import LANES
+from tests.kernels.test_conformance import SMALL, TYPICAL, check, with_derivatives
+assert LANES == {lanes}
+for case in SMALL + TYPICAL:
+    check(with_derivatives, case, "cpu", case.arrays())
+for dtype in (jnp.bfloat16, jnp.float16):
+    check(with_derivatives, TYPICAL[2], None, TYPICAL[2].arrays(dtype))
+"""
+    python("-c", script, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+
+
+def test_importing_the_package_does_not_import_numba():
+    script = (
+        "import sys, sneppx_jax as sx; [getattr(sx, name) for name in dir(sx)]; print('numba' in sys.modules)"
+    )
+    assert python("-c", script).split() == ["False"]
+
+
+def double(x):
+    return 2 * x
+
+
+def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
+    compilations, compile_ = [], cache._compile
+    monkeypatch.setattr(
+        cache, "_compile", lambda function: compilations.append(function) or compile_(function)
+    )
+    monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))
+
+    def load_and_call():
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(
+            cache.link(cache.object_code("double", double))
+        )
+        return function(21), len(compilations)
+
+    assert load_and_call() == load_and_call() == (42, 1)
+
+    (stored,) = tmp_path.iterdir()
+    stored.write_bytes(stored.read_bytes()[:-40])
+    assert load_and_call() == (42, 2)
+    monkeypatch.setenv("SNEPPX_CACHE_DIR", str(stored / "below-a-file"))
+    assert load_and_call() == (42, 3)
+
+
+@compiled
+def elementwise(index, x, results, scratch, settings):
+    for i in range(0, len(x), LANES):
+        value = simd.load_within(x, (i,), LANES)
+        simd.store_within(results[0], (i,), simd.exp(value))
+        simd.store_within(results[1], (i,), value)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))  # The cache's key does not cover this file.
+
+    def launch(x, scratch=()):
+        results = bridge.floats(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.bfloat16)
+        return bridge.launch(
+            elementwise, batch=(), tasks=1, cost=1, operands=x, results=results, scratch=scratch
+        )
+
+    return lambda x, **options: jax.device_get(jax.jit(functools.partial(launch, **options))(x))
+
+
+def test_exp(run):
+    x = np.linspace(-87, 1, 10001, dtype=np.float32)
+    assert (abs(run(x)[0] / np.exp(x.astype(float)) - 1) < 3e-7 + 8e-8 * abs(x)).all()  # x log2(e) rounds.
+    np.testing.assert_array_equal(run(np.float32([0, -88, -1e30, -np.inf, np.nan]))[0], [1, 0, 0, 0, np.nan])
+
+
+def test_bfloat16_stores_round_to_even(run):
+    high = np.arange(0x80, 0x7F80, dtype=np.uint32)[:, None] << 16
+    bits = (high + np.uint32([0, 0x7FFF, 0x8000, 0x8001])).ravel()
+    x = np.concatenate([bits, bits | 1 << 31, np.uint32([0x7F800000, 0x7F800001, 0xFFFFFFFF])]).view(
+        np.float32
+    )
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(run(x)[1].astype(np.float32), x.astype(jnp.bfloat16).astype(np.float32))
+
+
+def test_scratch_that_cannot_be_allocated_is_an_error(run):
+    with pytest.raises(Exception, match="no memory for a kernel's scratch space"):
+        run(np.ones(3, np.float32), scratch=bridge.floats(2**58))

@@ -1,0 +1,151 @@
+import itertools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+
+import sneppx_jax as sx
+from sneppx_jax.model import AttentionOptions, Sneppx, SneppxConfig, continue_text, generate
+
+TOKENS = jnp.asarray(np.random.default_rng(0).integers(256, size=(2, 20)), jnp.int32)
+IDS = jnp.array([[0] * 7 + [1] * 13, [4] * 20])
+forward = jax.jit(Sneppx.forward, static_argnames="backend")
+
+
+def build(window=None, **options):
+    attention, hss = AttentionOptions(num_kv_heads=2, window=window), sx.hss.HSSOptions(state_dim=4)
+    config = SneppxConfig(**{"width": 16, "num_layers": 2, "attention": attention, "hss": hss} | options)
+    return Sneppx(config, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize(
+    ("window", "max_length", "ids"), [(None, 20, None), (5, None, None), (1, None, IDS), (9, 30, IDS)]
+)
+def test_decoding_equals_the_whole_sequence(window, max_length, ids):
+    model = build(window)
+    state, parts = model.init_state(2, max_length), []
+    for start, stop in itertools.pairwise([0, *range(6, 21)]):
+        part = None if ids is None else ids[:, start:stop]
+        logits, _, state = forward(model, TOKENS[:, start:stop], state, segment_ids=part)
+        parts.append(logits)
+    np.testing.assert_allclose(
+        jnp.concatenate(parts, 1), forward(model, TOKENS, segment_ids=ids).logits, atol=2e-5
+    )
+
+
+def test_an_overfull_cache_is_never_a_wrong_number():
+    model = build()
+    with pytest.raises(ValueError, match="max_length=19"):
+        model.forward(TOKENS, model.init_state(2, 19))
+    assert jnp.isnan(forward(model, TOKENS, model.init_state(2, 19)).logits).all()
+
+
+def test_packed_documents_do_not_see_each_other():
+    model = build()
+    np.testing.assert_allclose(
+        forward(model, TOKENS, segment_ids=IDS).logits[:1, 7:],
+        forward(model, TOKENS[:1, 7:]).logits,
+        atol=2e-5,
+    )
+
+
+def gradient(model, tokens, backend=None):
+    return jax.grad(
+        lambda m: sx.train.language_model_loss(m, sx.train.Batch(tokens, tokens), None, backend=backend)[0]
+    )(model)
+
+
+def test_backends_agree_and_every_parameter_trains():
+    tuned, stock = (
+        jax.jit(gradient, static_argnums=2)(build(), TOKENS, backend) for backend in ("cpu", "xla")
+    )
+    chex.assert_trees_all_close(tuned, stock, atol=1e-5)
+    assert all(x.any() for x in jax.tree.leaves(tuned))
+    assert (
+        "custom_call @sneppx"
+        not in jax.jit(gradient, static_argnums=2).lower(build(), TOKENS, "xla").as_text()
+    )
+
+
+def test_a_sharded_batch_gives_the_same_gradient():
+    mesh, model = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), build()
+    sharded = jax.jit(gradient)(model, jax.device_put(TOKENS, NamedSharding(mesh, jax.P("data"))))
+    chex.assert_trees_all_close(jax.device_get(sharded), jax.jit(gradient)(model, TOKENS), atol=1e-5)
+
+
+def test_an_ensemble_runs_under_vmap():
+    config = build(num_layers=1).config
+    models = jax.vmap(lambda key: Sneppx(config, rngs=nnx.Rngs(key)))(jax.random.split(jax.random.key(0)))
+    together = jax.jit(jax.vmap(gradient, (0, None)))(models, TOKENS)
+    second = jax.jit(gradient)(jax.tree.map(lambda x: x[1], models), TOKENS)
+    chex.assert_trees_all_close(jax.tree.map(lambda x: x[1], together), second, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stages", "kernels"),
+    [((), set()), (("hss",), {"linear_scan"}), (("ser", "attention"), {"attention", "grouped_matmul"})],
+)
+def test_stages_can_be_switched_off(stages, kernels):
+    choices = sx.ops.which_backend(build(stages=stages), TOKENS)
+    assert {choice.kernel for choice in choices} == {"linear", *kernels}
+
+
+def test_dropout_needs_a_key():
+    model = build(dropout=0.5)
+    np.testing.assert_array_equal(forward(model, TOKENS).logits, forward(build(), TOKENS).logits)
+    assert (forward(model, TOKENS, key=jax.random.key(0)).logits != forward(model, TOKENS).logits).any()
+
+
+def test_greedy_generation_follows_the_logits():
+    model = build()
+    tokens = jnp.concatenate([TOKENS[:, :3], generate(model, TOKENS[:, :3], 17)], 1)
+    np.testing.assert_array_equal(forward(model, tokens).logits.argmax(-1)[:, 2:-1], tokens[:, 3:])
+
+
+def test_samples_follow_the_tempered_distribution():
+    model, prompts = build(stages=(), vocab_size=4), jnp.zeros((20000, 1), int)
+    samples = generate(model, prompts, 1, temperature=2.0, key=jax.random.key(0))
+    expected = jax.nn.softmax(model(prompts[:1])[0, 0] / 2)
+    np.testing.assert_allclose(np.bincount(samples[:, 0]) / len(samples), expected, atol=0.015)
+
+
+def test_sampled_text_is_safe_to_print():
+    text = continue_text(build(stages=()), "é[b]", length=2000, temperature=50.0)
+    assert text.startswith("é[b]")
+    assert "\x1b" not in text
+    assert "\ufffd" in text
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: SneppxConfig(width=30), ValueError, "width must be a multiple"),
+        (lambda: SneppxConfig(stages=("mlp",)), ValueError, "stages"),
+        (lambda: SneppxConfig(stages="hss"), TypeError, "stages"),
+        (lambda: SneppxConfig(hss=sx.hss.HSSConfig()), TypeError, "hss must be an HSSOptions"),
+        (lambda: AttentionOptions(num_kv_heads=3), ValueError, "num_kv_heads"),
+        (lambda: build()(TOKENS + 256), ValueError, r"tokens must be in \[0, 256\)"),
+        (lambda: build()(TOKENS / 1), TypeError, "tokens"),
+        (lambda: build().init_state(2), ValueError, "max_length is required"),
+        (lambda: build().forward(TOKENS, build().init_state(3, 30)), ValueError, "state"),
+        (lambda: build().forward(TOKENS, build(stages=()).init_state(2)), ValueError, "state"),
+        (
+            lambda: build().forward(TOKENS, build().init_state(2, 30), segment_ids=IDS[:1]),
+            ValueError,
+            "segment_ids",
+        ),
+        (lambda: generate(build(), TOKENS, 3, temperature=1.0), ValueError, "key is required"),
+        (lambda: generate(build(), TOKENS[:, :0], 3), ValueError, "prompts"),
+    ],
+)
+def test_mistakes_name_the_argument(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_a_traced_token_outside_the_vocabulary_gives_nan():
+    assert jnp.isnan(forward(build(), TOKENS.at[0, 19].set(-1)).logits[0, 19]).all()

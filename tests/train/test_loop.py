@@ -1,0 +1,234 @@
+"""Whole runs, through `fit` and the command line."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import chex
+import jax
+import numpy as np
+import pytest
+import tyro
+
+from sneppx_jax.cli import main
+from sneppx_jax.train import TrainConfig, fit, load_model, trainer
+from sneppx_jax.train.folder import RunFolder
+
+TINY = (  # noqa: SIM905
+    "--steps 6 --checkpoint-every 2 --eval-every 4 --batch-size 4 --context 16 --warmup-steps 0 --lr 0.02 "
+    "--model.width 16 --model.num-layers 1 --model.dropout 0.1 --model.ser.noise-std 0.1"
+).split()
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text(
+        "the quick brown fox jumps over it\n" * 30
+    )
+    return path
+
+
+@pytest.fixture
+def arguments(text, tmp_path):
+    return [*TINY, "--data", str(text), "--out", str(tmp_path / "run")]
+
+
+@pytest.fixture
+def config(arguments):
+    return tyro.cli(TrainConfig, args=arguments)
+
+
+@pytest.fixture(scope="module")
+def finished(text, tmp_path_factory):
+    config = tyro.cli(
+        TrainConfig, args=[*TINY, "--data", str(text), "--out", str(tmp_path_factory.mktemp("whole"))]
+    )
+    fit(config, progress=False)
+    return config
+
+
+def records(config):
+    return [json.loads(line) for line in (config.out / "metrics.jsonl").read_text().splitlines()]
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(config, other):
+    assert [(r["step"], r["loss"]) for r in records(config)] == [
+        (r["step"], r["loss"]) for r in records(other)
+    ]
+    chex.assert_trees_all_equal(
+        *(RunFolder(c.out).restore(6, trainer.state_shapes(c)) for c in (config, other))
+    )
+
+
+def in_new_process(arguments, prelude=""):
+    script = (
+        f"import os, signal, sys\n{prelude}\nfrom sneppx_jax.cli import main\nsys.exit(main(sys.argv[1:]))"
+    )
+    return subprocess.run([sys.executable, "-c", script, "train", *arguments], capture_output=True, text=True)
+
+
+def test_what_a_run_leaves(finished):
+    lines = records(finished)
+    assert [line["step"] for line in lines] == [1, 2, 3, 4, 5, 6]
+    assert all(line["tokens_per_second"] > 0 for line in lines)
+    assert [line["step"] for line in lines if "val_bits_per_byte" in line] == [4, 6]
+    assert lines[-1]["loss"] < lines[0]["loss"] - 1
+    assert (finished.out / "loss.png").read_bytes().startswith(b"\x89PNG")
+    assert json.loads((finished.out / "run.json").read_text())["format_version"] == 1
+    assert sorted(path.name for path in (finished.out / "checkpoints").iterdir()) == ["4", "6"]
+
+
+def test_bits_per_byte_is_the_stored_models_likelihood(finished, text):
+    model, data = load_model(finished.out), np.frombuffer(text.read_bytes(), np.uint8).astype(np.int32)
+    held_out, bits = data[-103:], []
+    for start in range(0, 102, 16):
+        window = held_out[start : start + 17]
+        logits = np.float64(jax.jit(lambda model, x: model(x))(model, window[None, :-1]))[0]
+        bits += list(np.log2(np.exp(logits).sum(-1) / np.exp(logits[np.arange(len(logits)), window[1:]])))
+    assert records(finished)[-1]["val_bits_per_byte"] == pytest.approx(np.mean(bits), rel=1e-5)
+
+
+def test_a_run_continued_in_a_new_process_is_bit_identical(finished, config, arguments):
+    fit(dataclasses.replace(config, steps=3), progress=False)
+    done = in_new_process(arguments)
+    assert "Resuming from step 3" in done.stderr
+    assert_same_run(config, finished)
+
+
+def test_a_run_killed_during_a_save_resumes_bit_identically(finished, config, arguments):
+    kill_before_the_rename = """
+def hook(event, args):
+    if event == "os.rename" and str(args[1]).endswith("checkpoints/4"):
+        os.kill(os.getpid(), signal.SIGKILL)
+sys.addaudithook(hook)
+"""
+    assert in_new_process(arguments, kill_before_the_rename).returncode == -signal.SIGKILL
+    assert (RunFolder(config.out).latest_step(), len(records(config))) == (2, 4)
+    with (config.out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 5, "lo')
+    fit(config, progress=False)
+    assert_same_run(config, finished)
+
+
+def test_ctrl_c_saves_and_exits(finished, config, arguments, monkeypatch):
+    advance = trainer.advance
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "advance", lambda *args: os.kill(os.getpid(), signal.SIGINT) or advance(*args))
+        assert main(["train", *arguments]) == 130
+    assert RunFolder(config.out).latest_step() == 1
+    fit(config, progress=False)
+    assert_same_run(config, finished)
+
+
+@pytest.mark.parametrize("spoiled", ["loss", "weights"])
+def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(finished, config, monkeypatch, spoiled):
+    fit(dataclasses.replace(config, steps=2), progress=False)
+    good, advance = contents(config.out / "checkpoints"), trainer.advance
+
+    def spoil(state):
+        return state._replace(
+            train=state.train._replace(model=jax.tree.map(lambda x: x * 1e30, state.train.model))
+        )
+
+    def faulty(config, state, batches):
+        state, metrics = advance(config, spoil(state) if spoiled == "loss" else state, batches)
+        return spoil(state), metrics
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "advance", faulty)
+        with pytest.raises(
+            FloatingPointError, match="not finite at step 3; the checkpoint of step 2 is kept"
+        ):
+            fit(dataclasses.replace(config, checkpoint_every=1), progress=False)
+    assert contents(config.out / "checkpoints") == good
+    assert np.isfinite([record["loss"] for record in records(config)]).all()
+
+
+def test_train_prints_a_sample_that_generate_repeats(finished, text, capsys):
+    before = contents(finished.out / "checkpoints")
+    assert main(["train", *TINY, "--data", str(text), "--out", str(finished.out)]) == 0
+    summary, sample = capsys.readouterr().out.split("A sample:\n\n")
+    assert f"{records(finished)[-1]['val_bits_per_byte']:.3f} bits per byte" in summary
+    assert main(["generate", str(finished.out), "The "]) == 0
+    assert capsys.readouterr().out == sample
+    assert contents(finished.out / "checkpoints") == before
+
+
+def refused(capsys, *arguments):
+    assert main(list(map(str, arguments))) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [(None, "No such file"), (b"", "is empty"), (b"short", "too short"), ("text".encode("utf-16"), "UTF-16")],
+)
+def test_unusable_data_gets_one_line(tmp_path, capsys, saved, message):
+    if saved is not None:
+        (tmp_path / "text").write_bytes(saved)
+    assert message in refused(capsys, "train", "--data", tmp_path / "text", "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_backend_that_cannot_run_is_refused_before_anything_is_written(arguments, config, capsys):
+    assert "backend='triton' cannot run" in refused(capsys, "train", *arguments, "--backend", "triton")
+    assert not config.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [("--lr 0", "lr must be"), ("--model.width 30", "width must be")]
+)
+def test_bad_settings_are_named(arguments, capsys, options, message):
+    with pytest.raises(SystemExit):
+        main(["train", *arguments, *options.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(finished, arguments, tmp_path, capsys):
+    before, again = contents(finished.out), ["train", *arguments, "--out", finished.out]
+    assert "lr was 0.02, not 0.03" in refused(capsys, *again, "--lr", 0.03)
+    assert "model.ser.num_experts was 8, not 4" in refused(capsys, *again, "--model.ser.num-experts", 4)
+    (other := tmp_path / "other.txt").write_text("other text " * 30)
+    assert "its data was different" in refused(capsys, *again, "--data", other)
+    with RunFolder(finished.out).claim(finished, RunFolder(finished.out).manifest()[1]):
+        assert "another process is training" in refused(capsys, *again)
+    assert contents(finished.out) == before
+
+    assert "already holds other files" in refused(capsys, *again, "--out", tmp_path)
+    assert "no run.json" in refused(capsys, "generate", tmp_path, "a")
+    assert list(tmp_path.iterdir()) == [other]
+    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    assert "format version 2" in refused(capsys, *again, "--out", tmp_path)
+    (tmp_path / "run.json").write_text("[]")
+    assert "does not describe a sneppx run" in refused(capsys, *again, "--out", tmp_path)
+
+
+def test_a_damaged_checkpoint_is_named(config, capsys):
+    fit(dataclasses.replace(config, steps=2), progress=False)
+    for path in contents(config.out / "checkpoints/2/default"):
+        path.write_bytes(b"")
+    assert "checkpoints/2 is damaged" in refused(capsys, "generate", config.out, "a")
+
+
+def test_the_names_in_a_version_1_checkpoint(finished):
+    """Stored runs depend on these. A change needs a new format version and a migration."""
+    stages = {
+        "attention": "k.kernel norm.scale out.kernel q.kernel v.kernel",
+        "hss": "b.kernel c.kernel d dt_bias gate.kernel log_rate norm.scale",
+        "ser": "experts.w_in experts.w_out norm.scale router.kernel",
+    }
+    model = ["embedding", "head.kernel", "norm.scale"]
+    model += [f"blocks.0.{stage}.{name}" for stage, names in stages.items() for name in names.split()]
+    trees = "average", "train.model", "train.opt_state.0.mu", "train.opt_state.0.nu"
+    counters = "train.key", "train.step", "train.opt_state.0.count", "train.opt_state.2.count"
+    stored = json.loads((finished.out / "checkpoints/6/default/_METADATA").read_text())["tree_metadata"]
+    names = {entry["key_metadata"][0]["key"] for entry in stored.values()}
+    assert names == {f"{tree}.{name}" for tree in trees for name in model} | set(counters)
