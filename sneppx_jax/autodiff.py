@@ -153,9 +153,7 @@ def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     """
     check_range(0, open_low=True, **known(max_norm=max_norm))
     scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
-    return jax.tree.map(
-        lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads
-    )
+    return jax.tree.map(lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads)
 
 
 def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:
@@ -181,9 +179,7 @@ def item(var: PyTree) -> bool | int | float | complex:
 
 
 def _differentiable(leaf: object) -> bool:
-    return (
-        jnp.issubdtype(leaf.dtype, jnp.inexact) if hasattr(leaf, "dtype") else type(leaf) in (float, complex)
-    )
+    return jnp.issubdtype(leaf.dtype, jnp.inexact) if hasattr(leaf, "dtype") else type(leaf) in (float, complex)
 
 
 def _select(tree: PyTree, requires_grad: Mask = True) -> PyTree:
@@ -208,9 +204,7 @@ def _merge(tree: T, selected: PyTree) -> T:
     return jax.tree.map(lambda old, new: old if new is None else new, tree, selected)
 
 
-def _pull_back(
-    pullback: Callable[[PyTree], tuple[PyTree]], output: PyTree, cotangent: PyTree = None
-) -> PyTree:
+def _pull_back(pullback: Callable[[PyTree], tuple[PyTree]], output: PyTree, cotangent: PyTree = None) -> PyTree:
     if cotangent is None:
         if getattr(output, "shape", None) != () or not jnp.issubdtype(output.dtype, jnp.floating):
             raise TypeError(

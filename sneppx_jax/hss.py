@@ -151,9 +151,7 @@ class HSSLayer(nnx.Module):
         """The two terms of one step: exp(dt A), and (exp(dt A) - 1) / A * B u."""
         drive, dt_shift = jnp.split(inputs, [self.config.state_dim], axis=-1)
         rate = jnp.exp(widen(self.log_rate[None, None, level]))
-        dt = jax.nn.softplus(
-            widen(self.dt_bias[None, None, level]) + (dt_shift if self.config.selective else 0)
-        )
+        dt = jax.nn.softplus(widen(self.dt_bias[None, None, level]) + (dt_shift if self.config.selective else 0))
         change = jnp.expm1(-dt * rate)
         return 1 + change, -change / rate * drive
 

@@ -17,7 +17,5 @@ class Linear(nnx.Module):
         init = jax.nn.initializers.lecun_normal()
         self.kernel = nnx.Param(init(rngs.params(), (in_features, out_features), jnp.float32))
 
-    def __call__(
-        self, x: Float[Array, "*batch in"], backend: BackendName | None = None
-    ) -> Float[Array, "*batch out"]:
+    def __call__(self, x: Float[Array, "*batch in"], backend: BackendName | None = None) -> Float[Array, "*batch out"]:
         return ops.linear(x, self.kernel[...].astype(x.dtype), backend=backend)

@@ -55,9 +55,7 @@ def adam(
     p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
-    return _optimizer(
-        lr, optax.add_decayed_weights(weight_decay), optax.scale_by_adam(beta1, beta2, eps, _TINY)
-    )
+    return _optimizer(lr, optax.add_decayed_weights(weight_decay), optax.scale_by_adam(beta1, beta2, eps, _TINY))
 
 
 def adamw(
@@ -74,9 +72,7 @@ def adamw(
     `mask` chooses the leaves that decay: a pytree of bools, or a function from the parameters to one.
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
-    return _optimizer(
-        lr, optax.scale_by_adam(beta1, beta2, eps, _TINY), optax.add_decayed_weights(weight_decay, mask)
-    )
+    return _optimizer(lr, optax.scale_by_adam(beta1, beta2, eps, _TINY), optax.add_decayed_weights(weight_decay, mask))
 
 
 def rmsprop(
@@ -89,10 +85,7 @@ def rmsprop(
     """RMSprop: v = alpha * v + (1 - alpha) * g^2; m = momentum * m + g / (sqrt(v) + eps); p -= lr * m."""
     _check(alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay)
     return _optimizer(
-        lr,
-        optax.add_decayed_weights(weight_decay),
-        _scale_by_root(alpha, 1 - alpha, eps),
-        _momentum(momentum),
+        lr, optax.add_decayed_weights(weight_decay), _scale_by_root(alpha, 1 - alpha, eps), _momentum(momentum)
     )
 
 
@@ -203,9 +196,7 @@ def _scale_by_root(decay: Scalar, gain: Scalar, eps: Scalar) -> optax.GradientTr
     return optax.GradientTransformation(optax.tree.zeros_like, update)
 
 
-def _optimizer(
-    lr: Scalar | Schedule, *transforms: optax.GradientTransformation
-) -> optax.GradientTransformation:
+def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation) -> optax.GradientTransformation:
     """Chain `transforms` and `lr`, in float32 or better, over the leaves that can be trained.
 
     As in PyTorch, a leaf whose gradient is None stays where it is, even under weight decay.
@@ -227,9 +218,7 @@ def _optimizer(
                 return None
             if g is not None and jnp.shape(g) != jnp.shape(p):
                 name = jax.tree_util.keystr(path)
-                raise ValueError(
-                    f"grads{name} must have shape {jnp.shape(p)}, like params; got {jnp.shape(g)}"
-                )
+                raise ValueError(f"grads{name} must have shape {jnp.shape(p)}, like params; got {jnp.shape(g)}")
             return jnp.zeros_like(_weight(p)) if g is None else jnp.asarray(value, _weight(p).dtype)
 
         def masked(tree: PyTree) -> PyTree:

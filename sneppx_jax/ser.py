@@ -24,11 +24,7 @@ from sneppx_jax._numerics import subkey, widen
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": jax.nn.relu,
-    "gelu": jax.nn.gelu,
-    "silu": jax.nn.silu,
-}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 Tokens = Float[Array, "*batch width"]
 Mask = Bool[Array, " *batch"]
@@ -60,9 +56,7 @@ class SEROptions:
     def __post_init__(self) -> None:
         check_int(1, num_experts=self.num_experts, num_active=self.num_active, gater_width=self.gater_width)
         if self.num_active > self.num_experts:
-            raise ValueError(
-                f"num_active must be at most num_experts={self.num_experts}, got {self.num_active}"
-            )
+            raise ValueError(f"num_active must be at most num_experts={self.num_experts}, got {self.num_active}")
         if self.expert_width is not None:
             check_int(1, expert_width=self.expert_width)
         if self.capacity_factor is not None:

@@ -278,9 +278,7 @@ def conv2d(
             f"got {input.shape} and {kernel.shape}"
         )
     if any(kernel.shape[axis] > input.shape[axis] + 2 * pad for axis in (1, 2)):
-        raise ValueError(
-            f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}"
-        )
+        raise ValueError(f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}")
     dtype = jnp.result_type(input, kernel)
     return jax.lax.conv_general_dilated(
         input.astype(dtype),
@@ -301,9 +299,7 @@ def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Fl
 
 
 def cross_entropy(
-    logits: Float[Array, "*batch classes"],
-    labels: Int[Array, "*batch"],
-    mask: Bool[Array, "*batch"] | None = None,
+    logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"], mask: Bool[Array, "*batch"] | None = None
 ) -> Float[Array, ""]:
     """The mean of -log softmax(logits)[label] in nats, over the positions where `mask` is true.
 

@@ -60,10 +60,7 @@ def test_one_bool_covers_a_subtree():
 
     assert autodiff.grad(loss, requires_grad=mask)(params) == {"body": [None, None], "head": 6, "name": None}
     del params["name"], mask["name"]
-    assert jax.grad(lambda p: loss(autodiff.set_requires_grad(p, mask)))(params) == {
-        "body": [0, 0],
-        "head": 6,
-    }
+    assert jax.grad(lambda p: loss(autodiff.set_requires_grad(p, mask)))(params) == {"body": [0, 0], "head": 6}
 
 
 def test_aux_and_higher_derivatives():

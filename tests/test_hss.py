@@ -16,9 +16,7 @@ call = jax.jit(lambda model, x, state=None, ids=None: model(x, state, segment_id
 
 
 def build(kind=HSS, **options):
-    return kind(
-        HSSConfig(width=6, state_dim=4, stride=3, dt_min=0.05, dt_max=0.5, **options), rngs=nnx.Rngs(0)
-    )
+    return kind(HSSConfig(width=6, state_dim=4, stride=3, dt_min=0.05, dt_max=0.5, **options), rngs=nnx.Rngs(0))
 
 
 def token_by_token(layer, x):

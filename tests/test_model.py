@@ -32,9 +32,7 @@ def test_decoding_equals_the_whole_sequence(window, max_length, ids):
         part = None if ids is None else ids[:, start:stop]
         logits, _, state = forward(model, TOKENS[:, start:stop], state, segment_ids=part)
         parts.append(logits)
-    np.testing.assert_allclose(
-        jnp.concatenate(parts, 1), forward(model, TOKENS, segment_ids=ids).logits, atol=2e-5
-    )
+    np.testing.assert_allclose(jnp.concatenate(parts, 1), forward(model, TOKENS, segment_ids=ids).logits, atol=2e-5)
 
 
 def test_an_overfull_cache_is_never_a_wrong_number():
@@ -47,9 +45,7 @@ def test_an_overfull_cache_is_never_a_wrong_number():
 def test_packed_documents_do_not_see_each_other():
     model = build()
     np.testing.assert_allclose(
-        forward(model, TOKENS, segment_ids=IDS).logits[:1, 7:],
-        forward(model, TOKENS[:1, 7:]).logits,
-        atol=2e-5,
+        forward(model, TOKENS, segment_ids=IDS).logits[:1, 7:], forward(model, TOKENS[:1, 7:]).logits, atol=2e-5
     )
 
 
@@ -60,15 +56,10 @@ def gradient(model, tokens, backend=None):
 
 
 def test_backends_agree_and_every_parameter_trains():
-    tuned, stock = (
-        jax.jit(gradient, static_argnums=2)(build(), TOKENS, backend) for backend in ("cpu", "xla")
-    )
+    tuned, stock = (jax.jit(gradient, static_argnums=2)(build(), TOKENS, backend) for backend in ("cpu", "xla"))
     chex.assert_trees_all_close(tuned, stock, atol=1e-5)
     assert all(x.any() for x in jax.tree.leaves(tuned))
-    assert (
-        "custom_call @sneppx"
-        not in jax.jit(gradient, static_argnums=2).lower(build(), TOKENS, "xla").as_text()
-    )
+    assert "custom_call @sneppx" not in jax.jit(gradient, static_argnums=2).lower(build(), TOKENS, "xla").as_text()
 
 
 def test_a_sharded_batch_gives_the_same_gradient():
@@ -133,11 +124,7 @@ def test_sampled_text_is_safe_to_print():
         (lambda: build().init_state(2), ValueError, "max_length is required"),
         (lambda: build().forward(TOKENS, build().init_state(3, 30)), ValueError, "state"),
         (lambda: build().forward(TOKENS, build(stages=()).init_state(2)), ValueError, "state"),
-        (
-            lambda: build().forward(TOKENS, build().init_state(2, 30), segment_ids=IDS[:1]),
-            ValueError,
-            "segment_ids",
-        ),
+        (lambda: build().forward(TOKENS, build().init_state(2, 30), segment_ids=IDS[:1]), ValueError, "segment_ids"),
         (lambda: generate(build(), TOKENS, 3, temperature=1.0), ValueError, "key is required"),
         (lambda: generate(build(), TOKENS[:, :0], 3), ValueError, "prompts"),
     ],

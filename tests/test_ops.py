@@ -36,10 +36,7 @@ def test_a_row_that_sees_nothing_gives_zeros(backend, queries):
 
 @backends
 def test_attention_in_closed_form(backend):
-    assert (
-        sx.ops.attention(column(0), column(5, 6, 7), column(1, 2, 3), causal=True, backend=backend).item()
-        == 2
-    )
+    assert sx.ops.attention(column(0), column(5, 6, 7), column(1, 2, 3), causal=True, backend=backend).item() == 2
 
     def f(q):
         return sx.ops.attention(column(1) * q, column(0, 1), column(0, 1), scale=1, backend=backend).sum()
@@ -70,9 +67,7 @@ def test_vmap_over_masks_offsets_and_sizes(backend):
 @backends
 def test_large_scores_do_not_overflow(backend):
     k, v = column(*range(9)), column(*range(10, 19))
-    out, pullback = jax.vjp(
-        functools.partial(sx.ops.attention, backend=backend), column(*[1e20, -1e20] * 3), k, v
-    )
+    out, pullback = jax.vjp(functools.partial(sx.ops.attention, backend=backend), column(*[1e20, -1e20] * 3), k, v)
     assert out.ravel().tolist() == [18, 10] * 3
     assert pullback(jnp.ones_like(out))[2].ravel().tolist() == [3, 0, 0, 0, 0, 0, 0, 0, 3]
 
@@ -114,9 +109,7 @@ def test_scale_and_offset_may_be_traced():
 
 def test_64_bit_segment_ids_stay_distinct():
     with jax.enable_x64():
-        out = sx.ops.attention(
-            column(0, 0), column(0, 0), column(1, 3), segment_ids=jnp.array([[5, 5 + 2**32]])
-        )
+        out = sx.ops.attention(column(0, 0), column(0, 0), column(1, 3), segment_ids=jnp.array([[5, 5 + 2**32]]))
     assert out.ravel().tolist() == [1, 3]
 
 
@@ -150,18 +143,14 @@ def test_grouped_matmul_is_ragged_dot(backend):
 @backends
 def test_one_groups_infinity_stays_in_that_group(backend):
     x, w = normal(40, 3).at[0].set(jnp.inf), normal(3, 3, 3).at[2].set(jnp.nan)
-    y, pullback = jax.vjp(
-        lambda x, w: sx.ops.grouped_matmul(x, w, jnp.array([11, 13, 0]), backend=backend), x, w
-    )
+    y, pullback = jax.vjp(lambda x, w: sx.ops.grouped_matmul(x, w, jnp.array([11, 13, 0]), backend=backend), x, w)
     dx, dw = pullback(jnp.ones_like(y))
     assert all(jnp.isfinite(part).all() for part in (y[11:], dx, dw[1:]))
 
 
 def test_group_sizes_whose_sum_overflows():
     rows, groups = 2**16, 2**15 + 1
-    y = sx.ops.grouped_matmul(
-        jnp.ones((rows, 1)), jnp.arange(1.0, groups + 1)[:, None, None], jnp.full(groups, rows)
-    )
+    y = sx.ops.grouped_matmul(jnp.ones((rows, 1)), jnp.arange(1.0, groups + 1)[:, None, None], jnp.full(groups, rows))
     assert (y == 1).all()
 
 
@@ -183,11 +172,7 @@ SIZES = jnp.array([2, 3])
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (
-            lambda: sx.ops.attention(Q[0], Q, Q),
-            ValueError,
-            r"q must have shape \[batch, queries, heads, dim\]",
-        ),
+        (lambda: sx.ops.attention(Q[0], Q, Q), ValueError, r"q must have shape \[batch, queries, heads, dim\]"),
         (lambda: sx.ops.attention(Q, Q[..., :4], Q), ValueError, "k must have shape .*dim=8"),
         (lambda: sx.ops.attention(Q, Q, Q[:, :2]), ValueError, "v must have shape .*keys=3"),
         (lambda: sx.ops.attention(Q, Q[:, :, :3], Q[:, :, :3]), ValueError, "k has 3 heads"),
@@ -201,11 +186,7 @@ SIZES = jnp.array([2, 3])
         (lambda: sx.ops.attention(Q, Q, Q, scale=jnp.ones(2)), ValueError, "scale must have shape"),
         (lambda: sx.ops.attention(Q, Q, Q, q_offset=0.5), TypeError, "q_offset must be .* integer"),
         (lambda: sx.ops.attention(Q, Q, Q, segment_ids=SIZES), ValueError, "segment_ids must have shape"),
-        (
-            lambda: sx.ops.attention(Q[:, :1], Q, Q, segment_ids=SIZES),
-            ValueError,
-            "segment_ids must be a pair",
-        ),
+        (lambda: sx.ops.attention(Q[:, :1], Q, Q, segment_ids=SIZES), ValueError, "segment_ids must be a pair"),
         (lambda: sx.ops.rope(Q[..., :3]), ValueError, "x must have an even last axis"),
         (lambda: sx.ops.rope(Q, theta=0), ValueError, "theta must be"),
         (lambda: sx.ops.linear_scan(X, X), ValueError, "b must have shape"),

@@ -98,14 +98,10 @@ def test_adamw_decays_only_masked_leaves_of_a_module(as_function):
     def matrices(model):
         return jax.tree.map(lambda leaf: leaf.ndim == 2, model)
 
-    model = nnx.Linear(
-        1, 1, kernel_init=nnx.initializers.ones, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0)
-    )
+    model = nnx.Linear(1, 1, kernel_init=nnx.initializers.ones, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     model.calls = nnx.Variable(jnp.array(3))
     optimizer = optim.adamw(0.5, weight_decay=0.5, mask=matrices if as_function else matrices(model))
-    model, _ = jax.jit(optim.step, static_argnums=0)(
-        optimizer, model, autodiff.zero_grad(model), optimizer.init(model)
-    )
+    model, _ = jax.jit(optim.step, static_argnums=0)(optimizer, model, autodiff.zero_grad(model), optimizer.init(model))
     assert [autodiff.item(leaf) for leaf in (model.kernel, model.bias, model.calls)] == [0.75, 1, 3]
 
 

@@ -20,9 +20,7 @@ def every_expert_on_every_token(layer, x):
     probabilities = jax.nn.softmax(layer.router(u))
     kept = probabilities * (probabilities >= jnp.sort(probabilities)[..., -layer.config.num_active, None])
     hidden = getattr(jax.nn, layer.config.activation)(jnp.einsum("btw,ewh->bteh", u, layer.experts.w_in[...]))
-    return x + jnp.einsum(
-        "bte,bteh,ehw->btw", kept / kept.sum(-1, keepdims=True), hidden, layer.experts.w_out[...]
-    )
+    return x + jnp.einsum("bte,bteh,ehw->btw", kept / kept.sum(-1, keepdims=True), hidden, layer.experts.w_out[...])
 
 
 @pytest.mark.parametrize(

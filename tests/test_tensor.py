@@ -204,11 +204,7 @@ def test_a_bad_label_raises_or_poisons_the_loss(label):
         (lambda: tensor.dropout(X, 1.0, KEY), ValueError, "rate"),
         (lambda: tensor.conv2d(X[None], X[None, ..., :2]), ValueError, "input must be"),
         (lambda: tensor.conv2d(X[None, :1], X[None]), ValueError, "must fit"),
-        (
-            lambda: tensor.mse_loss(np.ones((3, 1)), np.ones(3)),
-            ValueError,
-            r"target must have shape \(3, 1\)",
-        ),
+        (lambda: tensor.mse_loss(np.ones((3, 1)), np.ones(3)), ValueError, r"target must have shape \(3, 1\)"),
         (lambda: tensor.cross_entropy(X, np.zeros((2, 1), int)), ValueError, "labels must have shape"),
         (lambda: tensor.cross_entropy(X, np.zeros((2, 3))), TypeError, "labels must be integer"),
         (lambda: tensor.cross_entropy(X[0, 0], 0, np.ones(2, bool)), ValueError, "mask must have shape"),

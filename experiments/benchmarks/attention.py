@@ -14,9 +14,7 @@ from experiments.benchmarks.harness import jitted, matmul_rate, normal, race, re
 HEADS, DIM = 8, 64
 
 
-def compare(
-    length: int, *, backward: bool = False, window: int | None = None, queries: int = 0
-) -> dict[str, float]:
+def compare(length: int, *, backward: bool = False, window: int | None = None, queries: int = 0) -> dict[str, float]:
     """Causal self-attention, or the last `queries` (0 or 1) of it."""
     q, dout = (normal(1, queries or length, HEADS, DIM, seed=seed) for seed in (0, 1))
     k, v = (normal(1, length, HEADS, DIM, seed=seed) for seed in (2, 3))
@@ -53,11 +51,7 @@ def main() -> None:
         for length in (1, 2, 7, 16, 64, 128, 333, 1024, 2048, 4096, 8192)[: -1 if backward else None]:
             seconds = compare(length, backward=backward)
             useful = products * HEADS * DIM * length * (length + 1) / seconds["ours"]
-            report(
-                f"causal, {length}" + ", with backward" * backward,
-                seconds,
-                f"{useful / rate:.0%} of that rate",
-            )
+            report(f"causal, {length}" + ", with backward" * backward, seconds, f"{useful / rate:.0%} of that rate")
     report("window of 256, 4096", compare(4096, window=256))
     for length in (128, 8192):
         report(f"one query, {length} keys", compare(length, queries=1))

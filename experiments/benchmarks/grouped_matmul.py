@@ -23,9 +23,7 @@ def compare(rows: int, inner: int, columns: int, groups: int) -> dict[str, float
     contenders = {
         "ours": with_backward(lambda x, w: sx.ops.grouped_matmul(x, w, sizes), dy, x, w),
         "ragged_dot": with_backward(lambda x, w: jax.lax.ragged_dot(x, w, sizes), dy, x, w),
-        "our XLA backend": with_backward(
-            lambda x, w: sx.ops.grouped_matmul(x, w, sizes, backend="xla"), dy, x, w
-        ),
+        "our XLA backend": with_backward(lambda x, w: sx.ops.grouped_matmul(x, w, sizes, backend="xla"), dy, x, w),
         "PyTorch loop": loop,
         "one dense product": with_backward(jnp.dot, dy, x, w[0]),
     }
@@ -39,10 +37,7 @@ def main() -> None:
         (1001, 77, 203, 16),
         (32, 512, 512, 8),
     ):
-        report(
-            f"{rows} x {inner} x {columns}, {groups} groups, with backward",
-            compare(rows, inner, columns, groups),
-        )
+        report(f"{rows} x {inner} x {columns}, {groups} groups, with backward", compare(rows, inner, columns, groups))
 
 
 if __name__ == "__main__":

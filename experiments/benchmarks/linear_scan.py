@@ -1,5 +1,7 @@
 """The linear recurrence against `lax.scan` and `lax.associative_scan`."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -23,15 +25,13 @@ def main() -> None:
     for shape in ((1, 4096, 4096), (8, 1024, 256), (8, 256, 128), (3, 1001, 77), (1, 65536, 1)):
         a, b, dh = jax.nn.sigmoid(normal(*shape)), normal(*shape, seed=1), normal(*shape, seed=2)
         # A product has no recurrence, and with its backward pass reads three arrays and writes three.
-        functions = {
+        functions: dict[str, Callable[..., Array]] = {
             "ours": sx.ops.linear_scan,
             "scan": sequential,
             "associative_scan": associative,
             "a * b": jnp.multiply,
         }
-        seconds = race(
-            {name: with_backward(f, dh, a, b) for name, f in functions.items()}, unchecked=["a * b"]
-        )
+        seconds = race({name: with_backward(f, dh, a, b) for name, f in functions.items()}, unchecked=["a * b"])
         report(f"{shape}, with backward", seconds, f"{8 * a.nbytes / seconds['ours'] / 1e9:.0f} GB/s")
 
 

@@ -36,9 +36,7 @@ def _norm(w: Weights, x: Tensor) -> Tensor:
 def _attention(w: Weights, x: Tensor, config: SneppxConfig) -> Tensor:
     dim, u = config.width // config.attention.num_heads, _norm(w, x)
     q, k, v = ((u @ w[name]["kernel"]).unflatten(-1, (-1, dim)).transpose(1, 2) for name in "qkv")
-    angles = torch.arange(x.shape[1])[:, None] * config.attention.rope_theta ** -(
-        torch.arange(0, dim, 2) / dim
-    )
+    angles = torch.arange(x.shape[1])[:, None] * config.attention.rope_theta ** -(torch.arange(0, dim, 2) / dim)
     cos, sin = angles.cos(), angles.sin()
 
     def turn(y: Tensor) -> Tensor:
@@ -87,8 +85,6 @@ def _ser(w: Weights, x: Tensor, config: SneppxConfig) -> tuple[Tensor, Tensor]:
 def loss(w: Weights, inputs: Tensor, targets: Tensor, config: SneppxConfig) -> Tensor:
     x, total = F.embedding(inputs, w["embedding"]), torch.zeros(())
     for block in w["blocks"].values():
-        x, balance = _ser(
-            block["ser"], _hss(block["hss"], _attention(block["attention"], x, config), config), config
-        )
+        x, balance = _ser(block["ser"], _hss(block["hss"], _attention(block["attention"], x, config), config), config)
         total = total + balance
     return total + F.cross_entropy((_norm(w, x) @ w["head"]["kernel"]).flatten(0, 1), targets.flatten())

@@ -38,19 +38,11 @@ def ours(config: TrainConfig) -> Contender:
 
 
 def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Contender:
-    weights, batches = (
-        torch_model.weights_of(trainer.initial_state(config).average),
-        enumerate(_batches(config)),
-    )
+    weights, batches = (torch_model.weights_of(trainer.initial_state(config).average), enumerate(_batches(config)))
     named = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(weights)}
-    decays = {
-        name: x.ndim > 1 and "log_rate" not in name and "dt_bias" not in name for name, x in named.items()
-    }
+    decays = {name: x.ndim > 1 and "log_rate" not in name and "dt_bias" not in name for name, x in named.items()}
     groups = [
-        {
-            "params": [x for name, x in named.items() if decays[name] == on],
-            "weight_decay": config.weight_decay * on,
-        }
+        {"params": [x for name, x in named.items() if decays[name] == on], "weight_decay": config.weight_decay * on}
         for on in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
@@ -61,9 +53,7 @@ def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Conten
     def step(number: int, batch: Batch) -> float:
         for group in optimizer.param_groups:
             group["lr"] = float(rates[number])
-        loss = loss_fn(
-            weights, torch.tensor(batch.inputs).long(), torch.tensor(batch.targets).long(), config.model
-        )
+        loss = loss_fn(weights, torch.tensor(batch.inputs).long(), torch.tensor(batch.targets).long(), config.model)
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, config.clip_norm, foreach=True)

@@ -9,9 +9,7 @@ from sneppx_jax.model import continue_text
 from sneppx_jax.train import load_model
 
 
-def generate(
-    run_dir: Path, prompt: str, /, length: int = 400, temperature: float = 0.7, seed: int = 0
-) -> None:
+def generate(run_dir: Path, prompt: str, /, length: int = 400, temperature: float = 0.7, seed: int = 0) -> None:
     """Continue a prompt with the model of a training run.
 
     Args:

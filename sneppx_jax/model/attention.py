@@ -100,18 +100,10 @@ class AttentionLayer(nnx.Module):
         return x + self.out(y.reshape(x.shape), backend), cache
 
     def _decode(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        cache: KVCache,
-        segment_ids: Array | None,
-        backend: BackendName | None,
+        self, q: Array, k: Array, v: Array, cache: KVCache, segment_ids: Array | None, backend: BackendName | None
     ) -> tuple[Array, KVCache]:
         batch, time, heads, dim = k.shape
-        _, capacity, _, _ = check_array(
-            "state", cache.k, "batch capacity heads dim", batch=batch, heads=heads, dim=dim
-        )
+        _, capacity, _, _ = check_array("state", cache.k, "batch capacity heads dim", batch=batch, heads=heads, dim=dim)
         length, window = cache.length + time, self.options.window
         fits = jnp.asarray(window is not None and window <= capacity + 1) | (length <= capacity + 1)
         if not known(fits=fits).get("fits", True):
@@ -123,8 +115,6 @@ class AttentionLayer(nnx.Module):
         new = k, v, jnp.asarray(segment_ids, jnp.int32)
         k, v, ids = (jnp.concatenate(pair, axis=1) for pair in zip(cache[:3], new, strict=True))
         filled = jnp.arange(capacity + time) >= capacity - cache.length
-        y = ops.attention(
-            q, k, v, causal=True, window=window, mask=filled, segment_ids=(new[2], ids), backend=backend
-        )
+        y = ops.attention(q, k, v, causal=True, window=window, mask=filled, segment_ids=(new[2], ids), backend=backend)
         # Under jit nothing can raise, so a cache that has lost visible keys gives NaN and not a wrong number.
         return jnp.where(fits, y, jnp.nan), KVCache(k[:, time:], v[:, time:], ids[:, time:], length)

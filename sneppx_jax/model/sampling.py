@@ -49,9 +49,7 @@ def _generate(model: Sneppx, prompts: Array, count: int, temperature: Array, key
     return jax.lax.scan(step, start, jax.random.split(key, count))[1].T
 
 
-def continue_text(
-    model: Sneppx, prompt: str, *, length: int = 400, temperature: float = 0.7, seed: int = 0
-) -> str:
+def continue_text(model: Sneppx, prompt: str, *, length: int = 400, temperature: float = 0.7, seed: int = 0) -> str:
     """The prompt and `length` more bytes from a model of UTF-8 bytes, safe to print.
 
     Broken characters, and control characters that a terminal would act on, become U+FFFD.
@@ -61,8 +59,6 @@ def continue_text(
     check_int(0, length=length)
     check_range(0, 2**31, seed=seed)
     start = prompt.encode("utf-8", "surrogateescape")
-    tokens = generate(
-        model, jnp.array([list(start)]), length, temperature=temperature, key=jax.random.key(seed)
-    )
+    tokens = generate(model, jnp.array([list(start)]), length, temperature=temperature, key=jax.random.key(seed))
     text = (start + bytes(tokens[0].tolist())).decode("utf-8", "replace")
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)

@@ -106,9 +106,7 @@ class Sneppx(nnx.Module):
 
     def __init__(self, config: SneppxConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.embedding = nnx.Param(
-            jax.random.normal(rngs.params(), (config.vocab_size, config.width), jnp.float32)
-        )
+        self.embedding = nnx.Param(jax.random.normal(rngs.params(), (config.vocab_size, config.width), jnp.float32))
         self.blocks = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
         self.norm = nnx.RMSNorm(config.width, rngs=rngs)
         self.head = Linear(config.width, config.vocab_size, rngs=rngs)
@@ -141,9 +139,7 @@ class Sneppx(nnx.Module):
             key: Turns on dropout and routing noise.
             backend: Force a backend for every kernel.
         """
-        if state is not None and [set(part) for part in state] != [
-            set(block.mixers) for block in self.blocks
-        ]:
+        if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
             raise ValueError("state must come from this model, but its blocks or stages differ")
         x = self.embedding[...].at[self.check_tokens(tokens)].get(mode="fill", wrap_negative_indices=False)
         aux_loss, after = jnp.float32(0), []

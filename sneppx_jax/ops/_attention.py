@@ -101,9 +101,7 @@ def _attention(
 def _segments(ids: SegmentIds, batch: int, queries: int, keys: int) -> tuple[Array, Array]:
     pair = tuple(ids) if isinstance(ids, tuple | list) else (ids, ids) if queries == keys else ()
     if len(pair) != 2:
-        raise ValueError(
-            f"segment_ids must be a pair (query ids, key ids) for {queries} queries and {keys} keys"
-        )
+        raise ValueError(f"segment_ids must be a pair (query ids, key ids) for {queries} queries and {keys} keys")
     check_array("segment_ids", pair[0], "batch queries", jnp.integer, batch=batch, queries=queries)
     check_array("segment_ids", pair[1], "batch keys", jnp.integer, batch=batch, keys=keys)
     both = jnp.concatenate(pair, axis=1)

@@ -60,10 +60,7 @@ def grouped_matmul(
 
 @functools.partial(jax.jit, static_argnames="backend", inline=True)
 def linear(
-    x: Inexact[Array, "*batch inner"],
-    w: Inexact[Array, "inner columns"],
-    *,
-    backend: BackendName | None = None,
+    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "inner columns"], *, backend: BackendName | None = None
 ) -> Inexact[Array, "*batch columns"]:
     """`x @ w`. On one CPU device it runs on `grouped_matmul`'s kernel, and elsewhere as XLA's own product."""
     inner = check_array("x", x, "*batch inner", jnp.inexact)[-1]

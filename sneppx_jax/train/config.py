@@ -76,35 +76,23 @@ class TrainConfig:
         if self.decay_steps is not None:
             check_int(1, decay_steps=self.decay_steps)
         if self.batch_size % self.micro_batches:
-            raise ValueError(
-                f"micro_batches must divide batch_size={self.batch_size}, got {self.micro_batches}"
-            )
+            raise ValueError(f"micro_batches must divide batch_size={self.batch_size}, got {self.micro_batches}")
         if self.model.vocab_size != 256:
             raise ValueError(f"model.vocab_size must be 256 to model bytes, got {self.model.vocab_size}")
 
     def model_config(self) -> SneppxConfig:
         """The model, with attention that never looks further back than it did in training."""
         window = min(self.model.attention.window or self.context, self.context)
-        return dataclasses.replace(
-            self.model, attention=dataclasses.replace(self.model.attention, window=window)
-        )
+        return dataclasses.replace(self.model, attention=dataclasses.replace(self.model.attention, window=window))
 
     def learning_rate(self, step: Array) -> Array:
         """It does not depend on `steps`, so a run that is continued equals one that was longer from the start."""
-        rate = (
-            self.lr
-            if self.decay_steps is None
-            else optim.cosine(self.lr / 10, self.lr, self.decay_steps)(step)
-        )
+        rate = self.lr if self.decay_steps is None else optim.cosine(self.lr / 10, self.lr, self.decay_steps)(step)
         return rate * jnp.minimum((step + 1) / max(self.warmup_steps, 1), 1).astype(jnp.float32)
 
     def build_optimizer(self) -> optax.GradientTransformation:
-        config = optim.OptimizerConfig(
-            optim.OptimizerType(self.optimizer), weight_decay=self.weight_decay, beta2=0.99
-        )
-        return config.build(
-            lr=self.learning_rate, **({"mask": _matrices} if self.optimizer == "adamw" else {})
-        )
+        config = optim.OptimizerConfig(optim.OptimizerType(self.optimizer), weight_decay=self.weight_decay, beta2=0.99)
+        return config.build(lr=self.learning_rate, **({"mask": _matrices} if self.optimizer == "adamw" else {}))
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the weights at each step, as JSON data."""
@@ -122,8 +110,6 @@ def _build(kind: Any, values: dict[str, Any]) -> Any:
 
 def _matrices(model: Sneppx) -> Sneppx:
     def is_matrix(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
-        return leaf.ndim > 1 and not jax.tree_util.keystr(path).endswith(
-            (".log_rate.value", ".dt_bias.value")
-        )
+        return leaf.ndim > 1 and not jax.tree_util.keystr(path).endswith((".log_rate.value", ".dt_bias.value"))
 
     return jax.tree.map_with_path(is_matrix, model)

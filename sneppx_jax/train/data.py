@@ -25,9 +25,7 @@ def read_text(path: Path) -> bytes:
     if not data:
         raise ValueError(f"the data file {path} is empty")
     if b"\0" in data:
-        raise ValueError(
-            f"the data file {path} has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text"
-        )
+        raise ValueError(f"the data file {path} has NUL bytes, so it is binary or UTF-16; save it as UTF-8 text")
     return data
 
 
@@ -71,9 +69,7 @@ class Corpus:
         windows = max(1, (self.split - self.context) // self.context)
         slack = self.split - windows * self.context
         places = (divmod(number, windows) for number in range(step * batch_size, (step + 1) * batch_size))
-        starts = np.array(
-            [_epoch(seed, epoch, windows, self.context, slack)[place] for epoch, place in places]
-        )
+        starts = np.array([_epoch(seed, epoch, windows, self.context, slack)[place] for epoch, place in places])
         return self._batch(starts, masked=False)
 
     def held_out_batches(self, batch_size: int) -> Iterator[Batch]:

@@ -43,9 +43,7 @@ class RunFolder:
                 return TrainConfig.from_identity(manifest["config"]), manifest["data_sha256"]
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"{self._manifest} does not describe a sneppx run: {error!r}") from None
-        raise ValueError(
-            f"{self.path} has format version {version}, and this sneppx-jax reads {FORMAT_VERSION}"
-        )
+        raise ValueError(f"{self.path} has format version {version}, and this sneppx-jax reads {FORMAT_VERSION}")
 
     @contextlib.contextmanager
     def claim(self, config: TrainConfig, digest: str) -> Iterator[None]:
@@ -59,16 +57,10 @@ class RunFolder:
         try:
             held = lock.acquire()
         except filelock.Timeout:
-            raise ValueError(
-                f"another process is training in {self.path}; wait, or choose another --out"
-            ) from None
+            raise ValueError(f"another process is training in {self.path}; wait, or choose another --out") from None
         with held:
             if not self._manifest.exists():
-                manifest = {
-                    "format_version": FORMAT_VERSION,
-                    "data_sha256": digest,
-                    "config": config.identity(),
-                }
+                manifest = {"format_version": FORMAT_VERSION, "data_sha256": digest, "config": config.identity()}
                 _append(draft, json.dumps(manifest, indent=2), mode="w")
                 draft.replace(self._manifest)
             self._check_same_run(config, digest)  # Another run may have come and gone before the lock.
@@ -76,15 +68,11 @@ class RunFolder:
 
     def _check_same_run(self, config: TrainConfig, digest: str) -> None:
         stored, stored_digest = self.manifest()
-        old, new = (
-            _by_name(c.identity(), is_leaf=lambda x: not isinstance(x, dict)) for c in (stored, config)
-        )
+        old, new = (_by_name(c.identity(), is_leaf=lambda x: not isinstance(x, dict)) for c in (stored, config))
         changes = [f"{name} was {old[name]}, not {new[name]}" for name in old if old[name] != new[name]]
         changes += ["its data was different"] * (stored_digest != digest)
         if changes:
-            raise ValueError(
-                f"{self.path} holds a different run ({'; '.join(changes)}); choose another --out"
-            )
+            raise ValueError(f"{self.path} holds a different run ({'; '.join(changes)}); choose another --out")
 
     def log(self, records: Iterable[dict[str, float]]) -> None:
         _append(self._metrics, "".join(json.dumps(record) + "\n" for record in records))
@@ -112,10 +100,7 @@ class RunFolder:
     def restore(self, step: int, shapes: Tree) -> Tree:
         """The part of a checkpoint that `shapes` describes, on the default device."""
         here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        wanted = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here)
-            for name, x in _by_name(shapes).items()
-        }
+        wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in _by_name(shapes).items()}
         request = ocp.args.PyTreeRestore(
             wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
         )
@@ -124,18 +109,14 @@ class RunFolder:
             with ocp.PyTreeCheckpointer() as checkpointer:
                 arrays = checkpointer.restore(path / "default", args=request)
         except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
-            raise ValueError(
-                f"the checkpoint {path} is damaged; move it away to use the one before"
-            ) from error
+            raise ValueError(f"the checkpoint {path} is damaged; move it away to use the one before") from error
         return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
 
 
 def _by_name(tree: Any, **options: Any) -> dict[str, Any]:
     """Leaves under dotted names, without the `.value` that an NNX variable adds."""
     leaves = jax.tree.leaves_with_path(tree, **options)
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x for path, x in leaves
-    }
+    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x for path, x in leaves}
 
 
 def _is_record_up_to(step: int, line: bytes) -> bool:

@@ -37,9 +37,7 @@ def fit(config: TrainConfig, *, progress: bool = True, stop: Callable[[], bool] 
         ValueError: The data is unusable, or the folder holds something else.
         FloatingPointError: The loss is no longer finite. The last good checkpoint is kept.
     """
-    corpus = Corpus(
-        python_reference() if config.data is None else read_text(Path(config.data)), config.context
-    )
+    corpus = Corpus(python_reference() if config.data is None else read_text(Path(config.data)), config.context)
     folder = RunFolder(config.out)
     trainer.check_backend(config, corpus.training_batch(config.seed, 0, config.batch_size))
     with folder.claim(config, corpus.digest()):
@@ -68,9 +66,7 @@ class _Run:
         self.config, self.corpus, self.folder = config, corpus, folder
         self.step = self.saved_step = folder.latest_step() or 0
         self.state: RunState = (
-            folder.restore(self.step, trainer.state_shapes(config))
-            if self.step
-            else trainer.initial_state(config)
+            folder.restore(self.step, trainer.state_shapes(config)) if self.step else trainer.initial_state(config)
         )
         self.records = folder.rewind_log(self.step)
         self.steps_a_call, self.stopped = 1, False
@@ -97,14 +93,10 @@ class _Run:
             {"step": step + 1, "loss": float(loss), "grad_norm": float(norm), "tokens_per_second": speed}
             for step, loss, norm in zip(steps, *metrics, strict=True)
         ]
-        records = list(
-            itertools.takewhile(lambda record: np.isfinite(list(record.values())).all(), everything)
-        )
+        records = list(itertools.takewhile(lambda record: np.isfinite(list(record.values())).all(), everything))
         last = self.stopped or self.step == config.steps
         try:
-            self._require(
-                len(records) == len(steps), "the loss or its gradient", steps.start + len(records) + 1
-            )
+            self._require(len(records) == len(steps), "the loss or its gradient", steps.start + len(records) + 1)
             if last or self.step % config.eval_every == 0:
                 bits = self.validate()
                 self._require(math.isfinite(bits), "the held-out loss", self.step)
@@ -121,9 +113,7 @@ class _Run:
 
     def _save(self) -> None:
         # A step's loss is from before its update, so the weights that would be saved are still untried.
-        trial = trainer.bits_per_byte(
-            self.config, self.state.train.model, itertools.islice(self._held_out(), 1)
-        )
+        trial = trainer.bits_per_byte(self.config, self.state.train.model, itertools.islice(self._held_out(), 1))
         finite = all(np.isfinite(x).all() for x in jax.tree.leaves(self.state))
         self._require(finite and math.isfinite(trial), "the model", self.step)
         self.folder.save(self.step, self.state)
@@ -131,11 +121,5 @@ class _Run:
 
     def _require(self, finite: bool, what: str, step: int) -> None:
         if not finite:
-            kept = (
-                f"the checkpoint of step {self.saved_step} is kept"
-                if self.saved_step
-                else "nothing was saved"
-            )
-            raise FloatingPointError(
-                f"{what} is not finite at step {step}; {kept}. Try a lower --lr in a new --out"
-            )
+            kept = f"the checkpoint of step {self.saved_step} is kept" if self.saved_step else "nothing was saved"
+            raise FloatingPointError(f"{what} is not finite at step {step}; {kept}. Try a lower --lr in a new --out")

@@ -26,9 +26,7 @@ def progress_bar(step: int, steps: int, *, enabled: bool) -> Iterator[Callable[[
             status = f"loss {last['loss']:.3f}, {last['tokens_per_second']:,.0f} tokens/s"
             bar.update(task, completed=last["step"], description=status)
             if "val_bits_per_byte" in last:
-                console.print(
-                    f"step {last['step']}: {status}, held-out {last['val_bits_per_byte']:.3f} bits/byte"
-                )
+                console.print(f"step {last['step']}: {status}, held-out {last['val_bits_per_byte']:.3f} bits/byte")
 
         yield show
 
@@ -37,12 +35,8 @@ def plot_losses(records: Records, path: Path) -> None:
     evaluated = [record for record in records if "val_bits_per_byte" in record]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot(
-        [r["step"] for r in records], [r["loss"] / math.log(2) for r in records], lw=0.8, label="training"
-    )
-    axes.plot(
-        [r["step"] for r in evaluated], [r["val_bits_per_byte"] for r in evaluated], "o-", label="held out"
-    )
+    axes.plot([r["step"] for r in records], [r["loss"] / math.log(2) for r in records], lw=0.8, label="training")
+    axes.plot([r["step"] for r in evaluated], [r["val_bits_per_byte"] for r in evaluated], "o-", label="held out")
     axes.set(xlabel="step", ylabel="bits per byte")
     axes.grid(alpha=0.3)
     axes.legend()

@@ -101,9 +101,7 @@ def train_step(
     if micro_batches == 1:
         (value, grads), _ = differentiate(batch, key)
     else:
-        value, grads = _weighted_mean(
-            differentiate, _split(batch, micro_batches), jax.random.split(key, micro_batches)
-        )
+        value, grads = _weighted_mean(differentiate, _split(batch, micro_batches), jax.random.split(key, micro_batches))
     metrics = Metrics(value, autodiff.global_norm(grads))
     if clip_norm is not None:
         grads = autodiff.clip_grad_norm(grads, clip_norm)
@@ -114,9 +112,7 @@ def train_step(
 def _split(batch: PyTree, parts: int) -> PyTree:
     def split(x: Array) -> Array:
         if x.ndim == 0 or len(x) % parts:
-            raise ValueError(
-                f"micro_batches={parts} must divide the first axis of the batch, got shape {x.shape}"
-            )
+            raise ValueError(f"micro_batches={parts} must divide the first axis of the batch, got shape {x.shape}")
         return x.reshape(parts, len(x) // parts, *x.shape[1:])
 
     return jax.tree.map(split, batch)

@@ -42,9 +42,7 @@ def state_shapes(config: TrainConfig) -> RunState:
 def check_backend(config: TrainConfig, batch: Batch) -> None:
     """Raise now, before anything is written, if a forced backend cannot run the model."""
     if config.backend is not None:
-        ops.which_backend(
-            lambda model: model(batch.inputs, backend=config.backend), state_shapes(config).average
-        )
+        ops.which_backend(lambda model: model(batch.inputs, backend=config.backend), state_shapes(config).average)
 
 
 def advance(config: TrainConfig, state: RunState, batches: Sequence[Batch]) -> tuple[RunState, Metrics]:

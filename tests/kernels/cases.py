@@ -22,14 +22,10 @@ class Case:
     def arrays(self, dtype=jnp.float32, seed=0, batch=()):
         rng = np.random.default_rng(seed)
         pairs = zip(self.shapes, self.scales, strict=False)
-        return tuple(
-            jnp.asarray((scale * rng.normal(size=batch + shape)).astype(dtype)) for shape, scale in pairs
-        )
+        return tuple(jnp.asarray((scale * rng.normal(size=batch + shape)).astype(dtype)) for shape, scale in pairs)
 
 
-def dense_attention(
-    q, k, v, *, scale=None, causal=False, window=None, q_offset=None, mask=None, segment_ids=None
-):
+def dense_attention(q, k, v, *, scale=None, causal=False, window=None, q_offset=None, mask=None, segment_ids=None):
     (batch, queries, heads, dim), keys = q.shape, k.shape[1]
     offset = np.reshape(keys - queries if q_offset is None else q_offset, (-1, 1, 1, 1)).astype(np.int64)
     distance = offset + np.arange(queries)[:, None] - np.arange(keys)
@@ -91,12 +87,7 @@ def _segments(batch, length, count):
     return np.sort(np.random.default_rng(2).integers(count, size=(batch, length), dtype=np.int32))
 
 
-_EVERY_OPTION = {
-    "causal": True,
-    "window": 90,
-    "mask": _mask(2, 4, 150, 150),
-    "segment_ids": _segments(2, 150, 3),
-}
+_EVERY_OPTION = {"causal": True, "window": 90, "mask": _mask(2, 4, 150, 150), "segment_ids": _segments(2, 150, 3)}
 _HUGE = 2**31 - 1
 
 # Small enough for Hessians and for every composition of transforms.
@@ -132,20 +123,14 @@ EDGES = [
     attention("query-mask", 70, 30, mask=_mask(2, 1, 70, 1)),
     attention("head-mask", 9, 9, heads=4, mask=_mask(4, 1, 9)),
     attention("sparse-mask", 80, 80, mask=_mask(80, 80, share=0.01)),
-    attention(
-        "unsorted-segments", 70, 90, segment_ids=(_segments(2, 70, 5)[:, ::-1] - 2, _segments(2, 90, 9) % 3)
-    ),
-    attention(
-        "decode-options", 2, 150, heads=4, window=70, segment_ids=(_segments(2, 2, 2), _segments(2, 150, 2))
-    ),
+    attention("unsorted-segments", 70, 90, segment_ids=(_segments(2, 70, 5)[:, ::-1] - 2, _segments(2, 90, 9) % 3)),
+    attention("decode-options", 2, 150, heads=4, window=70, segment_ids=(_segments(2, 2, 2), _segments(2, 150, 2))),
     attention("blockwise", 1100, 1300, 2, 1, 4, batch=1, causal=True, window=600, mask=_mask(1100, 1300)),
     attention("blockwise-segments", 1200, 1200, 1, 1, 4, segment_ids=_segments(2, 1200, 4)),
     attention("no-queries", 0, 5),
     attention("no-keys", 5, 0, causal=True),
     attention("no-keys-masked", 5, 0, mask=_mask(5, 0)),
-    attention(
-        "no-queries-masked", 0, 5, mask=_mask(0, 5), segment_ids=(_segments(2, 0, 2), _segments(2, 5, 2))
-    ),
+    attention("no-queries-masked", 0, 5, mask=_mask(0, 5), segment_ids=(_segments(2, 0, 2), _segments(2, 5, 2))),
     attention("no-batch", 5, 5, batch=0),
     attention("no-channels", 5, 5, dim=0, value_dim=3),
     attention("no-values", 5, 5, value_dim=0),

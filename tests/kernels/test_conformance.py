@@ -89,17 +89,12 @@ def test_vmap_inside_and_outside_grad(case, backend, mapped):
     plain, stacked = case.arrays(), [jnp.moveaxis(x, 0, 1) for x in case.arrays(batch=(3,))]
     first, rest = (1,) + (None,) * (len(plain) - 1), (None,) + (1,) * (len(plain) - 1)
     axes = {"first": [first], "rest": [rest], "nested": [first, rest]}[mapped]
-    args = [
-        many if any(a[i] for a in axes) else one
-        for i, (one, many) in enumerate(zip(plain, stacked, strict=True))
-    ]
+    args = [many if any(a[i] for a in axes) else one for i, (one, many) in enumerate(zip(plain, stacked, strict=True))]
 
     def vmap(f):
         return functools.reduce(jax.vmap, axes, f)
 
-    check(
-        lambda f: lambda *args: (vmap(grad(f))(*args), with_derivatives(vmap(f))(*args)), case, backend, args
-    )
+    check(lambda f: lambda *args: (vmap(grad(f))(*args), with_derivatives(vmap(f))(*args)), case, backend, args)
 
 
 @over(SMALL)
@@ -122,10 +117,7 @@ def test_a_sharded_batch_stays_sharded(case, backend, mode):
     if mode == "manual":
         specs = (jax.P("data"),) + (jax.P(),) * len(rest)
         sharded = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=jax.P("data"))
-    args = (
-        jax.device_put(x, NamedSharding(mesh, jax.P("data"))),
-        *jax.device_put(rest, NamedSharding(mesh, jax.P())),
-    )
+    args = (jax.device_put(x, NamedSharding(mesh, jax.P("data"))), *jax.device_put(rest, NamedSharding(mesh, jax.P())))
     with jax.set_mesh(mesh):
         program = jax.jit(lambda *args: (sharded(*args), grad(sharded)(*args))).lower(*args).compile()
         actual = program(*args)

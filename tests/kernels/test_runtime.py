@@ -66,9 +66,7 @@ def test_a_forced_backend_runs_or_says_why_not(case):
         args = case.arrays(np.float64)
         with pytest.raises(ValueError, match="not float64"):
             case.function(*args, backend="cpu")
-        chex.assert_trees_all_close(
-            grad(case.function)(*args), grad(case.reference)(*args), atol=1e-12, rtol=0
-        )
+        chex.assert_trees_all_close(grad(case.function)(*args), grad(case.reference)(*args), atol=1e-12, rtol=0)
         assert case.function(*case.arrays(np.float32), backend="cpu").dtype == np.float32
 
 
@@ -88,9 +86,7 @@ def test_calls_from_many_threads_on_several_devices():
         chex.assert_trees_all_equal(list(pool.map(call, calls * 20)), alone * 20)
 
 
-@pytest.mark.parametrize(
-    ("cpu", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)]
-)
+@pytest.mark.parametrize(("cpu", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)])
 def test_other_processors(cpu, features, lanes):
     if cpu == "haswell" and not (platform.machine() == "x86_64" and "+avx2" in FEATURES):
         pytest.skip("this processor cannot run AVX2")
@@ -108,9 +104,7 @@ for dtype in (jnp.bfloat16, jnp.float16):
 
 
 def test_importing_the_package_does_not_import_numba():
-    script = (
-        "import sys, sneppx_jax as sx; [getattr(sx, name) for name in dir(sx)]; print('numba' in sys.modules)"
-    )
+    script = "import sys, sneppx_jax as sx; [getattr(sx, name) for name in dir(sx)]; print('numba' in sys.modules)"
     assert python("-c", script).split() == ["False"]
 
 
@@ -120,15 +114,11 @@ def double(x):
 
 def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
     compilations, compile_ = [], cache._compile
-    monkeypatch.setattr(
-        cache, "_compile", lambda function: compilations.append(function) or compile_(function)
-    )
+    monkeypatch.setattr(cache, "_compile", lambda function: compilations.append(function) or compile_(function))
     monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))
 
     def load_and_call():
-        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(
-            cache.link(cache.object_code("double", double))
-        )
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(cache.link(cache.object_code("double", double)))
         return function(21), len(compilations)
 
     assert load_and_call() == load_and_call() == (42, 1)
@@ -154,9 +144,7 @@ def run(tmp_path, monkeypatch):
 
     def launch(x, scratch=()):
         results = bridge.floats(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.bfloat16)
-        return bridge.launch(
-            elementwise, batch=(), tasks=1, cost=1, operands=x, results=results, scratch=scratch
-        )
+        return bridge.launch(elementwise, batch=(), tasks=1, cost=1, operands=x, results=results, scratch=scratch)
 
     return lambda x, **options: jax.device_get(jax.jit(functools.partial(launch, **options))(x))
 
@@ -170,9 +158,7 @@ def test_exp(run):
 def test_bfloat16_stores_round_to_even(run):
     high = np.arange(0x80, 0x7F80, dtype=np.uint32)[:, None] << 16
     bits = (high + np.uint32([0, 0x7FFF, 0x8000, 0x8001])).ravel()
-    x = np.concatenate([bits, bits | 1 << 31, np.uint32([0x7F800000, 0x7F800001, 0xFFFFFFFF])]).view(
-        np.float32
-    )
+    x = np.concatenate([bits, bits | 1 << 31, np.uint32([0x7F800000, 0x7F800001, 0xFFFFFFFF])]).view(np.float32)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(run(x)[1].astype(np.float32), x.astype(jnp.bfloat16).astype(np.float32))
 

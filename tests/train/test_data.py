@@ -6,9 +6,7 @@ from sneppx_jax.train import Corpus, python_reference, read_text
 CLEAN = "naïve text,\n\nin three lines\n"
 
 
-@pytest.mark.parametrize(
-    "saved", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\r")]
-)
+@pytest.mark.parametrize("saved", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n"), CLEAN.replace("\n", "\r")])
 def test_files_as_people_save_them(tmp_path, saved):
     (path := tmp_path / "text").write_bytes(saved.encode())
     assert read_text(path) == CLEAN.encode()
@@ -46,9 +44,7 @@ def test_an_epoch_visits_each_window_once_in_an_order_set_by_the_seed():
     corpus = Corpus(bytes(range(256)), 10)
 
     def starts(seed, epoch):
-        return [
-            corpus.training_batch(seed, step, 1).inputs[0, 0] for step in range(22 * epoch, 22 * epoch + 22)
-        ]
+        return [corpus.training_batch(seed, step, 1).inputs[0, 0] for step in range(22 * epoch, 22 * epoch + 22)]
 
     assert set(np.diff(sorted(starts(0, 0)))) == {10}
     assert starts(0, 1) != starts(0, 0) != starts(1, 0)

@@ -25,9 +25,7 @@ TINY = (  # noqa: SIM905
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text(
-        "the quick brown fox jumps over it\n" * 30
-    )
+    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text("the quick brown fox jumps over it\n" * 30)
     return path
 
 
@@ -43,9 +41,7 @@ def config(arguments):
 
 @pytest.fixture(scope="module")
 def finished(text, tmp_path_factory):
-    config = tyro.cli(
-        TrainConfig, args=[*TINY, "--data", str(text), "--out", str(tmp_path_factory.mktemp("whole"))]
-    )
+    config = tyro.cli(TrainConfig, args=[*TINY, "--data", str(text), "--out", str(tmp_path_factory.mktemp("whole"))])
     fit(config, progress=False)
     return config
 
@@ -59,18 +55,12 @@ def contents(folder):
 
 
 def assert_same_run(config, other):
-    assert [(r["step"], r["loss"]) for r in records(config)] == [
-        (r["step"], r["loss"]) for r in records(other)
-    ]
-    chex.assert_trees_all_equal(
-        *(RunFolder(c.out).restore(6, trainer.state_shapes(c)) for c in (config, other))
-    )
+    assert [(r["step"], r["loss"]) for r in records(config)] == [(r["step"], r["loss"]) for r in records(other)]
+    chex.assert_trees_all_equal(*(RunFolder(c.out).restore(6, trainer.state_shapes(c)) for c in (config, other)))
 
 
 def in_new_process(arguments, prelude=""):
-    script = (
-        f"import os, signal, sys\n{prelude}\nfrom sneppx_jax.cli import main\nsys.exit(main(sys.argv[1:]))"
-    )
+    script = f"import os, signal, sys\n{prelude}\nfrom sneppx_jax.cli import main\nsys.exit(main(sys.argv[1:]))"
     return subprocess.run([sys.executable, "-c", script, "train", *arguments], capture_output=True, text=True)
 
 
@@ -133,9 +123,7 @@ def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(finished, con
     good, advance = contents(config.out / "checkpoints"), trainer.advance
 
     def spoil(state):
-        return state._replace(
-            train=state.train._replace(model=jax.tree.map(lambda x: x * 1e30, state.train.model))
-        )
+        return state._replace(train=state.train._replace(model=jax.tree.map(lambda x: x * 1e30, state.train.model)))
 
     def faulty(config, state, batches):
         state, metrics = advance(config, spoil(state) if spoiled == "loss" else state, batches)
@@ -143,9 +131,7 @@ def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(finished, con
 
     with monkeypatch.context() as patch:
         patch.setattr(trainer, "advance", faulty)
-        with pytest.raises(
-            FloatingPointError, match="not finite at step 3; the checkpoint of step 2 is kept"
-        ):
+        with pytest.raises(FloatingPointError, match="not finite at step 3; the checkpoint of step 2 is kept"):
             fit(dataclasses.replace(config, checkpoint_every=1), progress=False)
     assert contents(config.out / "checkpoints") == good
     assert np.isfinite([record["loss"] for record in records(config)]).all()
@@ -183,9 +169,7 @@ def test_a_backend_that_cannot_run_is_refused_before_anything_is_written(argumen
     assert not config.out.exists()
 
 
-@pytest.mark.parametrize(
-    ("options", "message"), [("--lr 0", "lr must be"), ("--model.width 30", "width must be")]
-)
+@pytest.mark.parametrize(("options", "message"), [("--lr 0", "lr must be"), ("--model.width 30", "width must be")])
 def test_bad_settings_are_named(arguments, capsys, options, message):
     with pytest.raises(SystemExit):
         main(["train", *arguments, *options.split()])

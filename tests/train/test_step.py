@@ -21,9 +21,7 @@ def masked_mean(w, batch, key):
 
 
 def step(batch, loss_fn=masked_mean, **options):
-    return train_step(
-        TrainState.create(jnp.float32(1), SGD, KEY), batch, optimizer=SGD, loss_fn=loss_fn, **options
-    )
+    return train_step(TrainState.create(jnp.float32(1), SGD, KEY), batch, optimizer=SGD, loss_fn=loss_fn, **options)
 
 
 def small_model(**options):
@@ -31,10 +29,7 @@ def small_model(**options):
 
 
 def test_accumulation_weighs_tokens_and_not_micro_batches():
-    losses, mask = (
-        jnp.array([[4.0, 9, 9], [0, 0, 0], [9, 9, 9]]),
-        jnp.array([[1, 0, 0], [1, 1, 1], [0, 0, 0]]),
-    )
+    losses, mask = (jnp.array([[4.0, 9, 9], [0, 0, 0], [9, 9, 9]]), jnp.array([[1, 0, 0], [1, 1, 1], [0, 0, 0]]))
     state, metrics = step((losses, mask), micro_batches=3)
     assert (metrics.loss, metrics.grad_norm, state.model, state.step) == (1, 1, 0, 1)
 
@@ -66,9 +61,7 @@ def test_every_step_gets_a_new_key():
 
 def test_mixed_precision_keeps_float32_parameters():
     state, batch = TrainState.create(small_model(), SGD, KEY), Batch(TOKENS[:, :-1], TOKENS[:, 1:])
-    full, mixed = (
-        jax.jit(functools.partial(train_step, optimizer=SGD, compute_dtype=t)) for t in (None, "bfloat16")
-    )
+    full, mixed = (jax.jit(functools.partial(train_step, optimizer=SGD, compute_dtype=t)) for t in (None, "bfloat16"))
     after, metrics = mixed(state, batch)
     chex.assert_trees_all_equal_dtypes(after.model, state.model)
     chex.assert_trees_all_close(metrics, full(state, batch)[1], rtol=0.03)

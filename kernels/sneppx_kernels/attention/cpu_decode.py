@@ -10,17 +10,7 @@ import numpy as np
 from sneppx_kernels.attention.cpu_passes import LOWEST, SUM, TOP
 from sneppx_kernels.attention.cpu_sweep import HEAD, QUERY, Operands, gather
 from sneppx_kernels.runtime.matrix import PANEL, fill
-from sneppx_kernels.runtime.simd import (
-    exp,
-    largest,
-    load,
-    load_within,
-    maximum,
-    splat,
-    store,
-    store_within,
-    total,
-)
+from sneppx_kernels.runtime.simd import exp, largest, load, load_within, maximum, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 KEYS = 32

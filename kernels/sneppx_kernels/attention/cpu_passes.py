@@ -144,9 +144,7 @@ def _tangent_sweep(work: Any, tile: int, scores: np.ndarray, k: np.ndarray, v: n
 
 
 @compiled
-def tangent(
-    task: int, operands: Any, dout: np.ndarray, scratch: tuple[Stripe, Tangent], scale: float
-) -> None:
+def tangent(task: int, operands: Any, dout: np.ndarray, scratch: tuple[Stripe, Tangent], scale: float) -> None:
     """dout = (dweights @ v + weights @ dv - sum(dweights) * out) / sum(weights)"""
     (x, out, saved, dq, dk, dv), (s, w) = operands, scratch
     kv_head, stripe = _stripe_of(task, x, s)
@@ -193,9 +191,7 @@ def _weigh(scores: np.ndarray, dscores: np.ndarray, stats: np.ndarray) -> None:
 
 @sweep
 @inlined
-def _backward_sweep(
-    w: Backward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int
-) -> None:
+def _backward_sweep(w: Backward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
     keys, rows = scores.shape
     dscores = w.dscores[:keys, :rows]
     matmul(dscores, v, w.dout[tile], False)
@@ -206,9 +202,7 @@ def _backward_sweep(
 
 
 @compiled
-def _read_cotangent(
-    plain: np.ndarray, stats: np.ndarray, dout: np.ndarray, out: np.ndarray, rows: np.ndarray
-) -> None:
+def _read_cotangent(plain: np.ndarray, stats: np.ndarray, dout: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
     """Copy rows of `dout` over their sum of weights, and note each one's product with the output."""
     for r in range(rows.shape[1]):
         factor, product = 1.0 / stats[SUM, r] if stats[SUM, r] else 0.0, splat(0.0, LANES)

@@ -61,9 +61,7 @@ def scatter(target: np.ndarray, tile: np.ndarray, rows: np.ndarray, plain: np.nd
 
 
 @inlined
-def gather_transposed(
-    tile: np.ndarray, source: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float
-) -> None:
+def gather_transposed(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float) -> None:
     gather(plain, source, rows, scale)
     transpose(tile, plain[: rows.shape[1], : source.shape[2]])
 

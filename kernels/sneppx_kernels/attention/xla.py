@@ -46,9 +46,7 @@ def forward(
 
     def attend(state: Softmax, q: Array, k: Array, v: Array, seen: Array) -> Softmax:
         top, total, values = state
-        scores = jnp.where(
-            seen, scale * jnp.einsum("hgtd,shd->hgts", q, k, preferred_element_type=wide), -jnp.inf
-        )
+        scores = jnp.where(seen, scale * jnp.einsum("hgtd,shd->hgts", q, k, preferred_element_type=wide), -jnp.inf)
         new_top = lax.stop_gradient(jnp.maximum(top, scores.max(-1, keepdims=True, initial=-jnp.inf)))
         weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
         mixed = jnp.einsum("hgts,shd->hgtd", weights, v.astype(wide))

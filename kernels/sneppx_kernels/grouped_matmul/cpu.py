@@ -61,11 +61,7 @@ def _place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[i
     """A task's matrix, and its rows and columns there."""
     rest, j = divmod(task, -(-shape[1] // block[1]))
     matrix, i = divmod(rest, -(-shape[0] // block[0]))
-    return (
-        matrix,
-        slice(i * block[0], min((i + 1) * block[0], shape[0])),
-        slice(j * block[1], (j + 1) * block[1]),
-    )
+    return (matrix, slice(i * block[0], min((i + 1) * block[0], shape[0])), slice(j * block[1], (j + 1) * block[1]))
 
 
 @compiled

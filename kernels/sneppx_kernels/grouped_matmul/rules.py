@@ -28,15 +28,11 @@ def _product_rule(kernel: Kernel, operands: Sequence[Array], tangents: Sequence[
     return kernel(*operands, **params), [functools.reduce(jnp.add, terms)]
 
 
-def _define(
-    name: str, xla_product: Callable[..., Any], xla_outer: Callable[..., Any], **options: Any
-) -> Kernel:
+def _define(name: str, xla_product: Callable[..., Any], xla_outer: Callable[..., Any], **options: Any) -> Kernel:
     product = Kernel(
         name,
         ranks=(2, 3, 1),
-        results=lambda x, w, ends, transposed: [
-            ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)
-        ],
+        results=lambda x, w, ends, transposed: [ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)],
         xla=xla_product,
         tuned={"cpu": Implementation(_CPU, "product")},
         **options,
@@ -50,9 +46,7 @@ def _define(
         **options,
     )
 
-    def transpose_product(
-        cts: Sequence[Array], x: Any, w: Any, ends: Array, *, transposed: bool, **params: Any
-    ) -> Any:
+    def transpose_product(cts: Sequence[Array], x: Any, w: Any, ends: Array, *, transposed: bool, **params: Any) -> Any:
         if ad.is_undefined_primal(x):
             return *product(cts[0], w, ends, transposed=not transposed, **params), None, None
         return None, *outer(*((cts[0], x) if transposed else (x, cts[0])), ends, **params), None
@@ -97,7 +91,5 @@ def linear(
     if backend == "xla" or (backend is None and any(map(sharding.is_explicit, (x, w)))):
         return jnp.matmul(x, w)
     rows = math.prod(x.shape[:-1])
-    (y,) = _dense(
-        x.reshape(rows, len(w)), w[None], jnp.full(1, rows, jnp.int32), transposed=False, backend=backend
-    )
+    (y,) = _dense(x.reshape(rows, len(w)), w[None], jnp.full(1, rows, jnp.int32), transposed=False, backend=backend)
     return y.reshape(*x.shape[:-1], w.shape[1])

@@ -9,11 +9,7 @@ from jaxtyping import Array, Inexact, Int
 
 
 def product(
-    x: Inexact[Array, "rows inner"],
-    w: Inexact[Array, "groups _ _"],
-    ends: Int[Array, " groups"],
-    *,
-    transposed: bool,
+    x: Inexact[Array, "rows inner"], w: Inexact[Array, "groups _ _"], ends: Int[Array, " groups"], *, transposed: bool
 ) -> tuple[Inexact[Array, "rows columns"]]:
     w = w.mT if transposed else w
     rows, (groups, _, columns) = len(x), w.shape

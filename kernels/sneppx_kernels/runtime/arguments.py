@@ -35,7 +35,7 @@ class _Reader:
 
     def __init__(
         self, context: Any, builder: ir.IRBuilder, table: ir.Value, scratch: ir.Value, settings: ir.Value
-    ):
+    ) -> None:
         self.context, self.builder = context, builder
         self.entry, self.scratch_address, self.setting_address = table, scratch, settings
 
@@ -59,15 +59,10 @@ class _Reader:
         entry, self.entry = self.entry, self.builder.add(self.entry, I64(handler.ENTRY_BYTES))
         dims = self.word(entry, handler.ENTRY_DIMS)
         shape = [self.word(dims, WORD * axis) for axis in range(kind.ndim)]
-        return self.array(
-            kind, self.word(entry, handler.ENTRY_DATA), shape, self.word(entry, handler.ENTRY_EXAMPLE)
-        )
+        return self.array(kind, self.word(entry, handler.ENTRY_DATA), shape, self.word(entry, handler.ENTRY_EXAMPLE))
 
     def setting(self, kind: types.Number = types.int64) -> ir.Value:
-        address, self.setting_address = (
-            self.setting_address,
-            self.builder.add(self.setting_address, I64(WORD)),
-        )
+        address, self.setting_address = (self.setting_address, self.builder.add(self.setting_address, I64(WORD)))
         return self.builder.bitcast(self.word(address), self.context.get_value_type(kind))
 
     def scratch(self, kind: types.Array) -> ir.Value:

@@ -102,9 +102,7 @@ def launch(
 
 @functools.cache
 def _shared_code() -> tuple[bytes, int]:
-    return cache.object_code("handler", handler.handler), cache.link(
-        cache.object_code("helper", handler.helper)
-    )
+    return cache.object_code("handler", handler.handler), cache.link(cache.object_code("helper", handler.helper))
 
 
 def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.types.Type]) -> str:
@@ -123,14 +121,7 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
     return name
 
 
-def _lower(
-    ctx: mlir.LoweringRuleContext,
-    *values: Any,
-    name: str,
-    batch: tuple[int, ...],
-    plan: tuple[int, ...],
-    **_: Any,
-) -> Any:
+def _lower(ctx: Any, *values: Any, name: str, batch: tuple[int, ...], plan: tuple[int, ...], **_: Any) -> Any:
     attributes = {}
     if math.prod(batch) > 1 and sharding.is_partitioned(ctx):
         # XLA cuts every operand along the batch, so none can stay shared.

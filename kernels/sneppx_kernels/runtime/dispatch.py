@@ -41,11 +41,7 @@ def check_backend(backend: object) -> None:
 
 
 def choose(
-    kernel: str,
-    tuned: Mapping[str, Implementation],
-    operands: Sequence[Any],
-    platform: str,
-    backend: str | None,
+    kernel: str, tuned: Mapping[str, Implementation], operands: Sequence[Any], platform: str, backend: str | None
 ) -> Choice:
     """Take the platform's tuned backend if it can run the call, else XLA. A forced backend runs or raises."""
     if backend == "xla":

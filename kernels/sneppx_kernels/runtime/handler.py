@@ -88,11 +88,7 @@ def _locate(frame: int, example: int, table: int) -> None:
     operands, batch_rank = read(frame + abi.FRAME_OPERAND_COUNT), read(_plan(frame) + PLAN_BATCH_RANK)
     batch = read(_result(frame, 0) + abi.BUFFER_DIMS)
     for i in range(operands + read(frame + abi.FRAME_RESULT_COUNT)):
-        buffer = (
-            read(read(frame + abi.FRAME_OPERANDS) + WORD * i)
-            if i < operands
-            else _result(frame, i - operands)
-        )
+        buffer = read(read(frame + abi.FRAME_OPERANDS) + WORD * i) if i < operands else _result(frame, i - operands)
         dims = read(buffer + abi.BUFFER_DIMS)
         rest, index, stride = example, 0, 1
         for axis in range(batch_rank - 1, -1, -1):

@@ -59,9 +59,7 @@ class Kernel(core.Primitive):
         return sharding.on_shards(bind, operands, len(self.batch_shape(operands)))
 
     def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
-        return np.broadcast_shapes(
-            *(x.shape[: x.ndim - rank] for x, rank in zip(operands, self.ranks, strict=True))
-        )
+        return np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in zip(operands, self.ranks, strict=True)))
 
     def choose(self, operands: Sequence[Any], platform: str, backend: str | None) -> dispatch.Choice:
         return dispatch.choose(self.name, self.tuned, operands, platform, backend)
@@ -76,9 +74,7 @@ class Kernel(core.Primitive):
         def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Array | None]:
             wide = rule([ad.instantiate_zeros(x) for x in cotangents], *operands, **params)
             return [
-                _sum_to(gradient, x.aval.shape)
-                if gradient is not None and ad.is_undefined_primal(x)
-                else None
+                _sum_to(gradient, x.aval.shape) if gradient is not None and ad.is_undefined_primal(x) else None
                 for gradient, x in zip(wide, operands, strict=True)
             ]
 
@@ -118,16 +114,11 @@ class Kernel(core.Primitive):
         return mlir.lower_fun(functools.partial(function, **params))(ctx, *values)
 
     def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-        moved = [
-            x[None] if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(operands, axes, strict=True)
-        ]
+        moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
         results = self(*moved, **params)
         return results, [0] * len(results)
 
-    def _jvp(
-        self, operands: Sequence[Array], tangents: Sequence[Any], *, backend: str | None, **params: Any
-    ) -> Any:
+    def _jvp(self, operands: Sequence[Array], tangents: Sequence[Any], *, backend: str | None, **params: Any) -> Any:
         if self._tuned_jvp and backend != "xla":
             return self._tuned_jvp(operands, tangents, backend=backend, **params)
         moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
@@ -148,9 +139,7 @@ def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     return x.sum(shared, keepdims=True) if shared else x
 
 
-def which_backend(
-    function: Callable[..., Any], *args: Any, platform: str | None = None
-) -> list[dispatch.Choice]:
+def which_backend(function: Callable[..., Any], *args: Any, platform: str | None = None) -> list[dispatch.Choice]:
     """List the kernel calls in `function(*args)` with the backend that each gets, without running any.
 
     `platform` is "cpu", "cuda" or "tpu", by default that of JAX's default device.

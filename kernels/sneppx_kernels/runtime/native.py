@@ -93,9 +93,7 @@ def symbol(name: str) -> Any:
 
     @_on_words(types.int64)
     def address(builder: ir.IRBuilder) -> ir.Value:
-        return builder.ptrtoint(
-            cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, []), name), I64
-        )
+        return builder.ptrtoint(cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, []), name), I64)
 
     return address
 

@@ -19,7 +19,8 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
 
 def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, Any]:
     """The attributes that let XLA's partitioner cut a custom call along its batch axes, and no others."""
-    sizes = list(ctx.avals_out[0].shape[:batch_rank])
+    sides: Any = ctx.avals_in, ctx.avals_out
+    sizes = list(sides[1][0].shape[:batch_rank])
 
     def factor(number: int) -> str:
         return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
@@ -29,12 +30,10 @@ def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str
         sizes.extend(shape[batch_rank:])
         return f"[{', '.join(map(factor, numbers))}]"
 
-    operands, results = (
-        ", ".join(mapping(x.shape) for x in avals) for avals in (ctx.avals_in, ctx.avals_out)
-    )
+    operands, results = (", ".join(mapping(x.shape) for x in avals) for avals in sides)
     factors = ", ".join(f"{factor(number)}={size}" for number, size in enumerate(sizes))
     rule = f"#sdy.op_sharding_rule<({operands})->({results}) {{{factors}}}, custom>"
-    frontend = {"num_batch_dims": mlir.ir.StringAttr.get(str(batch_rank))}
+    frontend: dict[str, Any] = {"num_batch_dims": mlir.ir.StringAttr.get(str(batch_rank))}
     return {
         "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
         "mhlo.frontend_attributes": mlir.ir.DictAttr.get(frontend),

@@ -22,9 +22,7 @@ from sneppx_kernels.runtime.vector import F32, Emitter, Memory, Vector, loaded_f
 Index = Sequence[ir.Value]
 
 
-def _binary(
-    functions: Sequence[Any], write: Callable[..., ir.Value], dtype: types.Type | None = None
-) -> None:
+def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: types.Type | None = None) -> None:
     def widest(x: types.Type, y: types.Type) -> Any:
         return x if isinstance(x, Vector) else y
 
@@ -34,9 +32,7 @@ def _binary(
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
         emit, kind = Emitter(context, builder, signature.args), widest(*signature.args)
-        return write(
-            builder, *(emit.as_vector(*pair, kind) for pair in zip(args, signature.args, strict=True))
-        )
+        return write(builder, *(emit.as_vector(*pair, kind) for pair in zip(args, signature.args, strict=True)))
 
     for function in functions:
         type_callable(function)(lambda _: typer)
@@ -45,9 +41,7 @@ def _binary(
 
 
 def _compare(symbol: str) -> Callable[..., ir.Value]:
-    return lambda builder, x, y: (builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed)(
-        symbol, x, y
-    )
+    return lambda builder, x, y: (builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed)(symbol, x, y)
 
 
 _FUSABLE = ("contract",)  # x * y + z may round once; nothing is reordered.
@@ -107,9 +101,7 @@ def store(_: Emitter, array: Memory, index: Index, value: ir.Value) -> None:
     array.store(index, value)
 
 
-def _within(
-    emit: Emitter, array: Memory, index: Index, lanes: int, access: Callable[..., list[ir.Value]]
-) -> Any:
+def _within(emit: Emitter, array: Memory, index: Index, lanes: int, access: Callable[..., list[ir.Value]]) -> Any:
     room = emit.builder.sub(array.shape[-1], index[-1])
     fits = emit.builder.icmp_signed(">=", room, I64(lanes))
     return emit.either(fits, lambda whole: access(None if whole else emit.first_lanes(room, lanes)))

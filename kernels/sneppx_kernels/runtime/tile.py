@@ -29,17 +29,13 @@ def _each_row(
     height, width = builder.sub(matrix.shape[0], i), builder.sub(matrix.shape[1], j)
 
     def mask(r: int) -> ir.Value:
-        return emit.first_lanes(
-            builder.select(builder.icmp_signed(">", height, I64(r)), width, I64(0)), lanes
-        )
+        return emit.first_lanes(builder.select(builder.icmp_signed(">", height, I64(r)), width, I64(0)), lanes)
 
     def visit(whole: bool) -> Tile:
         values = [access(r, (builder.add(i, I64(r)), j), None if whole else mask(r)) for r in range(rows)]
         return [value for value in values if value is not None]
 
-    fits = builder.and_(
-        builder.icmp_signed(">=", height, I64(rows)), builder.icmp_signed(">=", width, I64(lanes))
-    )
+    fits = builder.and_(builder.icmp_signed(">=", height, I64(rows)), builder.icmp_signed(">=", width, I64(lanes)))
     return emit.either(fits, visit)
 
 
@@ -56,19 +52,14 @@ def load_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, rows: int
 
 @operation(nothing)
 def store_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, tile: Tile) -> None:
-    _each_row(
-        emit, matrix, i, j, len(tile), tile[0].type.count, lambda r, at, mask: matrix.store(at, tile[r], mask)
-    )
+    _each_row(emit, matrix, i, j, len(tile), tile[0].type.count, lambda r, at, mask: matrix.store(at, tile[r], mask))
 
 
 @operation(lambda tile, *_: tile)
 def add_outer(emit: Emitter, tile: Tile, matrix: Memory, i: ir.Value, j: ir.Value, row: ir.Value) -> Tile:
     """`tile + outer(matrix[i:, j], row)`, for a float32 matrix with any strides."""
     column = [emit.builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, len(tile))]
-    return [
-        emit.multiply_add(emit.splat(x, row.type.count), row, sum_)
-        for x, sum_ in zip(column, tile, strict=True)
-    ]
+    return [emit.multiply_add(emit.splat(x, row.type.count), row, sum_) for x, sum_ in zip(column, tile, strict=True)]
 
 
 @operation(lambda tile: tile)

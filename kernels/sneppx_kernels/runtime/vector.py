@@ -46,9 +46,7 @@ class Emitter:
 
     def llvm(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [x.type for x in args])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), args
-        )
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), args)
 
     def multiply_add(self, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
         return self.llvm(f"fmuladd.{_suffix(x.type)}", x.type, x, y, z)
@@ -107,9 +105,7 @@ class Memory:
         if mask is None:
             stored = builder.load(address, align=1)
         else:
-            stored = self.emit.llvm(
-                f"masked.load.{_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None)
-            )
+            stored = self.emit.llvm(f"masked.load.{_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
         floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         if self.dtype == BFLOAT16:
             return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
@@ -153,21 +149,16 @@ def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]
                 return Memory(emit, kind, value)
             if isinstance(kind, types.BaseTuple):
                 return [
-                    unpack(emit, *pair)
-                    for pair in zip(kind, cgutils.unpack_tuple(emit.builder, value), strict=True)
+                    unpack(emit, *pair) for pair in zip(kind, cgutils.unpack_tuple(emit.builder, value), strict=True)
                 ]
             if isinstance(kind, types.Integer):
                 return emit.context.cast(emit.builder, value, kind, types.int64)
             return kind if isinstance(kind, int) else value
 
         def typer(_: Any, *given: Any) -> Any:
-            kinds = [
-                kind.literal_value if fixed else kind for kind, fixed in zip(given, constant, strict=True)
-            ]
+            kinds = [kind.literal_value if fixed else kind for kind, fixed in zip(given, constant, strict=True)]
 
-            def lower(
-                context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]
-            ) -> ir.Value:
+            def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
                 emit = Emitter(context, builder, kinds)
                 values = zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True)
                 value = write(emit, *(unpack(emit, *pair) for pair in values))

@@ -115,7 +115,5 @@ def tangent(*operands: Array, batch: tuple[int, ...]) -> Sequence[Array]:
     return _launch("tangent", batch, operands, like=operands[:1])
 
 
-def backward(
-    a: Array, b: Array, h0: Array, h: Array, dh: Array, *, batch: tuple[int, ...]
-) -> Sequence[Array]:
+def backward(a: Array, b: Array, h0: Array, h: Array, dh: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
     return _launch("backward", batch, (a, h0, h, dh), like=[a, b, h0])
