@@ -46,12 +46,16 @@ def compare(length: int, *, backward: bool = False, window: int | None = None, q
 
 def main() -> None:
     rate = matmul_rate()
-    print(f"{HEADS} heads of {DIM}. The machine multiplies matrices at {rate / 1e9:.0f} GFLOP/s.")
+    print(f"{HEADS} heads of {DIM}")
     for backward, products in ((False, 2), (True, 7)):
         for length in (1, 2, 7, 16, 64, 128, 333, 1024, 2048, 4096, 8192)[: -1 if backward else None]:
             seconds = compare(length, backward=backward)
             useful = products * HEADS * DIM * length * (length + 1) / seconds["ours"]
-            report(f"causal, {length}" + ", with backward" * backward, seconds, f"{useful / rate:.0%} of that rate")
+            report(
+                f"causal, {length}" + ", with backward" * backward,
+                seconds,
+                f"{useful / rate:.0%} of the best dense rate",
+            )
     report("window of 256, 4096", compare(4096, window=256))
     for length in (128, 8192):
         report(f"one query, {length} keys", compare(length, queries=1))

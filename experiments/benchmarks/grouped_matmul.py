@@ -25,9 +25,10 @@ def compare(rows: int, inner: int, columns: int, groups: int) -> dict[str, float
         "ragged_dot": with_backward(lambda x, w: jax.lax.ragged_dot(x, w, sizes), dy, x, w),
         "our XLA backend": with_backward(lambda x, w: sx.ops.grouped_matmul(x, w, sizes, backend="xla"), dy, x, w),
         "PyTorch loop": loop,
-        "one dense product": with_backward(jnp.dot, dy, x, w[0]),
+        "dense in XLA": with_backward(jnp.dot, dy, x, w[0]),
+        "dense in ops.linear": with_backward(sx.ops.linear, dy, x, w[0]),
     }
-    return race(contenders, unchecked=["one dense product"])
+    return race(contenders, unchecked=["dense in XLA", "dense in ops.linear"])
 
 
 def main() -> None:

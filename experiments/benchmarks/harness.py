@@ -77,4 +77,7 @@ def matmul_rate() -> float:
     """Operations a second in the faster of XLA's and PyTorch's large float32 products."""
     x = normal(2048, 2048)
     y = to_torch(x)
-    return 2 * len(x) ** 3 / min(race({"XLA": jitted(jnp.dot, x, x), "PyTorch": lambda: y @ y}).values())
+    seconds = race({"XLA": jitted(jnp.dot, x, x), "PyTorch": lambda: y @ y})
+    rates = {name: 2 * len(x) ** 3 / time for name, time in seconds.items()}
+    print("Dense products:", ", ".join(f"{name} {rate / 1e9:.0f} GFLOP/s" for name, rate in rates.items()))
+    return max(rates.values())

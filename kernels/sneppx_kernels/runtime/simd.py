@@ -130,6 +130,14 @@ def maximum(emit: Emitter, x: ir.Value, y: ir.Value) -> ir.Value:
     return _larger(emit.builder, emit.as_vector(x, *emit.kinds), y)
 
 
+@operation(lambda x, y, z: x)
+def multiply_add(emit: Emitter, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
+    """`x * y + z` as one instruction where there is one, even if the product has other uses."""
+    return emit.multiply_add(
+        *(emit.as_vector(*pair, emit.kinds[0]) for pair in zip((x, y, z), emit.kinds, strict=True))
+    )
+
+
 @operation(lambda x: x)
 def _low_bits_as_exponent(emit: Emitter, x: ir.Value) -> ir.Value:
     words = ir.VectorType(I32, x.type.count)
@@ -144,7 +152,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # Adding this leaves round(x) + 127, a biased expo
 def exp(x: Any) -> Any:
     """e ** x for x below 88, as 2 ** n times a minimax polynomial for 2 ** f. Exactly 0 from -88 down."""
     x = maximum(-88.0, x)
-    n = x * _LOG2_E + _ROUNDER
-    f = x * _LOG2_E - (n - _ROUNDER)
+    n = multiply_add(x, _LOG2_E, _ROUNDER)
+    f = multiply_add(x, _LOG2_E, _ROUNDER - n)
     p = (((0.00132647273 * f + 0.00967151299) * f + 0.0555073358) * f + 0.240222424) * f + 0.693147004
     return (p * f + 1.0) * _low_bits_as_exponent(n)
