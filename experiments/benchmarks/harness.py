@@ -45,7 +45,9 @@ def _check_equal(name: str, actual: Any, expected: Any) -> None:
 
 
 def _one_round(contender: Contender) -> float:
-    time.sleep(0.05)  # Let the previous contender's threads stop spinning.
+    # The previous contender's threads may still be spinning, or freeing its memory.
+    time.sleep(0.05)
+    contender()
     times: list[float] = []
     while sum(times) < SECONDS_A_ROUND:
         start = time.perf_counter()

@@ -42,7 +42,10 @@ def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Conten
     named = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(weights)}
     decays = {name: x.ndim > 1 and "log_rate" not in name and "dt_bias" not in name for name, x in named.items()}
     groups = [
-        {"params": [x for name, x in named.items() if decays[name] == on], "weight_decay": config.weight_decay * on}
+        {
+            "params": [x for name, x in named.items() if decays[name] == on],
+            "weight_decay": config.weight_decay if on else 0,
+        }
         for on in (True, False)
     ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)

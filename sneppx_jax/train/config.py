@@ -44,8 +44,8 @@ class TrainConfig:
     """Steps over which the learning rate rises."""
     decay_steps: int | None = None
     """Lower the learning rate along a cosine, to a tenth at this step. None keeps it constant."""
-    weight_decay: float = 0.1
-    """For AdamW, on the matrices alone."""
+    weight_decay: float | None = None
+    """By default 0.1 for AdamW, which decays only the matrices, and 0 for the other optimizers."""
     clip_norm: float | None = 1.0
     """Largest gradient norm."""
     average: float = 0.1
@@ -66,6 +66,8 @@ class TrainConfig:
         check_int(0, seed=self.seed, warmup_steps=self.warmup_steps)
         check_range(0, 2**31, seed=self.seed, steps=self.steps)
         check_range(0, open_low=True, lr=self.lr)
+        if self.weight_decay is None:
+            object.__setattr__(self, "weight_decay", 0.1 if self.optimizer == "adamw" else 0.0)
         check_range(0, weight_decay=self.weight_decay)
         check_range(0, 1, average=self.average)
         check_choice([kind.value for kind in optim.OptimizerType], optimizer=self.optimizer)
@@ -91,7 +93,9 @@ class TrainConfig:
         return rate * jnp.minimum((step + 1) / max(self.warmup_steps, 1), 1).astype(jnp.float32)
 
     def build_optimizer(self) -> optax.GradientTransformation:
-        config = optim.OptimizerConfig(optim.OptimizerType(self.optimizer), weight_decay=self.weight_decay, beta2=0.99)
+        config = optim.OptimizerConfig(
+            optim.OptimizerType(self.optimizer), weight_decay=self.weight_decay or 0, beta2=0.99
+        )
         return config.build(lr=self.learning_rate, **({"mask": _matrices} if self.optimizer == "adamw" else {}))
 
     def identity(self) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from sneppx_kernels.runtime.matrix import padded
 
 __all__ = ["backward", "forward", "tangent", "unsupported"]
 
-STRIPE = 8
-"""The most tiles in a stripe."""
+STRIPE_BYTES = 512 << 10
+"""The most that a stripe's queries and outputs take: about half of an L2 cache."""
 
 FEW_ROWS = 4
 """Up to this many rows for a key head would leave most lanes of a tile empty, so they are decoded instead."""
@@ -30,7 +30,8 @@ class _Plan:
         self.key_heads_in_batch = max(1, prod(batch) * self.kv_heads)
         self.rows = self.queries * self.heads // self.kv_heads
         tiles = ceil(self.rows / TILE)
-        self.tiles = max(1, min(STRIPE, tiles, self.key_heads_in_batch * tiles // (4 * CORES)))
+        fitting = STRIPE_BYTES // (4 * TILE * max(1, self.dim + self.value_dim))
+        self.tiles = max(1, min(fitting, tiles, self.key_heads_in_batch * tiles // (4 * CORES)))
         self.stripes = ceil(tiles / self.tiles)
         self.out = ShapeDtypeStruct((self.queries, self.heads, self.value_dim), x.q.dtype)
 
