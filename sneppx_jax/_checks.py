@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 State = TypeVar("State")
+Ids = TypeVar("Ids")
 
 
 def known(**values: Any) -> dict[str, Any]:
@@ -75,6 +77,16 @@ def check_broadcast(name: str, x: Any, shape: tuple[int, ...], kind: Any) -> Arr
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to {shape}, got shape {x.shape}")
     return jnp.expand_dims(x, range(len(shape) - x.ndim))
+
+
+def check_int32(name: str, x: Ids) -> Ids:
+    """Refuse NumPy integers that JAX would silently wrap to 32 bits."""
+    for ids in jax.tree.leaves(x):
+        if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu":
+            narrow = jax.dtypes.canonicalize_dtype(ids.dtype)
+            if (wrapped := ids != ids.astype(narrow)).any():
+                raise ValueError(f"{name} has {ids[wrapped][0]}, which {narrow} cannot hold")
+    return x
 
 
 def check_same_dtype(**arrays: Array) -> None:

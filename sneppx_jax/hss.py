@@ -24,8 +24,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_int, check_range, check_state
+from sneppx_jax._checks import check_array, check_int, check_int32, check_range, check_state
 from sneppx_jax._numerics import widen
+from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -101,6 +102,7 @@ class HSSLayer(nnx.Module):
 
     def init_state(self, batch: int) -> HSSState:
         """The state before the first token."""
+        check_int(0, batch=batch)
         levels, dtype = len(self.config.windows), jnp.promote_types(self.d.dtype, jnp.float32)
         return HSSState(
             h=jnp.zeros((batch, levels, self.config.state_dim), dtype),
@@ -109,6 +111,7 @@ class HSSLayer(nnx.Module):
             segment=jnp.zeros(batch, jnp.int32),
         )
 
+    @automatically_sharded
     def __call__(
         self,
         x: Sequences,
@@ -194,6 +197,6 @@ def _follow_segments(
     if segment_ids is None:
         return jnp.zeros((len(first), time), bool), steps - first, state.segment
     check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=len(first), time=time)
-    ids = jnp.asarray(segment_ids, jnp.int32)
+    ids = jnp.asarray(check_int32("segment_ids", segment_ids), jnp.int32)
     fresh = ids != jnp.concatenate([state.segment[:, None], ids[:, :-1]], axis=1)
     return fresh, steps - jax.lax.cummax(jnp.where(fresh, steps, first), axis=1), ids[:, -1]

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._numerics import subkey, widen
+from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -137,13 +138,16 @@ class SERLayer(nnx.Module):
 
     def expert(self, index: int) -> Expert:
         """One expert, as a module of its own."""
+        check_int(0, index=index)
         check_range(0, self.config.num_experts, index=index)
         return jax.tree.map(lambda stacked: stacked[index], self.experts)
 
+    @automatically_sharded
     def route(self, x: Tokens, *, key: PRNGKeyArray | None = None) -> Routing:
         """Where the layer sends each token of its input. A `key` turns on the routing noise."""
         return self._route(self._normalize(x), key, None)
 
+    @automatically_sharded
     def __call__(
         self,
         x: Tokens,
@@ -153,7 +157,7 @@ class SERLayer(nnx.Module):
         backend: BackendName | None = None,
     ) -> tuple[Tokens, Float[Array, ""]]:
         """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
-        real = _real_tokens(mask, x.shape[:-1])
+        real = _real_tokens(mask, check_array("x", x, "*batch width")[:-1])
         u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0)).reshape(-1, x.shape[-1])
         routing = self._route(u, key, backend)
         slots, sizes = self._sort(routing.experts, real)

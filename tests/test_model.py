@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 
 import sneppx_jax as sx
 from sneppx_jax.model import AttentionOptions, Sneppx, SneppxConfig, continue_text, generate
@@ -62,10 +62,30 @@ def test_backends_agree_and_every_parameter_trains():
     assert "custom_call @sneppx" not in jax.jit(gradient, static_argnums=2).lower(build(), TOKENS, "xla").as_text()
 
 
-def test_a_sharded_batch_gives_the_same_gradient():
-    mesh, model = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), build()
-    sharded = jax.jit(gradient)(model, jax.device_put(TOKENS, NamedSharding(mesh, jax.P("data"))))
-    chex.assert_trees_all_close(jax.device_get(sharded), jax.jit(gradient)(model, TOKENS), atol=1e-5)
+@pytest.mark.parametrize("mode", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_gives_the_same_results(mode):
+    def everything(model, tokens):
+        optimizer, block = sx.optim.sgd(0.1), model.blocks[0]
+        state = sx.train.TrainState.create(model, optimizer, jax.random.key(0))
+        trained, _ = sx.train.train_step(state, sx.train.Batch(tokens, tokens), optimizer=optimizer, micro_batches=2)
+        x = model.forward(tokens, model.init_state(4, 20), segment_ids=tokens // 99).logits[..., :16]
+        layers = block.ser(x), block.ser.route(x), block.hss(x, segment_ids=tokens // 99)
+        return trained.model, layers, generate(model, tokens, 2)
+
+    mesh, model, tokens = (
+        jax.make_mesh((2,), ("data",), (mode,)),
+        build(num_layers=1),
+        jnp.vstack([TOKENS, 255 - TOKENS]),
+    )
+    with jax.set_mesh(mesh):
+        sharded = jax.jit(everything)(jax.device_put(model, jax.P()), jax.device_put(tokens, jax.P("data")))
+    chex.assert_trees_all_close(jax.device_get(sharded), jax.jit(everything)(model, tokens), atol=2e-5)
+
+
+def test_padding_may_hold_any_id():
+    mask = jnp.tile(jnp.arange(20) < 15, (2, 1))
+    padded = forward(build(), jnp.where(mask, TOKENS, -1), mask=mask).logits
+    np.testing.assert_allclose(padded[:, :15], forward(build(), TOKENS).logits[:, :15], atol=2e-5)
 
 
 def test_an_ensemble_runs_under_vmap():
@@ -120,6 +140,9 @@ def test_sampled_text_is_safe_to_print():
         (lambda: SneppxConfig(hss=sx.hss.HSSConfig()), TypeError, "hss must be an HSSOptions"),
         (lambda: AttentionOptions(num_kv_heads=3), ValueError, "num_kv_heads"),
         (lambda: build()(TOKENS + 256), ValueError, r"tokens must be in \[0, 256\)"),
+        (lambda: build()(np.array([[2**32 + 5]])), ValueError, "tokens has 4294967301"),
+        (lambda: build()(TOKENS[:1, :2], segment_ids=np.array([[0, 2**32]])), ValueError, "segment_ids has"),
+        (lambda: build().forward(TOKENS, build().init_state(2, 30), mask=TOKENS > 0), ValueError, "mask cannot"),
         (lambda: build()(TOKENS / 1), TypeError, "tokens"),
         (lambda: build().init_state(2), ValueError, "max_length is required"),
         (lambda: build().forward(TOKENS, build().init_state(3, 30)), ValueError, "state"),
@@ -136,3 +159,4 @@ def test_mistakes_name_the_argument(make, error, message):
 
 def test_a_traced_token_outside_the_vocabulary_gives_nan():
     assert jnp.isnan(forward(build(), TOKENS.at[0, 19].set(-1)).logits[0, 19]).all()
+    assert jax.jit(generate, static_argnums=2)(build(), jnp.array([[999]]), 2).tolist() == [[-1, -1]]

@@ -14,7 +14,7 @@ def generate(run_dir: Path, prompt: str, /, length: int = 400, temperature: floa
 
     Args:
         run_dir: The run's folder.
-        prompt: The text to continue.
+        prompt: The text to continue. Put -- before one that starts with a dash.
         length: Bytes to add.
         temperature: 0 always takes the likeliest byte; 1 samples the model's own distribution.
         seed: Decides the sample.

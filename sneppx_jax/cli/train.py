@@ -27,6 +27,8 @@ def run(arguments: Sequence[str]) -> None:
     if interrupted.is_set():
         print(f"Saved step {step} in {config.out}; the same command resumes.", file=sys.stderr)
         raise KeyboardInterrupt
+    if step > config.steps:
+        print(f"The run is already past --steps {config.steps}, so nothing was trained.", file=sys.stderr)
     print(
         f"After {step} steps: {bits:.3f} bits per byte on held-out text; xz -9 needs {corpus.xz_bits_per_byte():.3f}."
     )

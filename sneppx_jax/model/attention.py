@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -75,6 +76,7 @@ class AttentionLayer(nnx.Module):
         k, v = jnp.zeros((2, batch, capacity, self.options.kv_heads, self.head_dim), self.k.kernel.dtype)
         return KVCache(k, v, jnp.zeros((batch, capacity), jnp.int32), jnp.int32(0))
 
+    @automatically_sharded
     def __call__(
         self,
         x: Float[Array, "batch time width"],

@@ -10,9 +10,11 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_int, check_range, known
 from sneppx_jax._numerics import widen
+from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.model.sneppx import Sneppx
 
 
+@automatically_sharded
 def generate(
     model: Sneppx,
     prompts: Int[Array, "batch time"],
@@ -21,7 +23,7 @@ def generate(
     temperature: float = 0.0,
     key: PRNGKeyArray | None = None,
 ) -> Int[Array, "batch max_new_tokens"]:
-    """The next tokens: the likeliest at temperature 0, or else sampled with `key`."""
+    """The next tokens: the likeliest at temperature 0, or else sampled with `key`. NaN logits give -1."""
     if check_array("prompts", prompts, "batch time", jnp.integer)[1] == 0:
         raise ValueError("prompts must hold at least one token")
     check_int(0, max_new_tokens=max_new_tokens)
@@ -42,6 +44,7 @@ def _generate(model: Sneppx, prompts: Array, count: int, temperature: Array, key
         logits, state = carry
         # The Gumbel-max trick, in a form that also holds at temperature 0.
         token = jnp.argmax(logits + temperature * jax.random.gumbel(key, logits.shape), axis=-1)
+        token = jnp.where(jnp.isnan(logits).any(-1), -1, token)
         return advance(token[:, None], state), token
 
     batch, time = prompts.shape
@@ -56,8 +59,8 @@ def continue_text(model: Sneppx, prompt: str, *, length: int = 400, temperature:
     """
     if not prompt:
         raise ValueError("prompt must not be empty")
-    check_int(0, length=length)
-    check_range(0, 2**31, seed=seed)
+    check_int(0, length=length, seed=seed)
+    check_range(0, 2**31, length=length, seed=seed)
     start = prompt.encode("utf-8", "surrogateescape")
     tokens = generate(model, jnp.array([list(start)]), length, temperature=temperature, key=jax.random.key(seed))
     text = (start + bytes(tokens[0].tolist())).decode("utf-8", "replace")

@@ -14,8 +14,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._checks import check_array, check_choice, check_int, check_int32, check_range
 from sneppx_jax._numerics import subkey
+from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.hss import HSSConfig, HSSLayer, HSSOptions
 from sneppx_jax.layers import Linear
 from sneppx_jax.model.attention import AttentionLayer, AttentionOptions
@@ -113,12 +114,14 @@ class Sneppx(nnx.Module):
 
     def init_state(self, batch: int, max_length: int | None = None) -> tuple[BlockState, ...]:
         """The state for decoding up to `max_length` tokens; None serves any length if attention has a window."""
+        check_int(0, batch=batch)
         return tuple(block.init_state(batch, max_length) for block in self.blocks)
 
     def __call__(self, tokens: Int[Array, "batch time"], **options: Any) -> Float[Array, "batch time vocab"]:
         """The logits of `forward`."""
         return self.forward(tokens, **options).logits
 
+    @automatically_sharded
     def forward(
         self,
         tokens: Int[Array, "batch time"],
@@ -135,12 +138,18 @@ class Sneppx(nnx.Module):
             tokens: An id outside the vocabulary raises, or gives NaN if it is traced.
             state: From `init_state` or an earlier call. The output has a state only if this is given.
             segment_ids: Runs of equal ids are separate documents. Give each its own id.
-            mask: False for the padding at a sequence's end, which then counts for nothing in SER.
+            mask: False for the padding at a sequence's end, which may hold any id and counts for nothing in SER.
             key: Turns on dropout and routing noise.
             backend: Force a backend for every kernel.
         """
         if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
             raise ValueError("state must come from this model, but its blocks or stages differ")
+        if mask is not None:
+            if state is not None:
+                raise ValueError("mask cannot be used with state, which would take in the padding; cut it off")
+            batch, time = check_array("tokens", tokens, "batch time", jnp.integer)
+            check_array("mask", mask, "batch time", jnp.bool, batch=batch, time=time)
+            tokens = tokens * mask
         x = self.embedding[...].at[self.check_tokens(tokens)].get(mode="fill", wrap_negative_indices=False)
         aux_loss, after = jnp.float32(0), []
         for number, block in enumerate(self.blocks):
@@ -157,7 +166,7 @@ class Sneppx(nnx.Module):
     def check_tokens(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
         """Raise unless `tokens` is a batch of ids from the vocabulary, as far as can be known before running."""
         check_array("tokens", tokens, "batch time", jnp.integer)
-        tokens = jnp.asarray(tokens, int)
+        tokens = jnp.asarray(check_int32("tokens", tokens), int)
         outside = (tokens < 0) | (tokens >= self.config.vocab_size)
         if not isinstance(outside, jax.core.Tracer) and outside.any():
             raise ValueError(f"tokens must be in [0, {self.config.vocab_size}), got {tokens[outside][0]}")

@@ -9,7 +9,15 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range, check_same_dtype, known
+from sneppx_jax._checks import (
+    check_array,
+    check_broadcast,
+    check_int,
+    check_int32,
+    check_range,
+    check_same_dtype,
+    known,
+)
 from sneppx_kernels.attention import rules
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
@@ -54,6 +62,7 @@ def attention(
     if not isinstance(causal, bool | np.bool_):
         raise TypeError(f"causal must be a Python bool, got {causal!r}")
     check_backend(backend)
+    check_int32("segment_ids", segment_ids)
     fixed, traced = (float(scale), None) if isinstance(scale, Real) else (None, scale)
     return _attention(q, k, v, traced, q_offset, mask, segment_ids, fixed, bool(causal), window, backend)
 
@@ -104,11 +113,10 @@ def _segments(ids: SegmentIds, batch: int, queries: int, keys: int) -> tuple[Arr
         raise ValueError(f"segment_ids must be a pair (query ids, key ids) for {queries} queries and {keys} keys")
     check_array("segment_ids", pair[0], "batch queries", jnp.integer, batch=batch, queries=queries)
     check_array("segment_ids", pair[1], "batch keys", jnp.integer, batch=batch, keys=keys)
-    both = jnp.concatenate(pair, axis=1)
-    if both.dtype.itemsize > 4:  # Ranks fit 32 bits and are equal exactly where the ids are.
-        both = jax.vmap(jnp.searchsorted)(jnp.sort(both), both)
-    both = both.astype(jnp.int32)
-    return both[:, :queries], both[:, queries:]
+    if jnp.result_type(*pair).itemsize > 4:  # Ranks fit 32 bits and are equal exactly where the ids are.
+        ordered = jnp.sort(jnp.concatenate(pair, axis=1))
+        pair = tuple(jax.vmap(jnp.searchsorted)(ordered, ids) for ids in pair)
+    return pair[0].astype(jnp.int32), pair[1].astype(jnp.int32)
 
 
 def rope(

@@ -64,7 +64,7 @@ class TrainConfig:
         counts = ("steps", "batch_size", "context", "micro_batches", "checkpoint_every", "eval_every")
         check_int(1, **{name: getattr(self, name) for name in counts})
         check_int(0, seed=self.seed, warmup_steps=self.warmup_steps)
-        check_range(0, 2**31, seed=self.seed, steps=self.steps)
+        check_range(0, 2**31, seed=self.seed, steps=self.steps, warmup_steps=self.warmup_steps)
         check_range(0, open_low=True, lr=self.lr)
         if self.weight_decay is None:
             object.__setattr__(self, "weight_decay", 0.1 if self.optimizer == "adamw" else 0.0)
@@ -77,6 +77,7 @@ class TrainConfig:
             check_range(0, open_low=True, clip_norm=self.clip_norm)
         if self.decay_steps is not None:
             check_int(1, decay_steps=self.decay_steps)
+            check_range(1, 2**31, decay_steps=self.decay_steps)
         if self.batch_size % self.micro_batches:
             raise ValueError(f"micro_batches must divide batch_size={self.batch_size}, got {self.micro_batches}")
         if self.model.vocab_size != 256:

@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
+from sneppx_jax._checks import check_int
 from sneppx_jax.train.step import Batch
 
 HELD_OUT_SHARE = 0.1
@@ -43,6 +44,7 @@ class Corpus:
     context: int
 
     def __post_init__(self) -> None:
+        check_int(1, context=self.context)
         needed = max(round(1 / HELD_OUT_SHARE), int((self.context + 1) / (1 - HELD_OUT_SHARE)) + 1)
         if len(self.data) < needed:
             raise ValueError(

@@ -7,8 +7,8 @@ loss.png        drawn from metrics.jsonl
 """
 
 import contextlib
-import itertools
 import json
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -24,6 +24,17 @@ FORMAT_VERSION = 1
 KEPT_CHECKPOINTS = 2
 
 Tree = TypeVar("Tree")
+
+
+def _no_merge_warning(record: logging.LogRecord) -> bool:
+    """Orbax's default OCDBT format is unreadable under a path such as `runs/a[1]`, which it takes for a glob.
+
+    Without that format, every save warns that there is nothing to merge.
+    """
+    return "Skipping merge of OCDBT" not in str(record.msg)
+
+
+logging.getLogger("absl").addFilter(_no_merge_warning)
 
 
 class RunFolder:
@@ -79,11 +90,17 @@ class RunFolder:
 
     def rewind_log(self, step: int) -> list[dict[str, float]]:
         """Drop the records after `step`, which no checkpoint covers, and return the others."""
+        records, kept_bytes = [], 0
         with self._metrics.open("a+b") as file:
             file.seek(0)
-            lines = list(itertools.takewhile(lambda line: _is_record_up_to(step, line), file))
-            file.truncate(sum(map(len, lines)))
-        return list(map(json.loads, lines))
+            for line in file:
+                record = _parse(line)
+                if not line.endswith(b"\n") or (record and record["step"] > step):
+                    break
+                records += [record] if record else []
+                kept_bytes += len(line)
+            file.truncate(kept_bytes)
+        return records
 
     def latest_step(self) -> int | None:
         steps = ocp.utils.checkpoint_steps(self._checkpoints) if self._checkpoints.is_dir() else []
@@ -94,7 +111,8 @@ class RunFolder:
         options = ocp.CheckpointManagerOptions(
             max_to_keep=KEPT_CHECKPOINTS, cleanup_tmp_directories=True, enable_async_checkpointing=False
         )
-        with ocp.CheckpointManager(self._checkpoints, options=options) as manager:
+        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)  # See `_no_merge_warning`.
+        with ocp.CheckpointManager(self._checkpoints, options=options, item_handlers=handler) as manager:
             manager.save(step, args=ocp.args.PyTreeSave(_by_name(tree)), force=True)
 
     def restore(self, step: int, shapes: Tree) -> Tree:
@@ -119,11 +137,13 @@ def _by_name(tree: Any, **options: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x for path, x in leaves}
 
 
-def _is_record_up_to(step: int, line: bytes) -> bool:
+def _parse(line: bytes) -> dict[str, float] | None:
+    """A line's record, or None if an editor has left something else there."""
     try:
-        return line.endswith(b"\n") and json.loads(line)["step"] <= step
+        record = json.loads(line)
     except ValueError:
-        return False
+        return None
+    return record if isinstance(record, dict) and {"step", "loss"} <= record.keys() else None
 
 
 def _append(path: Path, text: str, mode: str = "a") -> None:

@@ -113,7 +113,7 @@ def _split(batch: PyTree, parts: int) -> PyTree:
     def split(x: Array) -> Array:
         if x.ndim == 0 or len(x) % parts:
             raise ValueError(f"micro_batches={parts} must divide the first axis of the batch, got shape {x.shape}")
-        return x.reshape(parts, len(x) // parts, *x.shape[1:])
+        return x.reshape(len(x) // parts, parts, *x.shape[1:]).swapaxes(0, 1)  # Each part spans every shard.
 
     return jax.tree.map(split, batch)
 

@@ -47,7 +47,7 @@ def finished(text, tmp_path_factory):
 
 
 def records(config):
-    return [json.loads(line) for line in (config.out / "metrics.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (config.out / "metrics.jsonl").read_text().splitlines() if line]
 
 
 def contents(folder):
@@ -193,6 +193,15 @@ def test_a_folder_that_holds_something_else_is_left_alone(finished, arguments, t
     assert "format version 2" in refused(capsys, *again, "--out", tmp_path)
     (tmp_path / "run.json").write_text("[]")
     assert "does not describe a sneppx run" in refused(capsys, *again, "--out", tmp_path)
+
+
+def test_an_odd_folder_name_and_an_edited_log_lose_nothing(finished, config):
+    config = dataclasses.replace(config, out=config.out / "a [1]* é")
+    fit(dataclasses.replace(config, steps=4), progress=False)
+    log = config.out / "metrics.jsonl"
+    log.write_bytes(log.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    fit(config, progress=False)
+    assert_same_run(config, finished)
 
 
 def test_a_damaged_checkpoint_is_named(config, capsys):
