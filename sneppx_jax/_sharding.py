@@ -27,7 +27,7 @@ def automatically_sharded(method: Callable[P, T]) -> Callable[P, T]:
             return method(*args, **kwargs)
 
         def run(arrays: dict[int, Any]) -> T:
-            args, kwargs = structure.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(structure, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
             return method(*args, **kwargs)
 
         arrays = {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array | np.ndarray)}
