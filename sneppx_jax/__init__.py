@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sneppx_jax import autodiff, hss, model, ops, optim, ser, tensor, train
+    from sneppx_jax import autodiff, hss, model, ops, optim, ser, sparse, tensor, train
 
-__all__ = ["autodiff", "hss", "model", "ops", "optim", "ser", "tensor", "train"]
+__all__ = ["autodiff", "hss", "model", "ops", "optim", "ser", "sparse", "tensor", "train"]
 
 
 def __getattr__(name: str) -> ModuleType:

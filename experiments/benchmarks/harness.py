@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 Contender = Callable[[], Any]
-ROUNDS = 5
 SECONDS_A_ROUND = 0.2
 
 
@@ -56,7 +55,7 @@ def _one_round(contender: Contender) -> float:
     return statistics.median(times)
 
 
-def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = ()) -> dict[str, float]:
+def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = (), rounds: int = 5) -> dict[str, float]:
     """Median seconds over alternating rounds. All but the `unchecked` must give the first one's result."""
     expected = None
     for name, contender in contenders.items():
@@ -64,8 +63,8 @@ def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = ()) -> 
         expected = result if expected is None else expected
         if name not in unchecked:
             _check_equal(name, result, expected)
-    rounds = [[_one_round(contender) for contender in contenders.values()] for _ in range(ROUNDS)]
-    return dict(zip(contenders, np.median(rounds, axis=0).tolist(), strict=True))
+    times = [[_one_round(contender) for contender in contenders.values()] for _ in range(rounds)]
+    return dict(zip(contenders, np.median(times, axis=0).tolist(), strict=True))
 
 
 def report(work: str, seconds: Mapping[str, float], note: str = "") -> None:

@@ -79,6 +79,33 @@ def linear(name, *shape, columns):
     return Case(f"linear-{name}", sx.ops.linear, jnp.matmul, (shape, (shape[-1], columns)), (1.0, 0.2))
 
 
+def sparse(name, pattern, layout="csr", width=None, transposed=False, kernel=None):
+    """The product of a matrix with this pattern, as a function of its values and of x."""
+    rows, columns = np.nonzero(pattern)
+    A = sx.sparse.CSR.from_dense(pattern)
+    slots = np.arange(len(rows))
+    if layout == "ell":
+        A = sx.sparse.ELL.from_csr(A)
+        slots = (slots - np.searchsorted(rows, rows)) * len(pattern) + rows
+
+    @functools.cache
+    def matrix():
+        with jax.ensure_compile_time_eval():
+            result = A if layout in ("csr", "ell") else A.optimize()
+        assert layout in ("csr", "ell", type(result.storage()[1]).__name__.lower())
+        return result.T if transposed else result
+
+    def function(values, x, backend=None):
+        return sx.sparse.spmv(matrix().with_values(values), x, kernel=kernel, backend=backend)
+
+    def reference(values, x):
+        dense = jnp.zeros(pattern.shape, values.dtype).at[rows, columns].set(values.ravel()[slots])
+        return (dense.T if transposed else dense) @ x
+
+    shapes = A.values.shape, (pattern.shape[not transposed],) + (() if width is None else (width,))
+    return Case(f"sparse-{name}", function, reference, shapes, (0.3, 1.0))
+
+
 def _mask(*shape, share=0.7):
     return np.random.default_rng(1).random(shape) < share
 
@@ -89,6 +116,10 @@ def _segments(batch, length, count):
 
 _EVERY_OPTION = {"causal": True, "window": 90, "mask": _mask(2, 4, 150, 150), "segment_ids": _segments(2, 150, 3)}
 _HUGE = 2**31 - 1
+_SKEWED = _mask(333, 201, share=np.linspace(-0.5, 1, 333)[:, None] ** 5)
+_SKEWED[7] = True
+_BANDED = (abs(np.arange(301)[:, None] - np.arange(290)) < 4) & _mask(301, 290, share=0.9)
+_SCATTERED = _mask(301, 290, share=0.03)
 
 # Small enough for Hessians and for every composition of transforms.
 SMALL = [
@@ -96,6 +127,7 @@ SMALL = [
     scan("small", 2, 5, 3),
     grouped("small", 7, 3, 4, [2, 0, 4]),
     linear("small", 2, 3, 4, columns=5),
+    sparse("small", _mask(4, 5, share=0.4)),
 ]
 
 # Run in every dtype, and for other processors.
@@ -105,6 +137,9 @@ TYPICAL = [
     scan("ragged", 3, 37, 77),
     grouped("ragged", 601, 133, 291, [300, 0, 3, 250, 17]),
     linear("few-rows", 3, 70, columns=64),
+    sparse("vector", _SKEWED, kernel="vector_csr"),
+    sparse("matrix", _SKEWED, width=19),
+    sparse("diagonals", _BANDED, "diagonals"),
 ]
 
 EDGES = [
@@ -152,4 +187,18 @@ EDGES = [
     grouped("no-groups", 5, 3, 4, []),
     linear("vector", 9, columns=1),
     linear("no-rows", 2, 0, 3, columns=4),
+    sparse("scalar", _SKEWED, kernel="scalar_csr"),
+    sparse("merge-path", _mask(3, 40000) | (np.arange(3) == 1)[:, None], kernel="merge_path"),
+    sparse("transposed", _mask(500, 300), transposed=True),
+    sparse("wide-matrix", _SKEWED, width=150, transposed=True),
+    sparse("one-column", _SKEWED, width=1),
+    sparse("ell", _SKEWED, "ell"),
+    sparse("ell-matrix", _SKEWED, "ell", width=3),
+    sparse("diagonals-matrix", _BANDED, "diagonals", width=3),
+    sparse("tiles", _SCATTERED, "tiles"),
+    sparse("tiles-matrix", _SCATTERED, "tiles", width=3),
+    sparse("no-entries", np.zeros((3, 3), bool)),
+    sparse("no-rows", np.zeros((0, 3), bool)),
+    sparse("no-columns", np.zeros((3, 0), bool), "ell"),
+    sparse("no-width", _SKEWED, width=0),
 ]

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import sneppx_jax as sx
 from sneppx_kernels.attention import cpu as attention
 from sneppx_kernels.grouped_matmul import cpu as grouped
 from tests.kernels.cases import TYPICAL
@@ -61,3 +62,34 @@ def test_any_band(queries):
     for first in EXTREMES:
         for last in EXTREMES:
             assert set(np.unique(forward(q, k, np.int32([first, last]))[0].round(3))) <= {0, 1}
+
+
+@pytest.mark.parametrize("layout", ["Rows", "Columns", "Diagonals", "Tiles"])
+def test_any_sparse_structure(layout):
+    rng = np.random.default_rng(0)
+    A = sx.sparse.CSR.from_dense(
+        np.float32(np.tri(48) - np.tri(48, k=-9) if layout != "Tiles" else rng.random((48, 48)) < 0.1)
+    )
+    A = {"Rows": A, "Columns": sx.sparse.ELL.from_csr(A)}.get(layout) or A.optimize()
+    assert type(A.storage()[1]).__name__ == layout
+    kernels = ["scalar_csr", "vector_csr", "merge_path"] if layout == "Rows" else [None]
+
+    @jax.jit
+    def everything(A, x, xs):
+        products = [functools.partial(sx.sparse.spmv, kernel=kernel, backend="cpu") for kernel in kernels]
+        return [
+            jax.value_and_grad(lambda A, z, f=f: f(A, z).sum(), (0, 1), allow_int=True)(A, z)[1][1] + f(A, z)
+            for f in products
+            for z in (x, xs)
+        ], [jax.grad(lambda A, z=z: (A @ z).sum(), allow_int=True)(A).storage()[0] for z in (x, xs)]
+
+    def hostile(leaf):
+        leaf = np.asarray(leaf)
+        spoiled = (rng.random(leaf.shape) < rng.choice([0, 0.05, 1])) & (leaf.dtype.kind != "f")
+        return fenced(np.where(spoiled, rng.choice(EXTREMES, leaf.shape).astype(leaf.dtype), leaf))
+
+    x, xs = fenced(np.ones(48, np.float32)), fenced(np.ones((48, 3), np.float32))
+    before = jax.device_get(everything(A, x, xs))
+    for _ in range(60):
+        jax.block_until_ready(everything(jax.tree.map(hostile, A), x, xs))
+    jax.tree.map(np.testing.assert_array_equal, everything(A, x, xs), before)

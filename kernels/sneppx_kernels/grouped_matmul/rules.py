@@ -3,7 +3,6 @@
 `ends[g]` is the row after group `g`'s last. It never falls and never passes the number of rows.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,17 +14,11 @@ from jaxtyping import Array, Inexact, Integer
 
 from sneppx_kernels.grouped_matmul import xla
 from sneppx_kernels.runtime import sharding
+from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 
 _CPU = "sneppx_kernels.grouped_matmul.cpu"
-
-
-def _product_rule(kernel: Kernel, operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    (x, y, ends), (dx, dy, _) = operands, tangents
-    pairs = [pair for pair in ((dx, y), (x, dy)) if not any(isinstance(factor, ad.Zero) for factor in pair)]
-    terms = [kernel(*pair, ends, **params)[0] for pair in pairs]
-    return kernel(*operands, **params), [functools.reduce(jnp.add, terms)]
 
 
 def _define(name: str, xla_product: Callable[..., Any], xla_outer: Callable[..., Any], **options: Any) -> Kernel:
@@ -59,7 +52,7 @@ def _define(name: str, xla_product: Callable[..., Any], xla_outer: Callable[...,
     product.define_transpose(transpose_product)
     outer.define_transpose(transpose_outer)
     for kernel in (product, outer):
-        kernel.define_jvp(functools.partial(_product_rule, kernel))
+        define_product_rule(kernel)
     return product
 
 

@@ -18,9 +18,9 @@ FLOAT16 = from_dtype(np.dtype([("float16", np.uint16)]))
 
 
 def array_type(dtype: np.dtype, rank: int) -> types.Array:
-    """Strided like its own slices, so that a helper is compiled once for an array and its views."""
+    """Laid out like its own slices, so that a helper is compiled once for an array and its views."""
     element = {"bfloat16": BFLOAT16, "float16": FLOAT16}.get(dtype.name) or from_dtype(dtype)
-    return types.Array(element, rank, "A")
+    return types.Array(element, rank, "A" if rank > 1 else "C")
 
 
 def tuple_type(tree: Any, leaves: Iterator[types.Type]) -> types.Type:

@@ -25,7 +25,7 @@ _registered: set[str] = set()
 _registering = threading.Lock()
 
 
-def unsupported(dtype: np.dtype) -> str | None:
+def unsupported(dtype: np.dtype, dtypes: Sequence[str] = ("float32", "bfloat16", "float16")) -> str | None:
     """Why CPU kernels cannot compute on `dtype` here, or None if they can."""
     if os.name != "posix":
         return "CPU kernels need Linux or macOS"
@@ -33,8 +33,8 @@ def unsupported(dtype: np.dtype) -> str | None:
         return f"this JAX has XLA FFI version {version}, and the known ones are {abi.KNOWN_VERSIONS}"
     if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or numba.config.OPT < 3:
         return "NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK or NUMBA_OPT is set for debugging"
-    if dtype.name not in ("float32", "bfloat16", "float16"):
-        return f"it takes float32, bfloat16 or float16, not {dtype.name}"
+    if dtype.name not in dtypes:
+        return f"it takes {', '.join(dtypes)}, not {dtype.name}"
     if dtype.name == "float16" and not target.CONVERTS_FLOAT16:
         return "this processor has no float16 conversions"
     return None

@@ -1,5 +1,7 @@
-"""First derivatives of a nonlinear kernel as two more kernels, each the other's transpose."""
+"""First derivatives of kernels, as calls of kernels."""
 
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,18 @@ from jax.interpreters import ad
 
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
+
+
+def define_product_rule(kernel: Kernel) -> None:
+    """Differentiate a kernel with one result that is linear in each of its first two operands."""
+
+    def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        (x, y, *rest), (dx, dy, *_) = operands, tangents
+        pairs = [pair for pair in ((dx, y), (x, dy)) if not any(isinstance(factor, ad.Zero) for factor in pair)]
+        terms = [kernel(*pair, *rest, **params)[0] for pair in pairs]
+        return kernel(*operands, **params), [functools.reduce(operator.add, terms)]
+
+    kernel.define_jvp(jvp)
 
 
 def define_derivatives(forward: Kernel, *, variables: int, result_ranks: Sequence[int]) -> None:

@@ -68,6 +68,12 @@ class Kernel(core.Primitive):
         """Differentiate through other kernels. Without a rule, JAX differentiates the XLA definition."""
         self._tuned_jvp = rule
 
+    def define_batching(self, rule: Callable[..., Any]) -> None:
+        """`rule(operands, axes)` may fold a `vmap` into the kernel's own axes, or return None to add a batch axis."""
+        batching.primitive_batchers[self] = lambda *args, **params: (
+            rule(*args, **params) or self._batch(*args, **params)
+        )
+
     def define_transpose(self, rule: Callable[..., Sequence[Array | None]]) -> None:
         """`rule(cotangents, *operands)` gives a cotangent, over the whole batch, for each undefined operand."""
 

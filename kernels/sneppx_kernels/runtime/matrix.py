@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sneppx_kernels.runtime.simd import load, load_within, splat, store_within
+from sneppx_kernels.runtime.simd import load, load_within, store_within, zeros
 from sneppx_kernels.runtime.target import LANES, REGISTERS, compiled, inlined
 from sneppx_kernels.runtime.tile import add_outer, load_tile, store_tile, transposed, zero_tile
 
@@ -76,4 +76,4 @@ def transpose(target: np.ndarray, source: np.ndarray) -> None:
 def fill(target: np.ndarray, value: float) -> None:
     for i in range(target.shape[0]):
         for j in range(0, target.shape[1], LANES):
-            store_within(target, (i, j), splat(value, LANES))
+            store_within(target, (i, j), zeros(target, LANES) + value)

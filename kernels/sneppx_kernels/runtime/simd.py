@@ -1,6 +1,6 @@
 """Vectors for compiled code, in portable LLVM: `+ - * /`, comparisons, `&`, and the functions below.
 
-A vector has float32, int32 or bool lanes; a scalar operand fills every lane. A vector may be wider than a
+A vector has float32, float64, int32 or bool lanes; a scalar operand fills every lane. A vector may be wider than a
 register (`target.LANES`), and then takes several. Loads and stores go along an array's last axis, which must
 be contiguous, and convert bfloat16, float16 and bool to and from float32.
 """
@@ -17,21 +17,22 @@ from numba.extending import lower_builtin, type_callable
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.target import inlined
-from sneppx_kernels.runtime.vector import F32, Emitter, Memory, Vector, loaded_from, nothing, operation
+from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation
 
 Index = Sequence[ir.Value]
 
 
-def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: types.Type | None = None) -> None:
-    def widest(x: types.Type, y: types.Type) -> Any:
-        return x if isinstance(x, Vector) else y
+def _either_vector(x: types.Type, y: types.Type) -> Any:
+    return x if isinstance(x, Vector) else y
 
+
+def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: types.Type | None = None) -> None:
     def typer(x: Any, y: Any) -> Vector | None:
-        kind = widest(x, y)
+        kind = _either_vector(x, y)
         return Vector(kind.lanes, dtype or kind.dtype) if isinstance(kind, Vector) else None
 
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
-        emit, kind = Emitter(context, builder, signature.args), widest(*signature.args)
+        emit, kind = Emitter(context, builder, signature.args), _either_vector(*signature.args)
         return write(builder, *(emit.as_vector(*pair, kind) for pair in zip(args, signature.args, strict=True)))
 
     for function in functions:
@@ -41,7 +42,9 @@ def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: typ
 
 
 def _compare(symbol: str) -> Callable[..., ir.Value]:
-    return lambda builder, x, y: (builder.fcmp_ordered if x.type.element == F32 else builder.icmp_signed)(symbol, x, y)
+    return lambda builder, x, y: (
+        builder.icmp_signed if isinstance(x.type.element, ir.IntType) else builder.fcmp_ordered
+    )(symbol, x, y)
 
 
 _FUSABLE = ("contract",)  # x * y + z may round once; nothing is reordered.
@@ -60,9 +63,15 @@ def splat(emit: Emitter, value: ir.Value, lanes: int) -> ir.Value:
     return emit.as_vector(value, emit.kinds[0], Vector(lanes))
 
 
-@operation(lambda condition, x, y: Vector(condition.lanes))
+@operation(lambda like, lanes: loaded_from(like, lanes))
+def zeros(emit: Emitter, like: Memory, lanes: int) -> ir.Value:
+    """Zeros of the type that `load` gives for an array."""
+    return loaded_from(emit.kinds[0], lanes).llvm(None)
+
+
+@operation(lambda condition, x, y: _either_vector(x, y))
 def where(emit: Emitter, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-    kind = Vector(condition.type.count)
+    kind = _either_vector(*emit.kinds[1:])
     return emit.builder.select(
         condition, emit.as_vector(x, emit.kinds[1], kind), emit.as_vector(y, emit.kinds[2], kind)
     )
@@ -78,13 +87,13 @@ def _larger(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
     return builder.select(builder.fcmp_ordered(">", x, y), x, y)
 
 
-@operation(lambda x: types.float32)
+@operation(lambda x: x.dtype)
 def total(emit: Emitter, x: ir.Value) -> ir.Value:
     """The sum of the lanes."""
     return _by_halves(emit, emit.builder.fadd, x)
 
 
-@operation(lambda x: types.float32)
+@operation(lambda x: x.dtype)
 def largest(emit: Emitter, x: ir.Value) -> ir.Value:
     return _by_halves(emit, functools.partial(_larger, emit.builder), x)
 

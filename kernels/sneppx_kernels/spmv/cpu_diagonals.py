@@ -1,0 +1,57 @@
+"""Products of the `Diagonals` layout with a vector. Every access is a plain or masked load of neighbours."""
+
+from typing import Any
+
+import numpy as np
+
+from sneppx_kernels.runtime.indexed import first_lanes, item, lanes_of, load_where, put, store_where
+from sneppx_kernels.runtime.simd import load, load_within, store, store_within, where, zeros
+from sneppx_kernels.runtime.target import compiled, inlined
+from sneppx_kernels.spmv.cpu_walks import extent, span_evenly
+from sneppx_kernels.spmv.layouts import SLICE, Diagonals
+
+
+@inlined
+def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Any]:
+    """A diagonal's first column, and the mask of its entries that lie inside the matrix."""
+    column, bits = item(a.columns, (diagonal,)), item(a.masks, (diagonal,))
+    if 0 <= column <= columns - SLICE:
+        return column, lanes_of(bits, SLICE)
+    return column, lanes_of(bits & -1 << min(max(-column, 0), SLICE), SLICE) & first_lanes(columns - column, SLICE)
+
+
+@compiled
+def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+    values, x, a = operands
+    low, high = span_evenly(a, len(y), part, parts)
+    for row in range(low, high, SLICE):
+        sums = zeros(x, SLICE)
+        for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
+            column, mask = _diagonal(a, diagonal, len(x))
+            sums = where(mask, sums + load(values, (diagonal * SLICE,), SLICE) * load_where(x, (column,), mask), sums)
+        store_within(y, (row,), sums)
+
+
+@compiled
+def scatter_one(share: int, operands: Any, y: np.ndarray, _: np.ndarray, __: tuple[()]) -> None:
+    values, x, a = operands
+    for column in range(y.shape[1]):
+        put(y, (share, column), 0.0)
+    low, high = span_evenly(a, len(x), share, len(y))
+    for row in range(low, high, SLICE):
+        xs = load_within(x, (row,), SLICE)
+        for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
+            column, mask = _diagonal(a, diagonal, y.shape[1])
+            terms = load(values, (diagonal * SLICE,), SLICE) * xs
+            store_where(y, (share, column), load_where(y, (share, column), mask) + terms, mask)
+
+
+@compiled
+def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+    y, x, a = operands
+    low, high = span_evenly(a, len(y), part, parts)
+    for row in range(low, high, SLICE):
+        ys = load_within(y, (row,), SLICE)
+        for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
+            column, mask = _diagonal(a, diagonal, len(x))
+            store(values, (diagonal * SLICE,), where(mask, ys * load_where(x, (column,), mask), 0.0))

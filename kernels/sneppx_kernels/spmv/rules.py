@@ -1,0 +1,111 @@
+"""The sparse product and its gradient in the values: two bilinear kernels whose derivatives are each other."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from jax.interpreters import ad
+from jaxtyping import Shaped
+
+from sneppx_kernels.runtime import sharding
+from sneppx_kernels.runtime.derivatives import define_product_rule
+from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.spmv import xla
+from sneppx_kernels.spmv.layouts import Layout
+
+_CPU = "sneppx_kernels.spmv.cpu"
+
+
+def _product_shape(_: Any, x: Any, *__: Any, shape: tuple[int, int], transposed: bool, **___: Any) -> list[Any]:
+    return [ShapeDtypeStruct((shape[transposed], x.shape[1]), x.dtype)]
+
+
+def _sample_shape(y: Any, _: Any, *structure: Any, layout: Any, shape: tuple[int, int]) -> list[Any]:
+    return [ShapeDtypeStruct((layout(*structure).size,), y.dtype)]
+
+
+@functools.cache
+def _product_kernel(index_arrays: int) -> Kernel:
+    structure = (1,) * index_arrays
+    product = Kernel(
+        "spmv",
+        ranks=(1, 2, *structure),
+        results=_product_shape,
+        xla=xla.product,
+        tuned={"cpu": Implementation(_CPU, "product")},
+    )
+    sample = Kernel(
+        "spmv_sample",
+        ranks=(2, 2, *structure),
+        results=_sample_shape,
+        xla=xla.sample,
+        tuned={"cpu": Implementation(_CPU, "sample")},
+    )
+
+    def transpose_product(
+        cts: Sequence[Array], values: Any, x: Any, *rest: Array, transposed: bool, strategy: str | None, **params: Any
+    ) -> Any:
+        nothing = [None] * index_arrays
+        if ad.is_undefined_primal(x):
+            return (
+                None,
+                *product(values, cts[0], *rest, transposed=not transposed, strategy=strategy, **params),
+                *nothing,
+            )
+        (gradient,) = sample(*((x, cts[0]) if transposed else (cts[0], x)), *rest, **params)
+        return gradient.astype(values.aval.dtype), None, *nothing
+
+    def transpose_sample(cts: Sequence[Array], y: Any, x: Any, *rest: Array, **params: Any) -> Any:
+        nothing = [None] * index_arrays
+        if ad.is_undefined_primal(y):
+            return *product(cts[0], x, *rest, transposed=False, strategy=None, **params), None, *nothing
+        return None, *product(cts[0], y, *rest, transposed=True, strategy=None, **params), *nothing
+
+    def widen(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+        """One matrix times many vectors is one product with more columns, unless the vectors are sharded."""
+        values, x, *rest = operands
+        if axes[1] is None or sum(axis is not None for axis in axes) > 1 or sharding.is_explicit(x):
+            return None
+        x = jnp.moveaxis(x, axes[1], -2)
+        (y,) = product(values, x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]), *rest, **params)
+        return [y.reshape(*y.shape[:-1], *x.shape[-2:])], [y.ndim - 1]
+
+    product.define_transpose(transpose_product)
+    product.define_batching(widen)
+    sample.define_transpose(transpose_sample)
+    define_product_rule(product)
+    define_product_rule(sample)
+    return product
+
+
+@functools.partial(jax.jit, static_argnames=("shape", "transposed", "strategy", "backend"), inline=True)
+def multiply(
+    values: Array,
+    layout: Layout,
+    x: Shaped[Array, "inner *width"],
+    *,
+    shape: tuple[int, int],
+    transposed: bool,
+    strategy: str | None,
+    backend: str | None,
+) -> Shaped[Array, "outer *width"]:
+    """`A @ x` or `A.T @ x` in the promoted dtype. 16-bit floats are read as they are and summed in float32."""
+    result = jnp.result_type(values, x)
+    summed = jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.inexact) else result
+    summed = jnp.dtype(jnp.int32) if summed == jnp.bool else summed
+    narrow = summed == jnp.float32 and values.dtype in (jnp.bfloat16, jnp.float16)
+    (y,) = _product_kernel(len(layout))(
+        values.ravel() if narrow else values.ravel().astype(summed),
+        (x if x.ndim == 2 else x[:, None]).astype(summed),
+        *(indices.ravel() for indices in layout),
+        layout=type(layout),
+        shape=shape,
+        transposed=transposed,
+        strategy=strategy,
+        backend=backend,
+    )
+    return (y if x.ndim == 2 else y[:, 0]).astype(result)

@@ -1,0 +1,69 @@
+"""The definitions of the sparse products, for any layout, by way of each value's coordinates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Shaped
+
+ELEMENTS = 1 << 24
+"""Dense columns are taken in groups, so that no temporary array is much larger than this or than the values."""
+
+
+def _entries(structure: tuple[Array, ...], layout: Any, shape: tuple[int, int]) -> tuple[Array, Array, Array]:
+    rows, columns = layout(*structure).coordinates(shape[0])
+    real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    return jnp.where(real, rows, 0), jnp.where(real, columns, 0), real
+
+
+def _groups(x: Array, entries: int) -> Array:
+    """[rows, columns] as [groups, rows, columns in a group], padded with zeros."""
+    width = max(1, min(x.shape[1], ELEMENTS // max(entries, 1)))
+    count = -(-x.shape[1] // width)
+    return jnp.pad(x, ((0, 0), (0, count * width - x.shape[1]))).reshape(len(x), count, width).swapaxes(0, 1)
+
+
+def product(
+    values: Shaped[Array, " entries"],
+    x: Shaped[Array, "inner width"],
+    *structure: Array,
+    layout: Any,
+    shape: tuple[int, int],
+    transposed: bool,
+    strategy: str | None,
+) -> tuple[Shaped[Array, "outer width"]]:
+    """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
+    rows, columns, real = _entries(structure, layout, shape)
+    targets, sources, size = (columns, rows, shape[1]) if transposed else (rows, columns, shape[0])
+    if 0 in (*shape, *x.shape):
+        return (jnp.zeros_like(x, shape=(size, x.shape[1])),)
+    factors = jnp.where(real, values, 0).astype(x.dtype)[:, None]
+
+    def multiply(x: Array) -> Array:
+        terms = factors * jnp.where(real[:, None], x[sources], 0)
+        return jnp.zeros_like(x, shape=(size, x.shape[1])).at[jnp.where(real, targets, size)].add(terms, mode="drop")
+
+    y = lax.map(jax.checkpoint(multiply), _groups(x, len(values)))
+    return (y.swapaxes(0, 1).reshape(size, -1)[:, : x.shape[1]],)
+
+
+def sample(
+    y: Shaped[Array, "rows width"],
+    x: Shaped[Array, "columns width"],
+    *structure: Array,
+    layout: Any,
+    shape: tuple[int, int],
+) -> tuple[Shaped[Array, " entries"]]:
+    """`y @ x.T` at the matrix's entries, and zero at its padding: the gradient in the values."""
+    rows, columns, real = _entries(structure, layout, shape)
+    zeros = jnp.zeros_like(x, shape=real.shape)
+    if 0 in (*shape, *x.shape):
+        return (zeros,)
+
+    @jax.checkpoint
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        left, right = (jnp.where(real[:, None], z[at], 0) for z, at in zip(pair, (rows, columns), strict=True))
+        return total + (left * right).sum(1, dtype=total.dtype), None
+
+    return (lax.scan(add, zeros, (_groups(y, len(real)), _groups(x, len(real))))[0],)

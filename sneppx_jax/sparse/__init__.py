@@ -1,0 +1,25 @@
+"""Sparse matrices as immutable pytrees, their products, and PageRank."""
+
+from sneppx_jax.sparse.csr import CSR
+from sneppx_jax.sparse.ell import ELL
+from sneppx_jax.sparse.matrix import SparseMatrix, Transposed
+from sneppx_jax.sparse.measure import Timing, benchmark
+from sneppx_jax.sparse.optimized import Optimized
+from sneppx_jax.sparse.ranking import ConvergenceWarning, PageRank, pagerank
+from sneppx_jax.sparse.strategies import SpMVConfig, auto_config, spmv
+
+__all__ = [
+    "CSR",
+    "ELL",
+    "ConvergenceWarning",
+    "Optimized",
+    "PageRank",
+    "SpMVConfig",
+    "SparseMatrix",
+    "Timing",
+    "Transposed",
+    "auto_config",
+    "benchmark",
+    "pagerank",
+    "spmv",
+]

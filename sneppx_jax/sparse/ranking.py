@@ -1,0 +1,143 @@
+"""PageRank (Page et al. 1999) as one compiled loop, differentiated at its fixed point.
+
+>>> from sneppx_jax.sparse import CSR
+>>> A = CSR.from_coo([0, 1, 2], [1, 2, 1], [1.0, 1.0, 1.0], shape=(3, 3))
+>>> print(pagerank(A).ranks.round(3))
+[0.05  0.486 0.464]
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from sneppx_jax._checks import check_int, check_range, known
+from sneppx_jax.sparse.matrix import SparseMatrix
+from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """PageRank, or a derivative of it, stopped before it reached its tolerance."""
+
+
+class PageRank(NamedTuple):
+    ranks: Float[Array, " nodes"]  # They sum to 1.
+    iterations: Int[Array, ""]
+    residual: Float[Array, ""]  # The L1 change of the last iteration.
+    converged: Bool[Array, ""]
+
+
+def pagerank(
+    A: SparseMatrix,
+    *,
+    damping: ArrayLike = 0.85,
+    tolerance: ArrayLike = 1e-6,
+    max_iterations: int = 100,
+    personalization: ArrayLike | None = None,
+    backend: BackendName | None = None,
+) -> PageRank:
+    """Rank the nodes of the graph in which `A[i, j]` is the weight of the edge from i to j.
+
+    A walker follows an edge with probability `damping`, and otherwise, or from a node without edges, jumps to
+    a node drawn from `personalization` (by default uniform). The loop stops when the L1 change is at most
+    `tolerance`. If it runs out of iterations it gives a `ConvergenceWarning`, also under `jit`.
+
+    The ranks are differentiable in the weights, `damping` and `personalization`. A negative or non-finite
+    weight raises; if it is traced, the ranks are NaN and the result is not converged.
+    """
+    if not isinstance(A, SparseMatrix):
+        raise TypeError(f"A must be a sparse matrix such as CSR.from_scipy(m), got a {type(A).__name__}")
+    nodes = A.shape[0]
+    if nodes != A.shape[1] or nodes == 0:
+        raise ValueError(f"A must be square, with at least one node; got shape {A.shape}")
+    if jnp.issubdtype(A.dtype, jnp.complexfloating):
+        raise TypeError(f"A must have real weights, got {A.dtype}")
+    check_range(0, 1, **known(damping=damping))
+    check_range(0, open_low=True, **known(tolerance=tolerance))
+    check_int(1, **known(max_iterations=max_iterations))
+    check_backend(backend)
+    if personalization is not None:
+        personalization = _checked_personalization(jnp.asarray(personalization), nodes)
+
+    result = _pagerank(A, damping, tolerance, max_iterations, personalization, backend)
+    if not isinstance(result.residual, jax.core.Tracer) and np.isnan(result.residual):
+        _name_the_bad_weight(A)
+    return result
+
+
+def _unusable(x: Any) -> Any:
+    return ~((x >= 0) & (x < np.inf))
+
+
+def _checked_personalization(p: Array, nodes: int) -> Array:
+    if p.shape != (nodes,) or jnp.iscomplexobj(p):
+        raise ValueError(f"personalization must be real, with shape {(nodes,)}; got {p.dtype} {p.shape}")
+    if not isinstance(p, jax.core.Tracer):
+        given = np.asarray(p)
+        if (bad := _unusable(given)).any():
+            raise ValueError(f"personalization[{bad.argmax()}] is {given[bad][0]}; it must be finite and not negative")
+        if not given.any():
+            raise ValueError("personalization is all zero; give some node a positive weight")
+    return p
+
+
+def _name_the_bad_weight(A: SparseMatrix) -> None:
+    rows, columns, weights = map(np.asarray, A.entries())
+    if (bad := _unusable(weights)).any():
+        edge = f"A[{rows[bad][0]}, {columns[bad][0]}]"
+        raise ValueError(f"{edge} is {weights[bad][0]}; PageRank's weights must be finite and not negative")
+    raise ValueError(f"some node's weights add up to more than {A.dtype} can hold; scale them down")
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _pagerank(
+    A: SparseMatrix, damping: Array, tolerance: Array, limit: Array, personalization: Array | None, backend: Any
+) -> PageRank:
+    dtype = jnp.promote_types(A.dtype, jnp.float32) if jnp.issubdtype(A.dtype, jnp.floating) else jnp.result_type(float)
+    ones, damping = jnp.ones(A.shape[0], dtype), damping.astype(dtype)
+    jump = ones if personalization is None else personalization.astype(dtype)
+    degrees = A.multiply(ones, backend=backend)
+    bad = _unusable(A.storage()[0]).any() | _unusable(degrees).any() | _unusable(jump).any() | _unusable(damping)
+    jump = jnp.where(bad | (damping >= 1), jnp.nan, 1) * jump / lax.stop_gradient(jump.max())
+    jump /= jump.sum()
+    shares = jnp.where(degrees > 0, damping / jnp.where(degrees > 0, degrees, 1), 0)
+
+    def system(ranks: Array) -> Array:
+        """Ranks solve `ranks = jump + flow - sum(flow) * jump`: all that does not flow along an edge jumps."""
+        flow = A.multiply(shares * ranks, transposed=True, backend=backend)
+        return ranks - (flow - flow.sum() * jump)
+
+    solve = functools.partial(_iterate, tolerance=tolerance, limit=limit)
+    ranks, (iterations, residual) = lax.custom_linear_solve(system, jump, solve, solve, has_aux=True)
+    residual = lax.stop_gradient(residual)
+    return PageRank(ranks, iterations, residual, residual <= tolerance)
+
+
+def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, limit: Array) -> tuple[Array, Any]:
+    """Solve `system(x) = b`. This is the power iteration written in its changes, which shrink despite rounding."""
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        x, change, count, _ = state
+        change -= system(change)
+        x += change
+        size = jnp.abs(x).sum()
+        return x, change, count + 1, jnp.abs(change).sum() / jnp.where(size == 0, 1, size)
+
+    start = b, b, jnp.int32(0), jnp.array(jnp.inf, b.dtype)
+    x, _, count, residual = lax.while_loop(lambda state: (state[3] > tolerance) & (state[2] < limit), step, start)
+    jax.debug.callback(_warn_unless_converged, count, residual, tolerance)
+    return x, (count, residual)
+
+
+def _warn_unless_converged(count: Array, residual: Array, tolerance: Array) -> None:
+    if not np.asarray(residual) <= np.asarray(tolerance):
+        cause = "a weight is negative or not finite" if np.isnan(residual) else "raise max_iterations"
+        message = f"PageRank did not converge: after {count} iterations the change is {float(residual):.3g}; {cause}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=1)
