@@ -8,12 +8,19 @@ from collections.abc import Sequence
 COMMANDS = {
     "train": "train a language model on the bytes of a text file",
     "generate": "continue a prompt with a trained run",
+    "pagerank": "print the top nodes of the graph in a file",
+    "spmv": "time each sparse kernel on the matrix in a file",
 }
 INTERRUPTED = 130
 
 
+def printable(value: object) -> str:
+    """One line of plain text, in which whatever a terminal would act on is escaped."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="sneppx", description="Train and sample SNEPPX models on JAX.")
+    parser = argparse.ArgumentParser(prog="sneppx", description="SNEPPX models and sparse matrices on JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary, add_help=False)
@@ -21,8 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = parser.parse_args(arguments[:1]).command
     try:
         importlib.import_module(f"{__name__}.{command}").run(arguments[1:])
-    except (ValueError, OSError, FloatingPointError) as error:
-        print(f"sneppx {command}: {error}", file=sys.stderr)
+    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
+        print(f"sneppx {command}: {printable(error) or 'out of memory'}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

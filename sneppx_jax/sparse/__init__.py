@@ -1,7 +1,9 @@
 """Sparse matrices as immutable pytrees, their products, and PageRank."""
 
 from sneppx_jax.sparse.csr import CSR
+from sneppx_jax.sparse.edge_list import ReadOptions
 from sneppx_jax.sparse.ell import ELL
+from sneppx_jax.sparse.files import read, read_graph, top_nodes
 from sneppx_jax.sparse.matrix import SparseMatrix, Transposed
 from sneppx_jax.sparse.measure import Timing, benchmark
 from sneppx_jax.sparse.optimized import Optimized
@@ -14,6 +16,7 @@ __all__ = [
     "ConvergenceWarning",
     "Optimized",
     "PageRank",
+    "ReadOptions",
     "SpMVConfig",
     "SparseMatrix",
     "Timing",
@@ -21,5 +24,8 @@ __all__ = [
     "auto_config",
     "benchmark",
     "pagerank",
+    "read",
+    "read_graph",
     "spmv",
+    "top_nodes",
 ]

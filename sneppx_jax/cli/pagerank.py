@@ -1,0 +1,38 @@
+"""`sneppx pagerank`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from sneppx_jax import sparse
+from sneppx_jax.cli import printable
+
+
+def pagerank(
+    file: Path,
+    /,
+    reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions],
+    top: int = 10,
+    damping: float = 0.85,
+    tolerance: float = 1e-6,
+    max_iterations: int = 100,
+) -> None:
+    """Print the top nodes of a graph by PageRank, under the file's own ids.
+
+    Args:
+        file: An edge list, a Matrix Market file or a SciPy .npz. Edges lead from row to column.
+        top: How many nodes to print.
+        damping: The chance of following an edge rather than jumping.
+        tolerance: Stop when the ranks change by at most this much in total.
+        max_iterations: Fail after this many.
+    """
+    A, ids = sparse.read_graph(file, **vars(reading))
+    ranked = sparse.top_nodes(A, ids, top, damping=damping, tolerance=tolerance, max_iterations=max_iterations)
+    print("node\tpagerank")
+    for node, rank in ranked:
+        print(f"{printable(node)}\t{rank:.6g}")
+
+
+def run(arguments: Sequence[str]) -> None:
+    tyro.cli(pagerank, args=arguments, prog="sneppx pagerank")

@@ -1,0 +1,26 @@
+"""`sneppx spmv`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tyro
+
+from sneppx_jax import sparse
+
+
+def spmv(file: Path, /, reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions], seconds: float = 0.3) -> None:
+    """Time the product of a matrix and a vector with each kernel.
+
+    Args:
+        file: A Matrix Market file, a SciPy .npz or an edge list.
+        seconds: How long to time each kernel.
+    """
+    A = sparse.read(file, **vars(reading))
+    print(f"{A.shape[0]} x {A.shape[1]}, {A.nnz} {A.dtype} entries; auto_config picks {sparse.auto_config(A).kernel}")
+    print(f"{'kernel':<12}{'time (ms)':>12}{'GB/s':>10}{'utilisation':>14}")
+    for row in sparse.benchmark(A, seconds=seconds):
+        print(f"{row.kernel:<12}{row.time_ms:>12.4f}{row.bandwidth_gbps:>10.2f}{row.bandwidth_utilization:>14.1%}")
+
+
+def run(arguments: Sequence[str]) -> None:
+    tyro.cli(spmv, args=arguments, prog="sneppx spmv")

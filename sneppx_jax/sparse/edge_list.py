@@ -1,0 +1,207 @@
+r"""Edge lists as people publish them. What the rules cannot settle is an error that names the option that does.
+
+>>> matrix, ids = parse("# votes\nfrom,to,weight\n70,9,2.5\n", ReadOptions())
+>>> ids.tolist(), matrix.toarray().tolist()
+([9, 70], [[0.0, 0.0], [2.5, 0.0]])
+"""
+
+import csv
+import dataclasses
+import math
+import re
+import sys
+import unicodedata
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+import scipy.sparse
+
+from sneppx_jax._checks import check_choice, check_int
+
+# Column titles, in lower case and with nothing but their letters and digits.
+SOURCE = re.compile(r"(source|src|from|start|origin)(node)?(id)?|(node|id|vertex)1")
+TARGET = re.compile(r"(target|dst|dest|destination|to|end)(node)?(id)?|(node|id|vertex)2")
+WEIGHT = re.compile(r"(edge)?weights?|value|count|w")
+
+INTEGER = re.compile(r"[+-]?[0-9]+")
+NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+EARLIEST_TIMESTAMP = 10**8  # 1973 in Unix seconds.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """How to read a file. All but `encoding` concern edge lists alone."""
+
+    header: bool | None = None
+    """Whether the first row holds column titles. None decides where that is clear."""
+    weighted: bool | None = None
+    """True takes the column titled as a weight, or else the third; False gives every edge weight 1."""
+    delimiter: str | None = None
+    """The character between fields; a space stands for any white space. None goes by the first row."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of the weights."""
+    skip_lines: int = 0
+    """Lines to pass over at the top, such as a title."""
+    encoding: str = "utf-8-sig"
+    """The text's encoding. The default is UTF-8, with or without a byte-order mark."""
+
+    def __post_init__(self) -> None:
+        check_choice((None, True, False), header=self.header, weighted=self.weighted)
+        check_choice((".", ","), decimal=self.decimal)
+        check_int(0, skip_lines=self.skip_lines)
+        if self.delimiter is not None and len(self.delimiter) != 1:
+            raise ValueError(f"delimiter must be one character, got {self.delimiter!r}")
+
+
+def option(name: str, value: object) -> str:
+    """An option as both Python and the command line spell it."""
+    return f"{name}={value!r} (--{name.replace('_', '-')} {value})"
+
+
+def parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
+    """The matrix with each edge's weight at [source, target], and the id of each node."""
+    lines, columns = _table(text, options)
+    titles = None
+    if _has_header(lines[0], columns, options.header):
+        if not columns[0][0] and len(columns) > 2:  # A data frame's row numbers.
+            del columns[0]
+        titles, lines = [column.pop(0) for column in columns], lines[1:]
+    if not lines:
+        raise ValueError("there is a header but no edges")
+
+    source, target = _endpoints(titles or []) or (0, 1)
+    for end in source, target:
+        if "" in columns[end]:
+            raise ValueError(f"line {lines[columns[end].index('')]}: field {end + 1} should be a node, but is empty")
+    others = [place for place in range(len(columns)) if place not in (source, target)]
+    weight = _weight_column(lines[0], columns, others, titles, options.weighted)
+    weights = np.ones(len(lines)) if weight is None else _weights(lines, columns[weight], options.decimal)
+
+    index, ids = _nodes({*columns[source], *columns[target]})
+    ends = tuple(np.fromiter(map(index.__getitem__, columns[end]), np.int32) for end in (source, target))
+    return scipy.sparse.coo_array((weights, ends), shape=(len(ids), len(ids))), ids
+
+
+def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]]]:
+    """The line number of each row, and the columns that are not empty throughout."""
+    lines: list[int] = []
+    cells: list[str] = []
+    delimiter, width = options.delimiter, 0
+    for number, line in enumerate(text.split("\n")[options.skip_lines :], options.skip_lines + 1):
+        if not line.strip(' \t,;"') or line.lstrip()[:1] in "#%":
+            continue
+        delimiter = delimiter or _delimiter(line)
+        fields = _split(number, line, delimiter)
+        width = width or len(fields)
+        if len(fields) != width:
+            raise ValueError(
+                f"line {number}: {line[:60]!r} has {len(fields)} fields when split at {delimiter!r}, but line "
+                f"{lines[0]} has {width}; mend the line, or pass {option('skip_lines', number - 1)} if a title "
+                "precedes it, or another delimiter (--delimiter)"
+            )
+        lines.append(number)
+        cells += map(sys.intern, map(str.strip, fields))
+    if not lines:
+        raise ValueError("there are no edges")
+    columns = [column for place in range(width) if any(column := cells[place::width])]
+    if len(columns) < 2:
+        raise ValueError(f"line {lines[0]}: {cells[0][:60]!r} is not two nodes; pass its delimiter (--delimiter)")
+    return lines, columns
+
+
+def _delimiter(line: str) -> str:
+    words = line.split()
+    if len(words) > 1 and NUMBER.fullmatch(words[-1]) and all(map(INTEGER.fullmatch, words[:2])):
+        return " "  # Numbers may mix tabs and spaces, and a comma among them is a decimal mark.
+    unquoted = re.sub(r'"[^"]*"', "x", line.strip())
+    return next((mark for mark in "\t;," if mark in unquoted), " ")
+
+
+def _split(number: int, line: str, delimiter: str) -> list[str]:
+    if '"' not in line:
+        return line.split(None if delimiter == " " else delimiter)
+    line = line.replace("\t", " ") if delimiter == " " else line
+    try:
+        return next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error as error:
+        raise ValueError(f"line {number}: cannot follow the quotes in {line[:60]!r}: {error}") from None
+
+
+def _titled(pattern: re.Pattern[str], titles: Sequence[str]) -> list[int]:
+    return [place for place, title in enumerate(titles) if pattern.fullmatch(re.sub(r"[\W_]", "", title.lower()))]
+
+
+def _endpoints(titles: Sequence[str]) -> tuple[int, int] | None:
+    sources, targets = _titled(SOURCE, titles), _titled(TARGET, titles)
+    return (sources[0], targets[0]) if len(sources) == len(targets) == 1 else None
+
+
+def _has_header(line: int, columns: list[list[str]], header: bool | None) -> bool:
+    if header is not None:
+        return header
+    first = [column[0] for column in columns]
+    if _endpoints(first):
+        return True
+    if any(map(NUMBER.fullmatch, first)):
+        return False
+    if not first[1]:
+        raise ValueError(f"line {line}: {first} is not an edge; if it is a title, pass {option('skip_lines', line)}")
+    later = {*columns[0][1:], *columns[1][1:]}
+    if not later or later.intersection(first[:2]):
+        return False
+    if all(map(INTEGER.fullmatch, later)) or _titled(WEIGHT, first[2:]):
+        return True
+    raise ValueError(
+        f"line {line}: {first} could be column titles or an edge; "
+        f"pass {option('header', True)} or {option('header', False)}"
+    )
+
+
+def _weight_column(
+    line: int, columns: list[list[str]], others: list[int], titles: list[str] | None, weighted: bool | None
+) -> int | None:
+    """Which of the `others`, the columns that are not nodes, holds the weights."""
+    if weighted and not others:
+        raise ValueError(f"line {line}: there is no column of weights; leave out {option('weighted', True)}")
+    if weighted is False or not others:
+        return None
+    if len(titled := [place for place in _titled(WEIGHT, titles or []) if place in others]) == 1:
+        return titled[0]
+    if titles and not weighted and not any(NUMBER.fullmatch(cell) for place in others for cell in columns[place]):
+        return None  # Labels and remarks.
+    cells = columns[others[0]]
+    timestamps = all(INTEGER.fullmatch(cell) and int(cell) >= EARLIEST_TIMESTAMP for cell in cells)
+    if weighted or (titles is None and len(others) == 1 and not timestamps):
+        return others[0]
+    title = f", titled {titles[others[0]]!r}," if titles else ""
+    raise ValueError(
+        f"line {line}: {cells[0]!r} in column {others[0] + 1} of {len(columns)}{title} may or may not be a weight; "
+        f"pass {option('weighted', True)} or {option('weighted', False)}"
+    )
+
+
+def _weights(lines: list[int], cells: list[str], decimal: str) -> np.ndarray:
+    other_mark = "," if decimal == "." else "."
+
+    def weight(line: int, cell: str) -> float:
+        numeric = NUMBER.fullmatch(cell)
+        if numeric and other_mark not in cell and math.isfinite(value := float(cell.replace(",", "."))):
+            return value
+        remedy = option("decimal", other_mark) if numeric and other_mark in cell else option("weighted", False)
+        raise ValueError(f"line {line}: the weight {cell!r} is not a finite number; mend it, or pass {remedy}")
+
+    return np.fromiter(map(weight, lines, cells), np.float64)
+
+
+def _nodes(spellings: set[str]) -> tuple[dict[str, int], np.ndarray]:
+    """Each spelling's node, and the ids in order. They are integers where that loses nothing: 7.0 is 7, 007 is not."""
+    whole = all(INTEGER.fullmatch(spelling.removesuffix(".0")) for spelling in spellings)
+    name_of = {s: s.removesuffix(".0") if whole else unicodedata.normalize("NFC", s) for s in spellings}
+    names = sorted(set(name_of.values()))
+    ids = np.array(sorted(names, key=int) if whole else names, object)
+    places = {name: place for place, name in enumerate(ids)}
+    if whole and all(str(int(name)) == name for name in names):
+        numbers = list(map(int, ids))
+        ids = np.array(numbers, np.int64 if max(map(abs, numbers)) < 2**63 else object)
+    return {spelling: places[name] for spelling, name in name_of.items()}, ids
