@@ -65,11 +65,8 @@ def pagerank(
     check_backend(backend)
     if personalization is not None:
         personalization = _checked_personalization(jnp.asarray(personalization), nodes)
-
-    result = _pagerank(A, damping, tolerance, max_iterations, personalization, backend)
-    if not isinstance(result.residual, jax.core.Tracer) and np.isnan(result.residual):
-        _name_the_bad_weight(A)
-    return result
+    _check_weights(A)
+    return _pagerank(A, damping, tolerance, max_iterations, personalization, backend)
 
 
 def _unusable(x: Any) -> Any:
@@ -88,12 +85,14 @@ def _checked_personalization(p: Array, nodes: int) -> Array:
     return p
 
 
-def _name_the_bad_weight(A: SparseMatrix) -> None:
-    rows, columns, weights = map(np.asarray, A.entries())
-    if (bad := _unusable(weights)).any():
-        edge = f"A[{rows[bad][0]}, {columns[bad][0]}]"
-        raise ValueError(f"{edge} is {weights[bad][0]}; PageRank's weights must be finite and not negative")
-    raise ValueError(f"some node's weights add up to more than {A.dtype} can hold; scale them down")
+def _check_weights(A: SparseMatrix) -> None:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A)):
+        return
+    stored = np.asarray(A.storage()[0])
+    if _unusable(np.array([stored.min(initial=0), stored.max(initial=0)])).any():
+        rows, columns, weights = map(np.asarray, A.entries())
+        for at in np.flatnonzero(_unusable(weights))[:1]:
+            raise ValueError(f"A[{rows[at]}, {columns[at]}] is {weights[at]}; weights must be finite and not negative")
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -103,7 +102,7 @@ def _pagerank(
     dtype = jnp.promote_types(A.dtype, jnp.float32) if jnp.issubdtype(A.dtype, jnp.floating) else jnp.result_type(float)
     ones, damping = jnp.ones(A.shape[0], dtype), damping.astype(dtype)
     jump = ones if personalization is None else personalization.astype(dtype)
-    degrees = A.multiply(ones, backend=backend)
+    degrees = A.multiply(ones, strategy="precise", backend=backend)
     bad = _unusable(A.storage()[0]).any() | _unusable(degrees).any() | _unusable(jump).any() | _unusable(damping)
     jump = jnp.where(bad | (damping >= 1), jnp.nan, 1) * jump / lax.stop_gradient(jump.max())
     jump /= jump.sum()
@@ -111,7 +110,7 @@ def _pagerank(
 
     def system(ranks: Array) -> Array:
         """Ranks solve `ranks = jump + flow - sum(flow) * jump`: all that does not flow along an edge jumps."""
-        flow = A.multiply(shares * ranks, transposed=True, backend=backend)
+        flow = A.multiply(shares * ranks, transposed=True, strategy="precise", backend=backend)
         return ranks - (flow - flow.sum() * jump)
 
     solve = functools.partial(_iterate, tolerance=tolerance, limit=limit)

@@ -62,10 +62,17 @@ def test_a_forced_backend_runs_or_says_why_not(case):
         jax.jit(functools.partial(case.function, backend="cpu")).trace(*case.arrays()).lower(
             lowering_platforms=("cuda",)
         )
+
+
+def test_a_forced_backend_refuses_a_dtype_that_it_lacks():
+    with pytest.raises(ValueError, match="not complex64"):
+        sx.ops.linear(jnp.ones(2, complex), jnp.ones((2, 2), complex), backend="cpu")
+
+
+@over(SMALL)
+def test_x64_mode(case):
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
         args = case.arrays(np.float64)
-        with pytest.raises(ValueError, match="not float64"):
-            case.function(*args, backend="cpu")
         chex.assert_trees_all_close(grad(case.function)(*args), grad(case.reference)(*args), atol=1e-12, rtol=0)
         assert case.function(*case.arrays(np.float32), backend="cpu").dtype == np.float32
 

@@ -1,22 +1,21 @@
 """Irregular memory access for compiled code: single items, masks, gathers and prefetches.
 
-As in `simd`, an index is a tuple, negative positions do not wrap, and only `gather` checks bounds.
+As in `simd`, an index is a tuple, negative positions do not wrap, and only `gather` keeps its reads of data in bounds.
 """
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import Index
-from sneppx_kernels.runtime.target import inlined
-from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation, suffix
+from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation
 
 
-@inlined
-def within(position: int, size: int) -> bool:
-    """`0 <= position < size`, in one comparison. `size` must not be negative."""
-    return bool(np.uint64(np.int64(position)) < np.uint64(size))
+@operation(lambda position, size: types.boolean)
+def within(emit: Emitter, position: ir.Value, size: ir.Value) -> ir.Value:
+    """`0 <= position < size` in one comparison, laid out for being true. `size` must not be negative."""
+    holds = emit.builder.icmp_unsigned("<", position, size)
+    return emit.llvm("expect.i1", holds.type, holds, holds.type(1))
 
 
 @operation(lambda array, index: types.int64 if isinstance(array.dtype, types.Integer) else loaded_from(array, 1).dtype)
@@ -57,15 +56,19 @@ def store_where(_: Emitter, array: Memory, index: Index, value: ir.Value, mask: 
     array.store(index, value, mask)
 
 
-@operation(lambda array, positions, mask: Vector(mask.lanes, array.dtype))
-def gather(emit: Emitter, array: Memory, positions: ir.Value, mask: ir.Value) -> ir.Value:
-    """`array[positions]` from a float vector, with zeros outside the mask and outside the array."""
-    builder, kind = emit.builder, Vector(mask.type.count, array.dtype).llvm
-    size = emit.splat(builder.trunc(array.shape[0], I32), kind.count)
-    mask = builder.and_(mask, builder.icmp_unsigned("<", positions, size))
-    pointers = builder.gep(array.data, [positions], source_etype=kind.element)
-    pointers.type = ir.VectorType(ir.PointerType(), kind.count)  # llvmlite does not infer this.
-    return emit.llvm(f"masked.gather.{suffix(kind)}.v{kind.count}p0", kind, pointers, I32(1), mask, kind(None))
+@operation(lambda array, positions, start, lanes: Vector(lanes, array.dtype))
+def gather(emit: Emitter, array: Memory, positions: Memory, start: ir.Value, lanes: int) -> ir.Value:
+    """`array[positions[start : start + lanes]]`. A position outside the array, which is not empty, gives its last.
+
+    Separate loads are faster than a gather instruction on AMD, and work on every processor.
+    """
+    builder, vector = emit.builder, Vector(lanes, array.dtype).llvm(None)
+    last = builder.trunc(builder.sub(array.shape[0], I64(1)), I32)
+    for lane in range(lanes):
+        position = builder.load(positions.address([builder.add(start, I64(lane))], I32))
+        address = array.address([builder.zext(emit.llvm("umin.i32", I32, position, last), I64)], vector.type.element)
+        vector = builder.insert_element(vector, builder.load(address), I32(lane))
+    return vector
 
 
 @operation(nothing)

@@ -34,7 +34,7 @@ def loaded_from(array: types.Array, lanes: int) -> Vector:
     return Vector(lanes, array.dtype if array.dtype in (types.int32, types.float64) else types.float32)
 
 
-def suffix(kind: ir.VectorType) -> str:
+def _suffix(kind: ir.VectorType) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}"
 
 
@@ -49,7 +49,7 @@ class Emitter:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), args)
 
     def multiply_add(self, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-        return self.llvm(f"fmuladd.{suffix(x.type)}", x.type, x, y, z)
+        return self.llvm(f"fmuladd.{_suffix(x.type)}", x.type, x, y, z)
 
     def shuffle(self, x: ir.Value, y: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.builder.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(list(lanes)))
@@ -105,7 +105,7 @@ class Memory:
         if mask is None:
             stored = builder.load(address, align=1)
         else:
-            stored = self.emit.llvm(f"masked.load.{suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
+            stored = self.emit.llvm(f"masked.load.{_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
         floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         if self.dtype == BFLOAT16:
             return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
@@ -123,7 +123,7 @@ class Memory:
         if mask is None:
             self.builder.store(value, address, align=1)
         else:
-            self.emit.llvm(f"masked.store.{suffix(kind)}.p0", ir.VoidType(), value, address, I32(1), mask)
+            self.emit.llvm(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, address, I32(1), mask)
 
     def _bfloat16_bits(self, value: ir.Value) -> ir.Value:
         """Round to nearest, ties to even; NaN stays NaN."""

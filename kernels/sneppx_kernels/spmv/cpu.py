@@ -61,8 +61,8 @@ def product(
     if call.empty:
         y = jnp.zeros(result, x.dtype)
     elif transposed:
-        y = _scatter(call, values, x, shape[1])
-    elif layout is Rows and call.width == 1 and strategy in ("merge_path", None):
+        y = _scatter(call, values, x, shape[1], precise=strategy == "precise")
+    elif layout is Rows and call.width == 1 and strategy not in ("scalar_csr", "vector_csr"):
         results = call.dense(shape[0]), ints(call.parts), call.dense(call.parts)
         y, rows, carries = call.launch(cpu_rows.merge_path, values, x, results)
         if call.parts > 1:
@@ -78,17 +78,16 @@ def product(
     return [y.reshape(result)]
 
 
-def _scatter(call: _Call, values: Array, x: Array, size: int) -> Array:
+def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> Array:
     """`A.T @ x`. Threads take whole cache lines of dense columns, or else a share of the rows and their own sum."""
     width = ceil(call.width / CORES / 16) * 16
     groups = ceil(call.width / width)
     shares = max(1, min(CORES // groups, call.parts, call.a.size // (2 * size)))
-    if call.width == 1:
-        sums = ShapeDtypeStruct((0 if isinstance(call.a, Diagonals) else size,), np.float64)
-        options: dict[str, Any] = {"scratch": sums, "settings": ()}
-    else:
-        options = {"settings": width}
-    y = call.launch(call.task("scatter"), values, x, call.dense(shares, size), tasks=groups * shares, **options)
+    task = call.task("scatter")
+    scratch: Any = ()
+    if precise and call.width == 1:
+        task, scratch = cpu_walks.tasks(type(call.a))["scatter_precisely"], ShapeDtypeStruct((size,), np.float64)
+    y = call.launch(task, values, x, call.dense(shares, size), tasks=groups * shares, scratch=scratch, settings=width)
     return functools.reduce(jnp.add, jnp.unstack(y, axis=len(call.batch)))
 
 

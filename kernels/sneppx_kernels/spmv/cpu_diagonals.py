@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from sneppx_kernels.runtime.indexed import first_lanes, item, lanes_of, load_where, put, store_where
+from sneppx_kernels.runtime.indexed import first_lanes, item, lanes_of, load_where, prefetch, store_where, within
+from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, where, zeros
 from sneppx_kernels.runtime.target import compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import extent, span_evenly
+from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, extent, span_evenly
 from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 
 
@@ -15,7 +16,7 @@ from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Any]:
     """A diagonal's first column, and the mask of its entries that lie inside the matrix."""
     column, bits = item(a.columns, (diagonal,)), item(a.masks, (diagonal,))
-    if 0 <= column <= columns - SLICE:
+    if within(column, max(columns - SLICE + 1, 0)):
         return column, lanes_of(bits, SLICE)
     return column, lanes_of(bits & -1 << min(max(-column, 0), SLICE), SLICE) & first_lanes(columns - column, SLICE)
 
@@ -28,20 +29,21 @@ def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: i
         sums = zeros(x, SLICE)
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
             column, mask = _diagonal(a, diagonal, len(x))
+            prefetch(values, (diagonal * SLICE + STREAM_AHEAD,))
             sums = where(mask, sums + load(values, (diagonal * SLICE,), SLICE) * load_where(x, (column,), mask), sums)
         store_within(y, (row,), sums)
 
 
 @compiled
-def scatter_one(share: int, operands: Any, y: np.ndarray, _: np.ndarray, __: tuple[()]) -> None:
+def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
     values, x, a = operands
-    for column in range(y.shape[1]):
-        put(y, (share, column), 0.0)
+    fill(y[share : share + 1], 0.0)
     low, high = span_evenly(a, len(x), share, len(y))
     for row in range(low, high, SLICE):
         xs = load_within(x, (row,), SLICE)
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
             column, mask = _diagonal(a, diagonal, y.shape[1])
+            prefetch(values, (diagonal * SLICE + STREAM_AHEAD,))
             terms = load(values, (diagonal * SLICE,), SLICE) * xs
             store_where(y, (share, column), load_where(y, (share, column), mask) + terms, mask)
 

@@ -4,15 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from sneppx_kernels.runtime.indexed import first_lanes, gather, item, load_where, put, within
+from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load, load_within, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import AHEAD, cut, extent, prefetch_row, span_evenly, span_rows
+from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, cut, extent, prefetch_row, span_evenly, span_rows
 
-LONG_ROW = 64
+LONG_ROW = 4
 """From this length, the merge path sums a row in vectors."""
 
-WIDE = 4 * LANES
+TAIL, WIDE = 8, 4 * LANES
+
+
+@inlined
+def _prefetch(values: np.ndarray, columns: np.ndarray, entry: int) -> None:
+    prefetch(values, (entry + STREAM_AHEAD,))
+    prefetch(columns, (entry + STREAM_AHEAD,))
 
 
 @inlined
@@ -32,20 +38,26 @@ def _scalar_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
 
 @inlined
 def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> Any:
-    sums = zeros(x, LANES)
-    while entry + LANES <= stop:
-        first = item(columns, (entry,))
-        # Columns rise, so these are neighbours if the ends are; a load is far cheaper than a gather.
-        if item(columns, (entry + LANES - 1,)) == first + LANES - 1 and 0 <= first <= len(x) - LANES:
-            xs = load(x, (first,), LANES)
-        else:
-            xs = gather(x, load(columns, (entry,), LANES), first_lanes(LANES, LANES))
-        sums += load(values, (entry,), LANES) * xs
-        entry += LANES
-    if entry < stop:
-        rest = first_lanes(stop - entry, LANES)
-        sums += load_where(values, (entry,), rest) * gather(x, load_where(columns, (entry,), rest), rest)
-    return total(sums)
+    sum_ = x.dtype.type(0)
+    if entry + LANES <= stop:
+        sums = zeros(x, LANES)
+        while entry + LANES <= stop:
+            _prefetch(values, columns, entry)
+            first = item(columns, (entry,))
+            # Columns rise, so these are neighbours if the ends are, and one load fetches them all.
+            if item(columns, (entry + LANES - 1,)) == first + LANES - 1 and 0 <= first <= len(x) - LANES:
+                sums += load(values, (entry,), LANES) * load(x, (first,), LANES)
+            else:
+                sums += load(values, (entry,), LANES) * gather(x, columns, entry, LANES)
+            entry += LANES
+        sum_ = total(sums)
+    # The last vector runs on into the next row, which costs less than a loop of unpredictable length.
+    rest = zeros(x, TAIL)
+    while entry < stop and entry + TAIL <= len(values):
+        terms = load(values, (entry,), TAIL) * gather(x, columns, entry, TAIL)
+        rest += where(first_lanes(stop - entry, TAIL), terms, 0.0)
+        entry += TAIL
+    return sum_ + total(rest) + _scalar_dot(values, columns, x, entry, stop)
 
 
 @inlined
@@ -53,6 +65,7 @@ def _by_rows(part: int, operands: Any, y: np.ndarray, parts: int, dot: Any) -> N
     values, x, a = operands
     for row in range(*span_rows(a, len(y), part, parts)):
         start, stop = extent(a.row_ptrs, row, len(values))
+        _prefetch(values, a.col_indices, start)
         put(y, (row,), dot(values, a.col_indices, x, start, stop))
 
 
@@ -87,6 +100,7 @@ def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int)
     begin, end = max(length * part // parts - first, 0), min(length * (part + 1) // parts - last, len(values))
     for row in range(first, last):
         stop = min(item(a.row_ptrs, (row + 1,)), end)
+        _prefetch(values, a.col_indices, begin)
         put(y, (row,), _any_dot(values, a.col_indices, x, begin, stop))
         begin = max(begin, stop)
     carry_rows[part], carries[part] = last, _any_dot(values, a.col_indices, x, begin, end)
@@ -97,16 +111,19 @@ def ell(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> No
     """Lanes across rows, which the column-major layout makes neighbours in memory."""
     values, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
-    for first in range(low, high, 1024):
-        mine = y[first : min(first + 1024, high)]
-        for row in range(0, len(mine), LANES):
-            store_within(mine, (row,), zeros(x, LANES))
-        for j in range(len(values) // len(y)):
-            for row in range(0, len(mine), LANES):
-                entry, present = (j * len(y) + first + row,), first_lanes(len(mine) - row, LANES)
-                columns, sums = load_where(a.col_indices, entry, present), load_within(mine, (row,), LANES)
-                terms = load_where(values, entry, present) * gather(x, columns, present)
-                store_within(mine, (row,), where(columns > -1, sums + terms, sums))
+    whole = high - (high - low) % LANES
+    for row in range(low, whole, LANES):
+        sums = zeros(x, LANES)
+        for entry in range(row, len(values), max(len(y), 1)):
+            prefetch(values, (entry + 4 * LANES,))
+            prefetch(a.col_indices, (entry + 4 * LANES,))
+            terms = load(values, (entry,), LANES) * gather(x, a.col_indices, entry, LANES)
+            sums = where(load(a.col_indices, (entry,), LANES) > -1, sums + terms, sums)
+        store_within(y, (row,), sums)
+    for row in range(whole, high):
+        y[row] = 0
+        for entry in range(row, len(values), max(len(y), 1)):
+            y[row] += _term(values, a.col_indices, x, entry)
 
 
 def _rows_times_dense(lanes: int) -> Any:

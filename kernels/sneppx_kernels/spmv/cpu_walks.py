@@ -20,6 +20,9 @@ from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, 
 AHEAD = 12
 """Entries between a prefetch and its use."""
 
+STREAM_AHEAD = 1024
+"""The same for arrays that are read in order. The processor's own prefetcher stops at every page's end."""
+
 
 @inlined
 def extent(starts: np.ndarray, i: int, limit: int) -> tuple[int, int]:
@@ -100,7 +103,8 @@ def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Any, work: An
                     first + (place & (1 << TILE_ROW_BITS) - 1),
                     (tile << TILE_COLUMN_BITS) + (place >> TILE_ROW_BITS),
                 )
-                if row < rows:
+                prefetch(a.places, (entry + STREAM_AHEAD,))
+                if within(row, rows):
                     visit(work, entry, row, column, column)
 
 
@@ -115,6 +119,8 @@ _WALKS = {
 @inlined
 def _multiply_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
     values, x, y = work
+    prefetch(values, (entry + STREAM_AHEAD,))
+    prefetch(x, (column + STREAM_AHEAD,))
     if within(column, len(x)):
         put(y, (row,), item(y, (row,)) + item(values, (entry,)) * item(x, (column,)))
 
@@ -190,7 +196,13 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
         walk(a, len(y), part, parts, _multiply_many, (values, x, y))
 
     @compiled
-    def scatter_one(share: int, operands: Any, y: np.ndarray, sums: np.ndarray, _: tuple[()]) -> None:
+    def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
+        values, x, a = operands
+        fill(y[share : share + 1], 0.0)
+        walk(a, len(x), share, len(y), _scatter_one, (values, x, y[share]))
+
+    @compiled
+    def scatter_precisely(share: int, operands: Any, y: np.ndarray, sums: np.ndarray, _: int) -> None:
         """Sums are float64, because a column's entries are added one by one, and a hub may have millions."""
         values, x, a = operands
         for column in range(len(sums)):
@@ -217,4 +229,5 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
         y, x, a = operands
         walk(a, len(y), part, parts, _sample_many, (y, x, values))
 
-    return {f.__name__: f for f in (multiply_one, multiply_many, scatter_one, scatter_many, sample_one, sample_many)}
+    every = multiply_one, multiply_many, scatter_one, scatter_precisely, scatter_many, sample_one, sample_many
+    return {task.__name__: task for task in every}

@@ -68,7 +68,12 @@ def _product_kernel(index_arrays: int) -> Kernel:
     def widen(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
         """One matrix times many vectors is one product with more columns, unless the vectors are sharded."""
         values, x, *rest = operands
-        if axes[1] is None or sum(axis is not None for axis in axes) > 1 or sharding.is_explicit(x):
+        if (
+            params["strategy"] == "precise"
+            or axes[1] is None
+            or sum(axis is not None for axis in axes) > 1
+            or sharding.is_explicit(x)
+        ):
             return None
         x = jnp.moveaxis(x, axes[1], -2)
         (y,) = product(values, x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]), *rest, **params)
@@ -93,7 +98,10 @@ def multiply(
     strategy: str | None,
     backend: str | None,
 ) -> Shaped[Array, "outer *width"]:
-    """`A @ x` or `A.T @ x` in the promoted dtype. 16-bit floats are read as they are and summed in float32."""
+    """`A @ x` or `A.T @ x` in the promoted dtype. 16-bit floats are read as they are and summed in float32.
+
+    On a CPU, `strategy` picks the CSR kernel for a vector, and "precise" makes `A.T @ x` sum in float64.
+    """
     result = jnp.result_type(values, x)
     summed = jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.inexact) else result
     summed = jnp.dtype(jnp.int32) if summed == jnp.bool else summed
