@@ -18,8 +18,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.installed-peers
-	for name in attention grouped_matmul linear_scan train_step footprint; do \
+bench: $(VENV)/.installed-bench
+	for name in attention grouped_matmul linear_scan train_step footprint spmv spmm pagerank; do \
 		$(BIN)/python -m experiments.benchmarks.$$name || exit; \
 	done
 

@@ -17,7 +17,7 @@ def main() -> None:
     )
 
     def peer(tolerance: float = 1e-6) -> np.ndarray:
-        sinks = networkit.centrality.SinkHandling.DISTRIBUTE_SINKS
+        sinks = networkit.centrality.SinkHandling.DistributeSinks
         algorithm = networkit.centrality.PageRank(graph, 0.85, tolerance, distributeSinks=sinks)
         algorithm.norm = networkit.centrality.Norm.L1_NORM
         return np.array(algorithm.run().scores())

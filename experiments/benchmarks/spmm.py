@@ -1,6 +1,7 @@
 """Sparse times dense matrix, alone and with its gradients, against JAX, SciPy and PyTorch."""
 
 import operator
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ from jax.experimental.sparse import BCSR
 
 import sneppx_jax as sx
 from experiments.benchmarks import matrices
-from experiments.benchmarks.harness import jitted, normal, race, report, to_torch, with_backward
+from experiments.benchmarks.harness import jitted, normal, race, report, to_torch
 
 
 def compare(name: str, m: matrices.sp.csr_array, width: int) -> None:
@@ -27,7 +28,7 @@ def compare(name: str, m: matrices.sp.csr_array, width: int) -> None:
     }
     report(f"{name}, {width} columns", race(forward, rounds=3))
 
-    def in_x(A: object, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
+    def in_x(A: Any, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
         y, pullback = jax.vjp(lambda x: operator.matmul(A, x), x)
         return y, *pullback(dy)
 
@@ -39,12 +40,13 @@ def compare(name: str, m: matrices.sp.csr_array, width: int) -> None:
     }
     report("  with the gradient in X", race(backward, rounds=3))
     if width == 32:
-        both = {
-            "ours": with_backward(lambda v, x: A.with_values(v) @ x, dy, A.values, x),
-            "BCSR": with_backward(
-                lambda v, x: BCSR((v, stock.indices, stock.indptr), shape=m.shape) @ x, dy, A.values, x
-            ),
-        }
+
+        def in_both(A: Any, x: jax.Array, dy: jax.Array) -> tuple[jax.Array, ...]:
+            y, pullback = jax.vjp(operator.matmul, A, x)
+            dA, dx = pullback(dy)
+            return y, jax.tree.leaves(dA)[0], dx
+
+        both = {"ours": jitted(in_both, A, x, dy), "BCSR": jitted(in_both, stock, x, dy)}
         report("  with the gradients in X and in the values", race(both, rounds=3))
 
 

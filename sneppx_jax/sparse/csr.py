@@ -111,7 +111,7 @@ class CSR(SparseMatrix):
         with jax.ensure_compile_time_eval():
             return *self.storage()[1].coordinates(self.shape[0]), self.values
 
-    def multiply(self, x: ArrayLike, *, strategy: str | None = None, **options: Any) -> Array:  # type: ignore[override]
+    def multiply(self, x: ArrayLike, *, strategy: str | None = None, **options: Any) -> Array:
         return super().multiply(x, strategy=strategy or self.strategy, **options)
 
 
@@ -119,7 +119,7 @@ def _strategy(lengths: np.ndarray) -> str:
     entries = lengths.sum()
     if lengths.max(initial=0) > max(entries // 64, 4096):
         return "merge_path"
-    return "vector_csr" if entries >= 24 * np.count_nonzero(lengths) else "scalar_csr"
+    return "vector_csr" if entries >= 8 * len(lengths) else "scalar_csr"
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, int]:

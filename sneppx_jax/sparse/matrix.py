@@ -158,7 +158,7 @@ class Transposed(SparseMatrix):
     def T(self) -> SparseMatrix:
         return self.matrix
 
-    def multiply(self, x: ArrayLike, *, transposed: bool = False, **options: Any) -> Array:  # type: ignore[override]
+    def multiply(self, x: ArrayLike, *, transposed: bool = False, **options: Any) -> Array:
         return self.matrix.multiply(x, transposed=not transposed, **options)
 
 

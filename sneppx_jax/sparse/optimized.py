@@ -1,6 +1,5 @@
 """Choose the fastest layout for a structure, once, and move the values into it."""
 
-import functools
 from typing import Self
 
 import jax
@@ -10,11 +9,14 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax.sparse.csr import CSR, check_structure
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, constant, on_host
+from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host
 from sneppx_kernels.spmv.layouts import SLICE, Layout, Rows
 
-MIN_FILL = 0.4
-"""The share of their lanes that diagonals must fill. Below it they take more memory traffic than indices do."""
+DIAGONAL_FILL, SLICE_FILL = 0.4, 0.7
+"""The share of its lanes that a layout must fill. Below it, padding costs more than the layout saves."""
+
+CACHED_COLUMNS = 1 << 17
+"""Up to this many columns, `x` stays in the L2 cache in whatever order it is read."""
 
 GIANT_ROW = 1 << 15
 """Tiles add a row's entries one after another, so rows longer than this are better left to the merge path."""
@@ -49,9 +51,20 @@ class Optimized(SparseMatrix):
         return self
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def _pack(values: Array, slots: Array, size: int) -> Array:
-    return jnp.zeros(size, values.dtype).at[slots].set(values, mode="drop")
+    if isinstance(values, jax.core.Tracer) or isinstance(slots, jax.core.Tracer):
+        return jnp.zeros(size, values.dtype).at[slots].set(values, mode="drop")
+    from sneppx_kernels.spmv.packing import aligned_zeros
+
+    packed = aligned_zeros(size + 1, values.dtype)  # NumPy scatters several times faster than XLA does.
+    packed.put(np.asarray(slots), np.asarray(values), mode="clip")
+    return _adopted(packed[:size])
+
+
+def _adopted(x: np.ndarray) -> Array:
+    """An array that nothing else will change, on the device, and known even when it is made under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(x, may_alias=True)
 
 
 def optimize(A: SparseMatrix) -> SparseMatrix:
@@ -62,7 +75,7 @@ def optimize(A: SparseMatrix) -> SparseMatrix:
     if sources is not None:
         by_entry, slots = slots, np.full(A.values.shape, MAX_INDEX, np.int32)
         slots.flat[sources] = by_entry
-    layout, places = jax.tree.map(constant, (layout, slots))
+    layout, places = jax.tree.map(_adopted, (layout, slots))
     return Optimized._of(
         packed=_pack(A.values, places, layout.size), layout=layout, slots=places, shape=A.shape, nnz=A.nnz
     )
@@ -84,17 +97,19 @@ def _by_rows(A: SparseMatrix) -> tuple[np.ndarray, np.ndarray, np.ndarray | None
 
 
 def _choose(pointers: np.ndarray, columns: np.ndarray, width: int) -> tuple[Layout, np.ndarray]:
+    """The first layout that suits the structure, and each entry's place in it."""
     from sneppx_kernels.spmv import packing  # It imports Numba.
 
-    def diagonals(every: int) -> int | None:
-        count, entries = packing.count_diagonals(pointers, columns, width, every)
-        return count if MIN_FILL * SLICE * count <= entries and SLICE * count <= MAX_INDEX else None
+    def steps(fill: float) -> int:
+        return min(int(len(columns) / fill), MAX_INDEX) // SLICE
 
     # The packers keep a word for each column, which a very wide matrix cannot afford.
     if len(columns) and width <= 16 * (len(columns) + len(pointers)):
-        if diagonals(every=61) is not None and (count := diagonals(every=1)):
-            return packing.pack_diagonals(pointers, columns, width, count)
+        packed = packing.pack_diagonals(pointers, columns, width, steps(DIAGONAL_FILL))
+        if packed := packed or packing.pack_slices(pointers, columns, steps(SLICE_FILL)):
+            return packed
         lengths = np.diff(pointers)
-        if lengths[lengths > GIANT_ROW].sum() < 0.15 * len(columns):
+        slow_as_rows = width > CACHED_COLUMNS or len(columns) < 8 * len(lengths)
+        if slow_as_rows and lengths[lengths > GIANT_ROW].sum() < 0.15 * len(columns):
             return packing.pack_tiles(pointers, columns, width)
     return Rows(pointers, columns), np.arange(len(columns), dtype=np.int32)

@@ -2,8 +2,8 @@
 
 >>> from sneppx_jax.sparse import CSR
 >>> A = CSR.from_coo([0, 1, 2], [1, 2, 1], [1.0, 1.0, 1.0], shape=(3, 3))
->>> print(pagerank(A).ranks.round(3))
-[0.05  0.486 0.464]
+>>> [round(rank, 3) for rank in pagerank(A).ranks.tolist()]
+[0.05, 0.486, 0.464]
 """
 
 import functools
@@ -122,7 +122,7 @@ def _pagerank(
 def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, limit: Array) -> tuple[Array, Any]:
     """Solve `system(x) = b`. This is the power iteration written in its changes, which shrink despite rounding."""
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         x, change, count, _ = state
         change -= system(change)
         x += change

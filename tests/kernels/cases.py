@@ -119,7 +119,7 @@ _HUGE = 2**31 - 1
 _SKEWED = _mask(333, 201, share=np.linspace(-0.5, 1, 333)[:, None] ** 5)
 _SKEWED[7] = True
 _BANDED = (abs(np.arange(301)[:, None] - np.arange(290)) < 4) & _mask(301, 290, share=0.9)
-_SCATTERED = _mask(301, 290, share=0.03)
+_EVEN, _SCATTERED = _mask(301, 290, share=0.15), _mask(301, 290, share=0.01)
 
 # Small enough for Hessians and for every composition of transforms.
 SMALL = [
@@ -195,6 +195,8 @@ EDGES = [
     sparse("ell", _SKEWED, "ell"),
     sparse("ell-matrix", _SKEWED, "ell", width=3),
     sparse("diagonals-matrix", _BANDED, "diagonals", width=3),
+    sparse("slices", _EVEN, "slices"),
+    sparse("slices-matrix", _EVEN, "slices", width=3),
     sparse("tiles", _SCATTERED, "tiles"),
     sparse("tiles-matrix", _SCATTERED, "tiles", width=3),
     sparse("no-entries", np.zeros((3, 3), bool)),

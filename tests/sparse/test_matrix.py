@@ -50,13 +50,15 @@ def random_structure(rng):
     if rng.random() < 0.4:
         i = np.arange(count) // 5 % rows
         j = (i + rng.integers(-2, 3, count)) % columns
+    elif rng.random() < 0.4:
+        i = np.arange(count) // 40 % rows
     return sp.coo_array((rng.integers(-4, 5, count).astype(np.float32), (i, j)), (rows, columns))
 
 
 def test_random_structures_multiply_as_scipy_does():
     """Small integers, so that every order of summation gives the same bits."""
     layouts = set()
-    for seed in range(16):
+    for seed in range(24):
         rng = np.random.default_rng(seed)
         m = random_structure(rng)
         x, y = (rng.integers(-4, 5, n).astype(np.float32) for n in m.shape[::-1])
@@ -69,7 +71,7 @@ def test_random_structures_multiply_as_scipy_does():
             np.testing.assert_array_equal(y @ B, y @ m, str(seed))
         for backend in ("cpu", "xla"):
             np.testing.assert_array_equal(spmv(optimized, x, backend=backend), m @ x, str(seed))
-    assert layouts == {"Rows", "Diagonals", "Tiles"}
+    assert layouts == {"Rows", "Diagonals", "Slices", "Tiles"}
 
 
 @forms
@@ -103,6 +105,15 @@ def test_optimize_keeps_the_order_of_values_and_their_gradient():
     A, x = CSR.from_dense(DENSE), jnp.arange(1.0, 5.0)
     np.testing.assert_array_equal(A.optimize().values, A.values)
     assert jax.grad(lambda v: (A.with_values(v).optimize() @ x).sum())(A.values).tolist() == [2, 4, 1, 3, 4]
+
+
+@forms
+@pytest.mark.parametrize("change", [lambda x: x[:-1], lambda x: x.astype(jnp.int8)])
+def test_swapped_leaves_of_the_wrong_size_or_dtype_are_refused(form, change):
+    values, structure = jax.tree.flatten(form(CSR.from_dense(DENSE)))
+    values[1] = change(values[1])
+    with pytest.raises(ValueError, match="sizes and dtypes"):
+        jax.jit(lambda A: A @ jnp.ones(4))(jax.tree.unflatten(structure, values))
 
 
 @forms
@@ -178,7 +189,7 @@ def test_vmap_over_vectors_is_one_dense_product():
     A = CSR.from_dense(DENSE)
     text = jax.jit(jax.vmap(jax.vmap(lambda x: A @ x))).lower(jnp.ones((5, 6, 4))).as_text()
     (call,) = (line for line in text.splitlines() if "custom_call" in line)
-    assert "rows_times_dense" in call
+    assert "multiply_rows" in call
     assert "tensor<4x30xf32>" in call
 
 

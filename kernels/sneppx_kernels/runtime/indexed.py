@@ -62,13 +62,24 @@ def gather(emit: Emitter, array: Memory, positions: Memory, start: ir.Value, lan
 
     Separate loads are faster than a gather instruction on AMD, and work on every processor.
     """
-    builder, vector = emit.builder, Vector(lanes, array.dtype).llvm(None)
+    builder, index_type = emit.builder, ir.IntType(positions.dtype.bitwidth)
     last = builder.trunc(builder.sub(array.shape[0], I64(1)), I32)
-    for lane in range(lanes):
-        position = builder.load(positions.address([builder.add(start, I64(lane))], I32))
-        address = array.address([builder.zext(emit.llvm("umin.i32", I32, position, last), I64)], vector.type.element)
-        vector = builder.insert_element(vector, builder.load(address), I32(lane))
-    return vector
+
+    def lanes_loaded(in_range: bool) -> list[ir.Value]:
+        vector = Vector(lanes, array.dtype).llvm(None)
+        for lane in range(lanes):
+            # An atomic load stays a load; LLVM would otherwise extract it from the vector below, which is slower.
+            place = positions.address([builder.add(start, I64(lane))], index_type)
+            position = builder.zext(builder.load_atomic(place, "monotonic", index_type.width // 8), I32)
+            position = position if in_range else emit.llvm("umin.i32", I32, position, last)
+            value = builder.load(array.address([builder.zext(position, I64)], vector.type.element))
+            vector = builder.insert_element(vector, value, I32(lane))
+        return [vector]
+
+    every = builder.load(positions.address([start], ir.VectorType(index_type, lanes)), align=1)
+    outside = builder.icmp_unsigned(">", builder.zext(every, ir.VectorType(I32, lanes)), emit.splat(last, lanes))
+    bits = builder.bitcast(outside, ir.IntType(lanes))
+    return emit.either(builder.icmp_unsigned("==", bits, bits.type(0)), lanes_loaded)[0]
 
 
 @operation(nothing)

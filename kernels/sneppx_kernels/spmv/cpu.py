@@ -11,11 +11,23 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, ints
-from sneppx_kernels.spmv import cpu_diagonals, cpu_rows, cpu_walks
-from sneppx_kernels.spmv.layouts import Columns, Diagonals, Rows, Tiles
+from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_slices, cpu_walks
+from sneppx_kernels.spmv.layouts import Columns, Diagonals, Rows, Slices, Tiles
 
 PART = 1 << 15
 """Entries plus rows in one task."""
+
+# The tasks that are written for one layout. The others come from the layout's walk.
+_FOR_VECTORS = {
+    (Rows, "scalar_csr"): cpu_rows.scalar_csr,
+    (Rows, "vector_csr"): cpu_rows.vector_csr,
+    (Rows, "merge_path"): cpu_rows.merge_path,
+    (Columns, "multiply"): cpu_rows.ell,
+    (Diagonals, "multiply"): cpu_slices.diagonals_multiply,
+    (Diagonals, "scatter"): cpu_slices.diagonals_scatter,
+    (Diagonals, "sample"): cpu_slices.diagonals_sample,
+    (Slices, "multiply"): cpu_slices.slices_multiply,
+}
 
 unsupported = functools.partial(bridge.unsupported, dtypes=("float32", "float64", "bfloat16", "float16"))
 
@@ -34,13 +46,13 @@ class _Call:
     def flat(self, x: Array) -> Array:
         return x[..., 0] if self.width == 1 else x
 
-    def task(self, name: str) -> Any:
-        name += "_one" if self.width == 1 else "_many"
-        if isinstance(self.a, Diagonals) and self.width == 1:
-            return getattr(cpu_diagonals, name)
-        return cpu_walks.tasks(type(self.a))[name]
-
-    def launch(self, task: Any, first: Array, second: Array, results: Any, **options: Any) -> Any:
+    def launch(self, name: str, first: Array, second: Array, results: Any, lanes: int = 0, **options: Any) -> Any:
+        layout: Any = type(self.a)
+        if self.width > 1:
+            options["variant"] = lanes = lanes or cpu_dense.lanes_for(self.width)
+            task = cpu_dense.tasks(layout, lanes)[name]
+        else:
+            task = _FOR_VECTORS.get((layout, name)) or cpu_walks.tasks(layout)[name]
         options = {"tasks": self.parts, "settings": self.parts} | options
         operands = first, self.flat(second), self.a
         return bridge.launch(task, batch=self.batch, cost=self.cost, operands=operands, results=results, **options)
@@ -64,30 +76,32 @@ def product(
         y = _scatter(call, values, x, shape[1], precise=strategy == "precise")
     elif layout is Rows and call.width == 1 and strategy not in ("scalar_csr", "vector_csr"):
         results = call.dense(shape[0]), ints(call.parts), call.dense(call.parts)
-        y, rows, carries = call.launch(cpu_rows.merge_path, values, x, results)
+        y, rows, carries = call.launch("merge_path", values, x, results)
         if call.parts > 1:
             y = jnp.vectorize(lambda y, at, x: y.at[at].add(x, mode="drop"), signature="(n),(p),(p)->(n)")(
                 y, rows, carries
             )
     else:
-        if layout is Rows:
-            task = getattr(cpu_rows, str(strategy)) if call.width == 1 else cpu_rows.rows_times_dense
-        else:
-            task = cpu_rows.ell if layout is Columns and call.width == 1 else call.task("multiply")
-        y = call.launch(task, values, x, call.dense(shape[0]))
+        name = str(strategy) if layout is Rows and call.width == 1 else "multiply"
+        y = call.launch(name, values, x, call.dense(shape[0]))
     return [y.reshape(result)]
 
 
 def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> Array:
     """`A.T @ x`. Threads take whole cache lines of dense columns, or else a share of the rows and their own sum."""
-    width = ceil(call.width / CORES / 16) * 16
-    groups = ceil(call.width / width)
+    narrowest = 32 if size * call.width * call.dtype.itemsize <= 8 << 20 else 16  # Large sums are dear to add up.
+    lanes = cpu_dense.lanes_for(min(call.width, max(narrowest, ceil(call.width / CORES))))
+    groups = ceil(call.width / lanes)
     shares = max(1, min(CORES // groups, call.parts, call.a.size // (2 * size)))
-    task = call.task("scatter")
-    scratch: Any = ()
-    if precise and call.width == 1:
-        task, scratch = cpu_walks.tasks(type(call.a))["scatter_precisely"], ShapeDtypeStruct((size,), np.float64)
-    y = call.launch(task, values, x, call.dense(shares, size), tasks=groups * shares, scratch=scratch, settings=width)
+    options: dict[str, Any] = {"tasks": groups * shares}
+    if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
+        results = ShapeDtypeStruct((shares, size, groups * lanes), x.dtype)
+        y = call.launch("scatter", values, x, results, lanes, **options)[..., : call.width]
+    elif precise:
+        sums = ShapeDtypeStruct((size,), np.float64)
+        y = call.launch("precise", values, x, call.dense(shares, size), scratch=sums, **options)
+    else:
+        y = call.launch("scatter", values, x, call.dense(shares, size), **options)
     return functools.reduce(jnp.add, jnp.unstack(y, axis=len(call.batch)))
 
 
@@ -97,4 +111,4 @@ def sample(
     call = _Call(layout(*structure), x, shape, batch)
     if call.empty:
         return [jnp.zeros((*batch, call.a.size), x.dtype)]
-    return [call.launch(call.task("sample"), call.flat(y), x, ShapeDtypeStruct((call.a.size,), x.dtype))]
+    return [call.launch("sample", call.flat(y), x, ShapeDtypeStruct((call.a.size,), x.dtype))]

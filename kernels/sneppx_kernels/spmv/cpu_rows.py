@@ -1,18 +1,18 @@
-"""CSR and ELL products that keep a row's sum in registers: the four strategies, and CSR times a dense matrix."""
+"""The four strategies for CSR or ELL times a vector."""
 
 from typing import Any
 
 import numpy as np
 
 from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
-from sneppx_kernels.runtime.simd import load, load_within, store_within, total, where, zeros
+from sneppx_kernels.runtime.simd import load, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, cut, extent, prefetch_row, span_evenly, span_rows
+from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, cut, extent, span_evenly, span_rows
 
 LONG_ROW = 4
 """From this length, the merge path sums a row in vectors."""
 
-TAIL, WIDE = 8, 4 * LANES
+TAIL = 8
 
 
 @inlined
@@ -124,31 +124,3 @@ def ell(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> No
         y[row] = 0
         for entry in range(row, len(values), max(len(y), 1)):
             y[row] += _term(values, a.col_indices, x, entry)
-
-
-def _rows_times_dense(lanes: int) -> Any:
-    @inlined
-    def multiply(operands: Any, y: np.ndarray, row: int, j: int) -> None:
-        values, x, a = operands
-        sums = zeros(x, lanes)
-        for entry in range(*extent(a.row_ptrs, row, len(values))):
-            prefetch_row(x[:, j : j + lanes], item(a.col_indices, (min(entry + AHEAD, len(values) - 1),)))
-            column = item(a.col_indices, (entry,))
-            if within(column, len(x)):
-                sums += item(values, (entry,)) * load_within(x, (column, j), lanes)
-        store_within(y, (row, j), sums)
-
-    return multiply
-
-
-_narrow, _wide = _rows_times_dense(LANES), _rows_times_dense(WIDE)
-
-
-@compiled
-def rows_times_dense(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
-    for row in range(*span_rows(operands[2], len(y), part, parts)):
-        if y.shape[1] <= LANES:
-            _narrow(operands, y, row, 0)
-        else:
-            for j in range(0, y.shape[1], WIDE):
-                _wide(operands, y, row, j)

@@ -1,4 +1,4 @@
-"""One walk over the entries of each layout, and the products that any walk gives.
+"""One walk over the entries of each layout, and the products with a vector that any walk gives.
 
 `walk(layout, rows, part, parts, visit, work)` calls `visit(work, entry, row, column, next_column)` for the values of
 one part of the rows, which `span` gives. Rows and entries are always in range. A visitor must check the
@@ -13,9 +13,8 @@ import numpy as np
 
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load_within, store_within, total, zeros
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Columns, Diagonals, Rows, Tiles
+from sneppx_kernels.runtime.target import compiled, inlined
+from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Columns, Diagonals, Rows, Slices, Tiles
 
 AHEAD = 12
 """Entries between a prefetch and its use."""
@@ -73,15 +72,18 @@ def _walk_columns(a: Columns, rows: int, part: int, parts: int, visit: Any, work
                 visit(work, j * rows + row, row, column, column)
 
 
-@inlined
-def _walk_diagonals(a: Diagonals, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
-    low, high = span_evenly(a, rows, part, parts)
-    for first in range(low, high, SLICE):
-        for diagonal in range(*extent(a.starts, first // SLICE, len(a.columns))):
-            for lane in range(SLICE):
-                present = item(a.masks, (diagonal,)) >> lane & 1 and first + lane < high
-                column = item(a.columns, (diagonal,)) + lane if present else -1
-                visit(work, diagonal * SLICE + lane, min(first + lane, high - 1), column, column + SLICE)
+def _walk_steps(offset: Callable[[Any, int], int]) -> Any:
+    @inlined
+    def walk(a: Diagonals | Slices, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
+        low, high = span_evenly(a, rows, part, parts)
+        for first in range(low, high, SLICE):
+            for step in range(*extent(a.starts, first // SLICE, len(a.columns))):
+                for lane in range(SLICE):
+                    entry, present = step * SLICE + lane, item(a.masks, (step,)) >> lane & 1 and first + lane < high
+                    column = item(a.columns, (step,)) + offset(a, entry) if present else -1
+                    visit(work, entry, min(first + lane, high - 1), column, column + SLICE)
+
+    return walk
 
 
 @inlined
@@ -108,10 +110,11 @@ def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Any, work: An
                     visit(work, entry, row, column, column)
 
 
-_WALKS = {
+WALKS = {
     Rows: (span_rows, _walk_rows),
     Columns: (span_evenly, _walk_columns),
-    Diagonals: (span_evenly, _walk_diagonals),
+    Diagonals: (span_evenly, _walk_steps(inlined(lambda _, entry: entry % SLICE))),
+    Slices: (span_evenly, _walk_steps(inlined(lambda a, entry: item(a.offsets, (entry,))))),
     Tiles: (_span_tiles, _walk_tiles),
 }
 
@@ -138,49 +141,10 @@ def _sample_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
     put(values, (entry,), item(y, (row,)) * item(x, (column,)) if within(column, len(x)) else 0.0)
 
 
-@inlined
-def prefetch_row(x: np.ndarray, row: int) -> None:
-    for j in range(0, x.shape[1], 16):
-        prefetch(x, (row, j))
-
-
-@inlined
-def _add_row(y: np.ndarray, target: int, factor: float, x: np.ndarray, source: int) -> None:
-    for j in range(0, x.shape[1], LANES):
-        store_within(y, (target, j), load_within(y, (target, j), LANES) + factor * load_within(x, (source, j), LANES))
-
-
-@inlined
-def _multiply_many(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
-    values, x, y = work
-    prefetch_row(x, ahead)
-    if within(column, len(x)):
-        _add_row(y, row, item(values, (entry,)), x, column)
-
-
-@inlined
-def _scatter_many(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
-    values, x, y = work
-    prefetch_row(y, ahead)
-    if within(column, len(y)):
-        _add_row(y, column, item(values, (entry,)), x, row)
-
-
-@inlined
-def _sample_many(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
-    y, x, values = work
-    prefetch_row(x, ahead)
-    product = zeros(x, LANES)
-    if within(column, len(x)):
-        for j in range(0, x.shape[1], LANES):
-            product += load_within(y, (row, j), LANES) * load_within(x, (column, j), LANES)
-    put(values, (entry,), total(product))
-
-
 @functools.cache
 def tasks(layout: type) -> dict[str, Callable[..., None]]:
-    """The tasks of one layout. Those called `_one` take vectors, and those called `_many` matrices."""
-    span, walk = _WALKS[layout]
+    """The products of one layout with a vector."""
+    span, walk = WALKS[layout]
 
     @compiled
     def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
@@ -188,12 +152,6 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
         for row in range(*span(a, len(y), part, parts)):
             put(y, (row,), 0.0)
         walk(a, len(y), part, parts, _multiply_one, (values, x, y))
-
-    @compiled
-    def multiply_many(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
-        values, x, a = operands
-        fill(y[slice(*span(a, len(y), part, parts))], 0.0)
-        walk(a, len(y), part, parts, _multiply_many, (values, x, y))
 
     @compiled
     def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
@@ -212,22 +170,8 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
             put(y, (share, column), item(sums, (column,)))
 
     @compiled
-    def scatter_many(task: int, operands: Any, y: np.ndarray, _: tuple[()], width: int) -> None:
-        values, x, a = operands
-        group, share = divmod(task, len(y))
-        mine = slice(group * width, (group + 1) * width)
-        fill(y[share, :, mine], 0.0)
-        walk(a, len(x), share, len(y), _scatter_many, (values, x[:, mine], y[share, :, mine]))
-
-    @compiled
     def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
         y, x, a = operands
         walk(a, len(y), part, parts, _sample_one, (y, x, values))
 
-    @compiled
-    def sample_many(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
-        y, x, a = operands
-        walk(a, len(y), part, parts, _sample_many, (y, x, values))
-
-    every = multiply_one, multiply_many, scatter_one, scatter_precisely, scatter_many, sample_one, sample_many
-    return {task.__name__: task for task in every}
+    return {"multiply": multiply_one, "scatter": scatter_one, "precise": scatter_precisely, "sample": sample_one}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 SLICE = 16
-"""Rows in a slice of `Diagonals`."""
+"""Rows in a slice of `Diagonals` or `Slices`."""
 
 TILE_ROW_BITS, TILE_COLUMN_BITS = 14, 18
 
@@ -60,10 +60,30 @@ class Diagonals(NamedTuple):
         return SLICE * self.columns.shape[-1]
 
     def coordinates(self, rows: int) -> tuple[Array, Array]:
-        lane = jnp.arange(SLICE, dtype=jnp.int32)[None]
-        present = (self.masks.astype(jnp.int32)[:, None] >> lane) & 1 == 1
-        row = SLICE * _owners(self.starts, len(self.columns))[:, None] + lane
-        return row.ravel(), jnp.where(present, self.columns[:, None] + lane, -1).ravel()
+        return _in_slices(self, jnp.arange(SLICE, dtype=jnp.int32)[None])
+
+
+class Slices(NamedTuple):
+    """Sliced ELL with 16-bit offsets: a step holds the next entry of each row of a slice."""
+
+    starts: Any  # [slices + 1] int32: each slice's first step
+    columns: Any  # [steps] int32: the column that a step's offsets count from
+    masks: Any  # [steps] uint16: the rows that have an entry
+    offsets: Any  # [values] uint16
+
+    @property
+    def size(self) -> int:
+        return SLICE * self.columns.shape[-1]
+
+    def coordinates(self, rows: int) -> tuple[Array, Array]:
+        return _in_slices(self, self.offsets.astype(jnp.int32).reshape(-1, SLICE))
+
+
+def _in_slices(a: Diagonals | Slices, offsets: Array) -> tuple[Array, Array]:
+    lane = jnp.arange(SLICE, dtype=jnp.int32)[None]
+    present = (a.masks.astype(jnp.int32)[:, None] >> lane) & 1 == 1
+    row = SLICE * _owners(a.starts, len(a.columns))[:, None] + lane
+    return row.ravel(), jnp.where(present, a.columns[:, None] + offsets, -1).ravel()
 
 
 class Tiles(NamedTuple):
@@ -86,4 +106,23 @@ class Tiles(NamedTuple):
         return jnp.asarray(self.bands)[band] + row, (tile << TILE_COLUMN_BITS) + column
 
 
-Layout = Rows | Columns | Diagonals | Tiles
+Layout = Rows | Columns | Diagonals | Slices | Tiles
+
+
+def check_fit(values: Array, a: Layout, rows: int, columns: int) -> None:
+    """Kernels check every index but trust lengths and dtypes, which swapping a matrix's leaves can change."""
+    steps, slices, bands = values.size // SLICE, -(-rows // SLICE), max(a[0].size - 1, 1)
+    tiles = bands * -(-columns >> TILE_COLUMN_BITS)
+    in_slices = [(slices + 1, "int32"), (steps, "int32"), (steps, "uint16")]
+    wanted = {
+        Rows: [(rows + 1, "int32"), (values.size, "int32")],
+        Columns: [(values.size // max(rows, 1) * rows, "int32")],
+        Diagonals: in_slices,
+        Slices: [*in_slices, (values.size, "uint16")],
+        Tiles: [(bands + 1, "int32"), (tiles + 1, "int32"), (values.size, "uint32")],
+    }[type(a)]
+    given = [(x.size, x.dtype.name) for x in a]
+    if given != wanted or a.size != values.size:
+        raise ValueError(
+            f"{a._fields} have sizes and dtypes {given}; {rows} rows and {values.size} values need {wanted}"
+        )

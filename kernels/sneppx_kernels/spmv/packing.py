@@ -4,33 +4,37 @@ These run once for a matrix and allocate, so they are ordinary Numba functions a
 their input: valid row pointers, and columns that are in range and rise within each row.
 """
 
+from typing import Any
+
 import numba
 import numpy as np
 
-from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Diagonals, Tiles
+from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Diagonals, Layout, Slices, Tiles
+
+Packed = tuple[Layout, np.ndarray]
+
+NO_COLUMN, REACH = 2**31 - 1, 2**16
 
 _host = numba.njit(cache=True, nogil=True)
 
 
-@_host
-def count_diagonals(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, every: int) -> tuple[int, int]:
-    """The diagonals and the entries in every `every`-th slice."""
-    rows, diagonals, entries = len(row_ptrs) - 1, 0, 0
-    seen_in = np.zeros(columns + SLICE, np.int32)
-    for first in range(0, rows, SLICE * every):
-        for row in range(first, min(first + SLICE, rows)):
-            for entry in range(row_ptrs[row], row_ptrs[row + 1]):
-                key = np.uint64(col_indices[np.uint64(entry)] + SLICE - (row - first))
-                diagonals += seen_in[key] != first + 1
-                seen_in[key] = first + 1
-            entries += row_ptrs[row + 1] - row_ptrs[row]
-    return diagonals, entries
+def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
+    """An array that JAX can adopt without copying. Pages that are never written cost nothing."""
+    size *= np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size].view(dtype)
+
+
+def _room(row_ptrs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `starts`, `columns` and `masks` of at most `steps` steps."""
+    slices = -(-(len(row_ptrs) - 1) // SLICE)
+    return aligned_zeros(slices + 1, np.int32), aligned_zeros(steps, np.int32), aligned_zeros(steps, np.uint16)
 
 
 @_host
 def _fill_diagonals(
     row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, a: Diagonals, slots: np.ndarray
-) -> None:
+) -> bool:
     rows, count = len(row_ptrs) - 1, 0
     after = np.zeros(columns + SLICE, np.int32)  # One more than the latest diagonal with each key.
     for first in range(0, rows, SLICE):
@@ -38,25 +42,69 @@ def _fill_diagonals(
         for lane in range(min(SLICE, rows - first)):
             for entry in range(row_ptrs[first + lane], row_ptrs[first + lane + 1]):
                 column = col_indices[np.uint64(entry)] - lane
-                key = np.uint64(column + SLICE)
-                if after[key] <= start:
-                    a.columns[count] = column
+                diagonal = after[np.uint64(column + SLICE)] - 1
+                if diagonal < start:
+                    if count == len(a.columns):
+                        return False
+                    diagonal, a.columns[count] = count, column
                     count += 1
-                    after[key] = count
-                a.masks[np.uint64(after[key] - 1)] |= 1 << lane
-                slots[np.uint64(entry)] = (after[key] - 1) * SLICE + lane
+                    after[column + SLICE] = count
+                a.masks[np.uint64(diagonal)] |= 1 << lane
+                slots[np.uint64(entry)] = diagonal * SLICE + lane
     a.starts[-1] = count
+    return True
 
 
-def pack_diagonals(
-    row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, count: int
-) -> tuple[Diagonals, np.ndarray]:
-    """`count` comes from `count_diagonals` over every slice."""
-    slices = -(-(len(row_ptrs) - 1) // SLICE)
-    layout = Diagonals(np.empty(slices + 1, np.int32), np.empty(count, np.int32), np.zeros(count, np.uint16))
-    slots = np.empty_like(col_indices)
-    _fill_diagonals(row_ptrs, col_indices, columns, layout, slots)
-    return layout, slots
+def pack_diagonals(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, steps: int) -> Packed | None:
+    """None if the matrix needs more than `steps` diagonals."""
+    a, slots = Diagonals(*_room(row_ptrs, steps)), aligned_zeros(len(col_indices), np.int32)
+    if not _fill_diagonals(row_ptrs, col_indices, columns, a, slots):
+        return None
+    return Diagonals(a.starts, a.columns[: a.starts[-1]], a.masks[: a.starts[-1]]), slots
+
+
+@_host
+def _fill_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Slices, slots: np.ndarray) -> bool:
+    """A row whose next entry is out of a step's reach sits that step out."""
+    rows, step, wide = len(row_ptrs) - 1, 0, 0
+    for first in range(0, rows, SLICE):
+        a.starts[first // SLICE] = step
+        ends = row_ptrs[first + 1 : first + SLICE + 1]
+        cursors = row_ptrs[first : first + len(ends)].copy()
+        while True:
+            low = NO_COLUMN
+            for lane in range(len(ends)):
+                low = min(low, col_indices[np.uint64(cursors[lane])]) if cursors[lane] < ends[lane] else low
+            if low == NO_COLUMN:
+                break
+            if step == len(a.columns):
+                return False
+            a.columns[step] = low
+            for lane in range(len(ends)):
+                entry = np.uint64(cursors[lane])
+                if cursors[lane] < ends[lane] and col_indices[entry] - low < REACH:
+                    slot = slots[entry] = step * SLICE + lane
+                    a.offsets[np.uint64(slot)] = col_indices[entry] - low
+                    a.masks[step] |= 1 << lane
+                    cursors[lane] += 1
+            step += 1
+        wide += (
+            step > a.starts[first // SLICE] and a.columns[step - 1] - a.columns[a.starts[first // SLICE]] > 4 * REACH
+        )
+        if wide > 1 + len(a.starts) // 8:
+            return False
+    a.starts[-1] = step
+    return True
+
+
+def pack_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, steps: int) -> Packed | None:
+    """None if the matrix needs more than `steps` steps, or if many slices range over more of `x` than a cache holds."""
+    a = Slices(*_room(row_ptrs, steps), aligned_zeros(steps * SLICE, np.uint16))
+    slots = aligned_zeros(len(col_indices), np.int32)
+    if not _fill_slices(row_ptrs, col_indices, a, slots):
+        return None
+    used = int(a.starts[-1])
+    return Slices(a.starts, a.columns[:used], a.masks[:used], a.offsets[: used * SLICE]), slots
 
 
 @_host
@@ -90,13 +138,13 @@ def _fill_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Tiles, slots: 
     a.starts[-1] = len(slots)
 
 
-def pack_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int) -> tuple[Tiles, np.ndarray]:
+def pack_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int) -> Packed:
     rows, entries = len(row_ptrs) - 1, len(col_indices)
     # A band ends at the row limit, or sooner where it would hold too much of the work to share out evenly.
-    crowded = np.searchsorted(row_ptrs, np.arange(0, entries, max(entries // 16, 1 << 14), np.int32))
+    crowded = np.searchsorted(row_ptrs, np.arange(0, entries, max(entries // 16, 1 << 14), dtype=np.int32))
     bands = np.union1d(np.append(np.arange(0, rows, 1 << TILE_ROW_BITS), rows), crowded).astype(np.int32)
     tiles = (len(bands) - 1) * -(-columns >> TILE_COLUMN_BITS)
-    layout = Tiles(bands, np.empty(tiles + 1, np.int32), np.empty(entries, np.uint32))
-    slots = np.empty_like(col_indices)
+    layout = Tiles(bands, np.empty(tiles + 1, np.int32), aligned_zeros(entries, np.uint32))
+    slots = aligned_zeros(entries, np.int32)
     _fill_tiles(row_ptrs, col_indices, layout, slots)
     return layout, slots

@@ -15,7 +15,7 @@ from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.spmv import xla
-from sneppx_kernels.spmv.layouts import Layout
+from sneppx_kernels.spmv.layouts import Layout, check_fit
 
 _CPU = "sneppx_kernels.spmv.cpu"
 
@@ -102,6 +102,8 @@ def multiply(
 
     On a CPU, `strategy` picks the CSR kernel for a vector, and "precise" makes `A.T @ x` sum in float64.
     """
+    layout = jax.tree.map(jnp.ravel, layout)
+    check_fit(values, layout, *shape)
     result = jnp.result_type(values, x)
     summed = jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.inexact) else result
     summed = jnp.dtype(jnp.int32) if summed == jnp.bool else summed
@@ -109,7 +111,7 @@ def multiply(
     (y,) = _product_kernel(len(layout))(
         values.ravel() if narrow else values.ravel().astype(summed),
         (x if x.ndim == 2 else x[:, None]).astype(summed),
-        *(indices.ravel() for indices in layout),
+        *layout,
         layout=type(layout),
         shape=shape,
         transposed=transposed,

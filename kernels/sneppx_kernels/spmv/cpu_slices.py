@@ -1,10 +1,19 @@
-"""Products of the `Diagonals` layout with a vector. Every access is a plain or masked load of neighbours."""
+"""Products with a vector for the layouts whose lanes lie across a slice of rows."""
 
 from typing import Any
 
 import numpy as np
 
-from sneppx_kernels.runtime.indexed import first_lanes, item, lanes_of, load_where, prefetch, store_where, within
+from sneppx_kernels.runtime.indexed import (
+    first_lanes,
+    gather,
+    item,
+    lanes_of,
+    load_where,
+    prefetch,
+    store_where,
+    within,
+)
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, where, zeros
 from sneppx_kernels.runtime.target import compiled, inlined
@@ -22,7 +31,7 @@ def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Any]:
 
 
 @compiled
-def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def diagonals_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
     values, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
     for row in range(low, high, SLICE):
@@ -35,7 +44,7 @@ def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: i
 
 
 @compiled
-def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
+def diagonals_scatter(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
     values, x, a = operands
     fill(y[share : share + 1], 0.0)
     low, high = span_evenly(a, len(x), share, len(y))
@@ -49,7 +58,7 @@ def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int)
 
 
 @compiled
-def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+def diagonals_sample(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
     y, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
     for row in range(low, high, SLICE):
@@ -57,3 +66,19 @@ def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
             column, mask = _diagonal(a, diagonal, len(x))
             store(values, (diagonal * SLICE,), where(mask, ys * load_where(x, (column,), mask), 0.0))
+
+
+@compiled
+def slices_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+    values, x, a = operands
+    low, high = span_evenly(a, len(y), part, parts)
+    for row in range(low, high, SLICE):
+        sums = zeros(x, SLICE)
+        for step in range(*extent(a.starts, row // SLICE, len(a.columns))):
+            entry, column = step * SLICE, item(a.columns, (step,))
+            prefetch(values, (entry + STREAM_AHEAD,))
+            prefetch(a.offsets, (entry + STREAM_AHEAD,))
+            if within(column, len(x)):
+                terms = load(values, (entry,), SLICE) * gather(x[column:], a.offsets, entry, SLICE)
+                sums = where(lanes_of(item(a.masks, (step,)), SLICE), sums + terms, sums)
+        store_within(y, (row,), sums)

@@ -1,0 +1,106 @@
+"""Products with a dense matrix, whose rows lie along the lanes. Tasks are compiled for a few widths."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sneppx_kernels.runtime.indexed import item, prefetch, put, within
+from sneppx_kernels.runtime.matrix import fill
+from sneppx_kernels.runtime.simd import load_within, store_within, total, zeros
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, WALKS, extent
+from sneppx_kernels.spmv.layouts import Rows
+
+CACHED_BYTES = 2 << 20
+"""Rows of a smaller dense matrix arrive soon enough without a prefetch."""
+
+
+def lanes_for(width: int) -> int:
+    return min(max(8, 1 << (width - 1).bit_length()), 8 * LANES)
+
+
+@functools.cache
+def tasks(layout: type, lanes: int) -> dict[str, Callable[..., None]]:
+    span, walk = WALKS[layout]
+
+    @inlined
+    def fetch(x: np.ndarray, row: int, j: int) -> None:
+        if len(x) * x.strides[0] > CACHED_BYTES:
+            for line in range(0, lanes, 16):
+                prefetch(x, (row, j + line))
+
+    @inlined
+    def add_row(y: np.ndarray, target: int, factor: float, x: np.ndarray, source: int, j: int) -> None:
+        term = factor * load_within(x, (source, j), lanes)
+        store_within(y, (target, j), load_within(y, (target, j), lanes) + term)
+
+    @inlined
+    def multiply_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+        values, x, y, j = work
+        fetch(x, ahead, j)
+        if within(column, len(x)):
+            add_row(y, row, item(values, (entry,)), x, column, j)
+
+    @inlined
+    def scatter_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+        values, x, y, j = work
+        fetch(y, ahead, j)
+        if within(column, len(y)):
+            add_row(y, column, item(values, (entry,)), x, row, j)
+
+    @inlined
+    def sample_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+        y, x, values, j = work
+        fetch(x, ahead, j)
+        sum_ = item(values, (entry,)) if j else x.dtype.type(0)
+        if within(column, len(x)):
+            sum_ += total(load_within(y, (row, j), lanes) * load_within(x, (column, j), lanes))
+        put(values, (entry,), sum_)
+
+    @inlined
+    def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Any:
+        fetch(x, item(columns, (min(entry + AHEAD, len(columns) - 1),)), j)
+        column = item(columns, (entry,))
+        return item(values, (entry,)) * load_within(x, (column if within(column, len(x)) else 0, j), lanes)
+
+    @compiled
+    def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+        """CSR keeps a row's sums in registers: two of them, so that each addition need not wait for the last."""
+        values, x, a = operands
+        for j in range(0, y.shape[1], lanes):
+            for row in range(*span(a, len(y), part, parts)):
+                (entry, stop), even, odd = extent(a.row_ptrs, row, len(values)), zeros(x, lanes), zeros(x, lanes)
+                prefetch(values, (entry + STREAM_AHEAD,))
+                prefetch(a.col_indices, (entry + STREAM_AHEAD,))
+                while entry + 1 < stop:
+                    even += term(values, x, a.col_indices, entry, j)
+                    odd += term(values, x, a.col_indices, entry + 1, j)
+                    entry += 2
+                if entry < stop:
+                    even += term(values, x, a.col_indices, entry, j)
+                store_within(y, (row, j), even + odd)
+
+    @compiled
+    def multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+        values, x, a = operands
+        fill(y[slice(*span(a, len(y), part, parts))], 0.0)
+        for j in range(0, y.shape[1], lanes):
+            walk(a, len(y), part, parts, multiply_entry, (values, x, y, j))
+
+    @compiled
+    def scatter(task: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
+        """One vector's width of dense columns, for one of `len(y)` shares of the rows."""
+        values, x, a = operands
+        group, share = divmod(task, len(y))
+        fill(y[share, :, group * lanes : (group + 1) * lanes], 0.0)
+        walk(a, len(x), share, len(y), scatter_entry, (values, x, y[share], group * lanes))
+
+    @compiled
+    def sample(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+        y, x, a = operands
+        for j in range(0, x.shape[1], lanes):
+            walk(a, len(y), part, parts, sample_entry, (y, x, values, j))
+
+    return {"multiply": multiply_rows if layout is Rows else multiply, "scatter": scatter, "sample": sample}
