@@ -1,6 +1,7 @@
 """Sparse times dense matrix, alone and with its gradients, against JAX, SciPy and PyTorch."""
 
 import operator
+import warnings
 from typing import Any
 
 import jax
@@ -18,7 +19,8 @@ def compare(name: str, m: matrices.sp.csr_array, width: int) -> None:
     x, dy = normal(m.shape[1], width), normal(m.shape[0], width, seed=1)
     host_x, host_dy, torch_x, torch_dy = np.array(x), np.array(dy), to_torch(x), to_torch(dy)
     peer, peer_transposed = (
-        torch.sparse_csr_tensor(*map(torch.tensor, (a.indptr, a.indices, a.data)), a.shape) for a in (m, m.T.tocsr())
+        torch.sparse_csr_tensor(*map(torch.tensor, (a.indptr, a.indices, a.data)), a.shape, check_invariants=True)
+        for a in (m, m.T.tocsr())
     )
     forward = {
         "ours": jitted(operator.matmul, A, x),
@@ -51,6 +53,7 @@ def compare(name: str, m: matrices.sp.csr_array, width: int) -> None:
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
     for name, m in (
         ("power law, 1 M", matrices.power_law(100_000, 1_000_000)),
         ("uniform, 1.2 M", matrices.matrix("uniform, 60 a row")),

@@ -12,7 +12,7 @@ from sneppx_jax.sparse.csr import CSR, check_structure
 from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host
 from sneppx_kernels.spmv.layouts import SLICE, Layout, Rows
 
-DIAGONAL_FILL, SLICE_FILL = 0.4, 0.7
+DIAGONAL_FILL, SLICE_FILL = 0.4, 0.85
 """The share of its lanes that a layout must fill. Below it, padding costs more than the layout saves."""
 
 CACHED_COLUMNS = 1 << 17

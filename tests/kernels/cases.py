@@ -119,7 +119,9 @@ _HUGE = 2**31 - 1
 _SKEWED = _mask(333, 201, share=np.linspace(-0.5, 1, 333)[:, None] ** 5)
 _SKEWED[7] = True
 _BANDED = (abs(np.arange(301)[:, None] - np.arange(290)) < 4) & _mask(301, 290, share=0.9)
-_EVEN, _SCATTERED = _mask(301, 290, share=0.15), _mask(301, 290, share=0.01)
+_EVEN = np.random.default_rng(3).random((301, 290)).argsort() < 20
+_EVEN[::7, :20] = False
+_SCATTERED = _mask(301, 290, share=0.01)
 
 # Small enough for Hessians and for every composition of transforms.
 SMALL = [

@@ -38,6 +38,7 @@ class _Call:
         work = (a.size + shape[0]) * ceil(self.width / 8)
         self.cost = (10 if isinstance(a, Diagonals) else 50) * work
         self.parts = a.bands.shape[-1] - 1 if isinstance(a, Tiles) else min(ceil(work / PART), 32 * CORES)
+        self.dense_bytes = shape[1] * self.width * x.dtype.itemsize
         self.empty = 0 in (a.size, self.width, *shape)
 
     def dense(self, *shape: int) -> ShapeDtypeStruct:
@@ -49,8 +50,9 @@ class _Call:
     def launch(self, name: str, first: Array, second: Array, results: Any, lanes: int = 0, **options: Any) -> Any:
         layout: Any = type(self.a)
         if self.width > 1:
-            options["variant"] = lanes = lanes or cpu_dense.lanes_for(self.width)
-            task = cpu_dense.tasks(layout, lanes)[name]
+            lanes = lanes or cpu_dense.lanes_for(self.width)
+            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_dense.CACHED_BYTES
+            task = cpu_dense.tasks(layout, *options["variant"])[name]
         else:
             task = _FOR_VECTORS.get((layout, name)) or cpu_walks.tasks(layout)[name]
         options = {"tasks": self.parts, "settings": self.parts} | options
@@ -89,10 +91,10 @@ def product(
 
 def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> Array:
     """`A.T @ x`. Threads take whole cache lines of dense columns, or else a share of the rows and their own sum."""
-    narrowest = 32 if size * call.width * call.dtype.itemsize <= 8 << 20 else 16  # Large sums are dear to add up.
+    narrowest = 32 if call.dense_bytes <= 8 << 20 else 16  # Large sums are dear to add up.
     lanes = cpu_dense.lanes_for(min(call.width, max(narrowest, ceil(call.width / CORES))))
     groups = ceil(call.width / lanes)
-    shares = max(1, min(CORES // groups, call.parts, call.a.size // (2 * size)))
+    shares = max(1, min(CORES // groups, call.parts, (call.a.size + x.shape[-2]) // size))
     options: dict[str, Any] = {"tasks": groups * shares}
     if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
         results = ShapeDtypeStruct((shares, size, groups * lanes), x.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load_within, store_within, total, zeros
+from sneppx_kernels.runtime.simd import load, load_within, store, store_within, total, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, WALKS, extent
 from sneppx_kernels.spmv.layouts import Rows
@@ -22,19 +22,21 @@ def lanes_for(width: int) -> int:
 
 
 @functools.cache
-def tasks(layout: type, lanes: int) -> dict[str, Callable[..., None]]:
+def tasks(layout: type, lanes: int, ragged: bool, large: bool) -> dict[str, Callable[..., None]]:
+    """For dense rows that may end inside a vector (`ragged`), in a matrix too `large` for the cache."""
     span, walk = WALKS[layout]
+    read, write = (load_within, store_within) if ragged else (load, store)
 
     @inlined
     def fetch(x: np.ndarray, row: int, j: int) -> None:
-        if len(x) * x.strides[0] > CACHED_BYTES:
+        if large:
             for line in range(0, lanes, 16):
                 prefetch(x, (row, j + line))
 
     @inlined
     def add_row(y: np.ndarray, target: int, factor: float, x: np.ndarray, source: int, j: int) -> None:
-        term = factor * load_within(x, (source, j), lanes)
-        store_within(y, (target, j), load_within(y, (target, j), lanes) + term)
+        term = factor * read(x, (source, j), lanes)
+        write(y, (target, j), read(y, (target, j), lanes) + term)
 
     @inlined
     def multiply_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
@@ -56,14 +58,14 @@ def tasks(layout: type, lanes: int) -> dict[str, Callable[..., None]]:
         fetch(x, ahead, j)
         sum_ = item(values, (entry,)) if j else x.dtype.type(0)
         if within(column, len(x)):
-            sum_ += total(load_within(y, (row, j), lanes) * load_within(x, (column, j), lanes))
+            sum_ += total(read(y, (row, j), lanes) * read(x, (column, j), lanes))
         put(values, (entry,), sum_)
 
     @inlined
     def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Any:
         fetch(x, item(columns, (min(entry + AHEAD, len(columns) - 1),)), j)
         column = item(columns, (entry,))
-        return item(values, (entry,)) * load_within(x, (column if within(column, len(x)) else 0, j), lanes)
+        return item(values, (entry,)) * read(x, (column if within(column, len(x)) else 0, j), lanes)
 
     @compiled
     def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
@@ -80,7 +82,7 @@ def tasks(layout: type, lanes: int) -> dict[str, Callable[..., None]]:
                     entry += 2
                 if entry < stop:
                     even += term(values, x, a.col_indices, entry, j)
-                store_within(y, (row, j), even + odd)
+                write(y, (row, j), even + odd)
 
     @compiled
     def multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
