@@ -74,6 +74,12 @@ def report(work: str, seconds: Mapping[str, float], note: str = "") -> None:
     print(f"{work:<52} {ours * 1e3:9.3f} ms  {ratios}  {note}", flush=True)
 
 
+def summarize(ratios: Mapping[str, Sequence[float]]) -> None:
+    for name, values in ratios.items():
+        mean = statistics.geometric_mean(values)
+        print(f"{name}: geometric mean {mean:.2f} of {len(values)}, from {min(values):.2f} to {max(values):.2f}")
+
+
 def matmul_rate() -> float:
     """Operations a second in the faster of XLA's and PyTorch's large float32 products."""
     x = normal(2048, 2048)

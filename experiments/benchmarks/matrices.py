@@ -68,7 +68,3 @@ NAMES = tuple(_STRUCTURES)
 
 def matrix(name: str) -> sp.csr_array:
     return _finish(_STRUCTURES[name]())
-
-
-def stencil(n: int) -> sp.csr_array:
-    return _finish(_box(n, 3))

@@ -1,7 +1,6 @@
 """Sparse times vector against JAX, SciPy and MKL. With a folder as argument, also its small `.mtx` files."""
 
 import operator
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -13,7 +12,7 @@ from jax.experimental.sparse import BCOO, BCSR
 
 import sneppx_jax as sx
 from experiments.benchmarks import matrices, mkl
-from experiments.benchmarks.harness import jitted, normal, race, report
+from experiments.benchmarks.harness import jitted, normal, race, report, summarize
 from sneppx_jax.sparse.measure import device_bandwidth
 
 LOOP = 1000
@@ -73,11 +72,7 @@ def small(path: Path) -> None:
 def main() -> None:
     print(f"The machine reads memory at {device_bandwidth() / 1e9:.0f} GB/s.")
     rows = [compare(name) for name in matrices.NAMES]
-    for column in rows[0]:
-        values = [row[column] for row in rows]
-        print(
-            f"{column}: geometric mean {statistics.geometric_mean(values):.2f}, {min(values):.2f} to {max(values):.2f}"
-        )
+    summarize({column: [row[column] for row in rows] for column in rows[0]})
     for folder in sys.argv[1:]:
         for path in sorted(Path(folder).glob("*.mtx")):
             small(path)
