@@ -94,7 +94,8 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
     narrowest = 32 if call.dense_bytes <= 8 << 20 else 16  # Large sums are dear to add up.
     lanes = cpu_dense.lanes_for(min(call.width, max(narrowest, ceil(call.width / CORES))))
     groups = ceil(call.width / lanes)
-    shares = max(1, min(CORES // groups, call.parts, (call.a.size + x.shape[-2]) // size))
+    affordable = (call.a.size + x.shape[-2]) // size if call.width == 1 else call.a.size // (4 * size)
+    shares = max(1, min(CORES // groups, call.parts, affordable))
     options: dict[str, Any] = {"tasks": groups * shares}
     if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
         results = ShapeDtypeStruct((shares, size, groups * lanes), x.dtype)
