@@ -117,7 +117,7 @@ class RunFolder:
 
     def restore(self, step: int, shapes: Tree) -> Tree:
         """The part of a checkpoint that `shapes` describes, on the default device."""
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
         wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in _by_name(shapes).items()}
         request = ocp.args.PyTreeRestore(
             wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
