@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_int
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, constant, on_host
+from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, at_least_float32, constant, on_host
 from sneppx_kernels.spmv.layouts import Rows
 
 Values = ArrayLike | Sequence[complex]
@@ -174,7 +174,6 @@ def _values(given: Any, count: int) -> Array:
 
 def _summed(values: Array, places: np.ndarray, count: int) -> Array:
     """Add each value to its place. 16-bit floats are added in float32, and booleans by `or`."""
-    narrow = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4
-    wide = values.astype(jnp.float32) if narrow else values
+    wide = at_least_float32(values)
     sums = jnp.zeros(count, wide.dtype).at[places.astype(np.int32)]
     return (sums.max(wide) if values.dtype == bool else sums.add(wide)).astype(values.dtype)

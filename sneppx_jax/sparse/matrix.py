@@ -64,7 +64,7 @@ class SparseMatrix(abc.ABC):
 
     def _checked(self, values: Any) -> Array:
         values = jnp.asarray(values)
-        if values.shape != (wanted := jax.eval_shape(lambda a: a.values, self).shape):
+        if values.shape != (wanted := values_shape(self)):
             raise ValueError(f"values must have shape {wanted}, got {values.shape}")
         return values
 
@@ -116,8 +116,7 @@ class SparseMatrix(abc.ABC):
     def to_scipy(self) -> scipy.sparse.csr_array:
         """SciPy has no 16-bit floats, so they become float32."""
         rows, columns, values = map(np.array, self.entries())
-        narrow = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4
-        return scipy.sparse.csr_array((values.astype(np.float32) if narrow else values, (rows, columns)), self.shape)
+        return scipy.sparse.csr_array((at_least_float32(values), (rows, columns)), self.shape)
 
     def to_bcoo(self) -> Any:
         from jax.experimental.sparse import BCOO
@@ -160,6 +159,22 @@ class Transposed(SparseMatrix):
 
     def multiply(self, x: ArrayLike, *, transposed: bool = False, **options: Any) -> Array:
         return self.matrix.multiply(x, transposed=not transposed, **options)
+
+
+def check_matrix(A: object) -> None:
+    if not isinstance(A, SparseMatrix):
+        raise TypeError(f"A must be a sparse matrix such as CSR.from_scipy(m), got a {type(A).__name__}")
+
+
+def at_least_float32(values: Any) -> Any:
+    """Narrower floats as float32, and every other dtype as it is."""
+    narrow = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4
+    return values.astype(np.float32) if narrow else values
+
+
+def values_shape(A: SparseMatrix) -> tuple[int, ...]:
+    """The shape of `A.values`, without gathering them from an optimised layout."""
+    return jax.eval_shape(lambda a: a.values, A).shape
 
 
 def on_host(name: str, x: Any) -> np.ndarray:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax.sparse.csr import CSR, check_structure
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host
+from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host, values_shape
 from sneppx_kernels.spmv.layouts import SLICE, Layout, Rows
 
 DIAGONAL_FILL, SLICE_FILL = 0.4, 0.85
@@ -89,7 +89,7 @@ def _by_rows(A: SparseMatrix) -> tuple[np.ndarray, np.ndarray, np.ndarray | None
         pointers, columns, sources = np.asarray(A.row_ptrs), np.asarray(A.col_indices), None
     else:
         with jax.ensure_compile_time_eval():
-            shape = jax.eval_shape(lambda a: a.values, A).shape
+            shape = values_shape(A)
             numbered = A.with_values(np.arange(np.prod(shape), dtype=np.int32).reshape(shape)).to_scipy()
         pointers, columns, sources = numbered.indptr.astype(np.int32), numbered.indices.astype(np.int32), numbered.data
     check_structure(columns, pointers, A.shape)  # The packers trust it, and leaves can be swapped.

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._checks import check_int, check_range, known
-from sneppx_jax.sparse.matrix import SparseMatrix
+from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 
@@ -52,8 +52,7 @@ def pagerank(
     The ranks are differentiable in the weights, `damping` and `personalization`. A negative or non-finite
     weight raises; if it is traced, the ranks are NaN and the result is not converged.
     """
-    if not isinstance(A, SparseMatrix):
-        raise TypeError(f"A must be a sparse matrix such as CSR.from_scipy(m), got a {type(A).__name__}")
+    check_matrix(A)
     nodes = A.shape[0]
     if nodes != A.shape[1] or nodes == 0:
         raise ValueError(f"A must be square, with at least one node; got shape {A.shape}")

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from sneppx_jax._checks import check_choice
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.ell import ELL
-from sneppx_jax.sparse.matrix import SparseMatrix
+from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 KernelName = Literal["scalar_csr", "vector_csr", "merge_path", "ell"]
@@ -35,8 +35,7 @@ def spmv(
             or compile it, pass `ELL.from_csr(A)`.
         backend: Force a backend.
     """
-    if not isinstance(A, SparseMatrix):
-        raise TypeError(f"A must be a sparse matrix such as CSR.from_scipy(m), got a {type(A).__name__}")
+    check_matrix(A)
     check_backend(backend)
     name = kernel.kernel if isinstance(kernel, SpMVConfig) else kernel
     check_choice((None, *get_args(KernelName)), kernel=name)
