@@ -1,13 +1,14 @@
 """A functional research framework on JAX. Use it as `import sneppx_jax as sx`."""
 
 import importlib
+import pkgutil
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sneppx_jax import autodiff, hss, model, ops, optim, ser, sparse, tensor, train
+    from sneppx_jax import autodiff, hss, model, ops, optim, ser, sparse, tensor, train  # noqa: F401
 
-__all__ = ["autodiff", "hss", "model", "ops", "optim", "ser", "sparse", "tensor", "train"]
+__all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_" and part.name != "cli"]
 
 
 def __getattr__(name: str) -> ModuleType:
