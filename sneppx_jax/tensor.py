@@ -22,6 +22,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sneppx_jax._checks import check_int, check_range, known
 from sneppx_jax._numerics import abs_squared, widen
+from sneppx_kernels.convolution import rules as convolution
+from sneppx_kernels.convolution.windows import Window
 
 Shape = int | Sequence[int]
 
@@ -62,6 +64,18 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return resolved
 
 
+def as_shape(sizes: Shape, name: str = "shape") -> tuple[int, ...]:
+    """Resolve one size or a sequence of them, refusing a negative one. Errors call the argument `name`."""
+    entries: tuple[Any, ...] = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
+    check_int(0, **{f"{name}[{i}]": size for i, size in enumerate(entries)})
+    return tuple(map(int, entries))
+
+
+def as_axis(a: Array, dim: int, name: str = "dim") -> int:
+    """Resolve an axis of `a`, where -1 is the last. Errors call the argument `name`."""
+    return normalize_axis_index(dim, jnp.ndim(a), name)
+
+
 # Creation
 
 
@@ -80,7 +94,7 @@ def ones(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
 
 def full(shape: Shape, dtype: DTypeLike, value: ArrayLike) -> Array:
     """A tensor filled with `value`, which `dtype` must be able to hold."""
-    return jnp.full(_sizes("shape", shape), _convert("value", value, dtype))
+    return jnp.full(as_shape(shape), _convert("value", value, dtype))
 
 
 def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) -> Array:
@@ -90,12 +104,12 @@ def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) 
         raise TypeError(f"dtype must be a floating or complex type, got {dtype}")
     # Drawn directly in a narrow type, the samples would be biased and have no tails.
     wide = dtype if dtype.itemsize >= 4 else jnp.float32
-    return jax.random.normal(key, _sizes("shape", shape), wide).astype(dtype)
+    return jax.random.normal(key, as_shape(shape), wide).astype(dtype)
 
 
 def from_buffer(data: Any, shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
     """Copy `data` in row-major order. Raw bytes are read as `dtype`; arrays and lists are converted to it."""
-    shape, dtype = _sizes("shape", shape), as_dtype(dtype)
+    shape, dtype = as_shape(shape), as_dtype(dtype)
     size = math.prod(shape)
     if isinstance(data, bytes | bytearray | memoryview):
         data, needed = bytes(data), size * dtype.itemsize
@@ -136,12 +150,12 @@ unsqueeze = jnp.expand_dims
 
 def expand(a: ArrayLike, shape: Shape) -> Array:
     """Broadcast `a` to `shape`."""
-    return jnp.broadcast_to(a, _sizes("shape", shape))
+    return jnp.broadcast_to(a, as_shape(shape))
 
 
 def slice(a: Array, dim: int, start: int, end: int) -> Array:
     """Elements start, ..., end - 1 along `dim`. Bounds outside the axis raise instead of being clamped."""
-    dim = _axis(a, dim)
+    dim = as_axis(a, dim)
     check_int(0, start=start, end=end)
     if not start <= end <= a.shape[dim]:
         raise ValueError(f"dim {dim} needs start <= end <= {a.shape[dim]}, got start={start}, end={end}")
@@ -150,7 +164,7 @@ def slice(a: Array, dim: int, start: int, end: int) -> Array:
 
 def pad(a: Array, pad_before: Shape, pad_after: Shape) -> Array:
     """Add `pad_before[i]` zeros before axis i and `pad_after[i]` after it."""
-    before, after = _sizes("pad_before", pad_before), _sizes("pad_after", pad_after)
+    before, after = as_shape(pad_before, "pad_before"), as_shape(pad_after, "pad_after")
     if not len(before) == len(after) == a.ndim:
         raise ValueError(f"pad_before and pad_after need {a.ndim} entries each, got {before} and {after}")
     return jnp.pad(a, list(zip(before, after, strict=True)))
@@ -160,7 +174,7 @@ def concat(vars: Sequence[Array], dim: int = 0) -> Array:
     """Join tensors along the existing axis `dim`."""
     if len(vars) == 0:
         raise ValueError("vars must hold at least one tensor, got none")
-    return jnp.concatenate(vars, _axis(vars[0], dim))
+    return jnp.concatenate(vars, as_axis(vars[0], dim))
 
 
 # Arithmetic
@@ -194,17 +208,17 @@ argmin = jnp.argmin
 
 def sum(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The sum along `dim`, or of everything."""
-    return jnp.sum(a, None if dim is None else _axis(a, dim), keepdims=keepdims)
+    return jnp.sum(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
 
 
 def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The mean along `dim`, or of everything."""
-    return jnp.mean(a, None if dim is None else _axis(a, dim), keepdims=keepdims)
+    return jnp.mean(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
 
 
 def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
-    return jnp.var(a, None if dim is None else _axis(a, dim), keepdims=keepdims)
+    return jnp.var(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
 
 
 # Layers
@@ -219,7 +233,7 @@ silu = jax.nn.silu
 def softmax(a: Array, dim: int = -1) -> Array:
     """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
     _check_floating(a=a)
-    return jax.nn.softmax(widen(a), _axis(a, dim)).astype(jnp.result_type(a))
+    return jax.nn.softmax(widen(a), as_axis(a, dim)).astype(jnp.result_type(a))
 
 
 def layer_norm(
@@ -280,13 +294,8 @@ def conv2d(
     if any(kernel.shape[axis] > input.shape[axis] + 2 * pad for axis in (1, 2)):
         raise ValueError(f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}")
     dtype = jnp.result_type(input, kernel)
-    return jax.lax.conv_general_dilated(
-        input.astype(dtype),
-        kernel.astype(dtype),
-        window_strides=(stride, stride),
-        padding=[(pad, pad)] * 2,
-        dimension_numbers=("NHWC", "OHWI", "NHWC"),
-    )
+    rows, columns = (Window.fitting(input.shape[axis], kernel.shape[axis], stride, 1, pad) for axis in (1, 2))
+    return convolution.conv2d(jnp.asarray(input, dtype), jnp.asarray(kernel, dtype), (rows, columns), backend=None)
 
 
 # Losses
@@ -311,7 +320,7 @@ def cross_entropy(
     1.3863 1.3863
     """
     _check_floating(logits=logits)
-    classes = logits.shape[_axis(logits, -1)]
+    classes = logits.shape[as_axis(logits, -1)]
     labels = jnp.asarray(labels)
     mask = jnp.ones(labels.shape, bool) if mask is None else jnp.asarray(mask)
     _check_shape("labels", labels, logits.shape[:-1], "logits without the class axis")
@@ -351,16 +360,6 @@ def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
     if lost.any():
         raise ValueError(f"{name} has {values[lost][0]}, which {dtype} cannot hold; use a dtype that can")
     return jnp.array(out)
-
-
-def _sizes(name: str, sizes: Shape) -> tuple[int, ...]:
-    entries: tuple[Any, ...] = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
-    check_int(0, **{f"{name}[{i}]": size for i, size in enumerate(entries)})
-    return tuple(map(int, entries))
-
-
-def _axis(a: Array, dim: int) -> int:
-    return normalize_axis_index(dim, jnp.ndim(a), "dim")
 
 
 def _check_floating(**arrays: Array) -> None:

@@ -1,7 +1,92 @@
-"""Array functions that check their arguments, then call a kernel or `jax.numpy`."""
+"""Array functions that check their arguments, then call a kernel or `jax.numpy`.
+
+This is the one table of operations: the graph builder and the program executor only refer to it.
+"""
+
+from jax.nn import softplus
+from jax.numpy import abs, atan, cos, sin
 
 from sneppx_jax.ops._attention import attention, rope
+from sneppx_jax.ops._channels import (
+    BatchNormGrads,
+    BatchNormResult,
+    TensorLayout,
+    batchnorm2d,
+    batchnorm2d_backward,
+    channel_affine,
+    concat_channels,
+    layout_convert,
+    rms_norm,
+    slice_channels,
+    sum_channels,
+)
+from sneppx_jax.ops._elementwise import (
+    Activation,
+    activation_backward,
+    add,
+    cast,
+    div,
+    dynamic_scale,
+    glu,
+    leaky_relu,
+    less_equal,
+    maximum,
+    minimum,
+    mul,
+    scalar_add,
+    scale,
+    select,
+    sub,
+)
+from sneppx_jax.ops._matrices import bias_add, log_softmax, matmul, nll_loss, sum_rows
+from sneppx_jax.ops._pooling import (
+    PoolResult,
+    avgpool2d,
+    avgpool2d_backward,
+    maxpool2d,
+    maxpool2d_backward,
+    spatial_mean,
+    spatial_mean_backward,
+    upsample2d,
+    upsample2d_backward,
+)
 from sneppx_jax.ops._products import grouped_matmul, linear, linear_scan
+from sneppx_jax.ops._shapes import broadcast, concat, embedding, reshape, slice, split, transpose
+from sneppx_jax.ops._windows import ConvGeometry, col2im, conv2d, im2col
+from sneppx_jax.tensor import (
+    cross_entropy,
+    dropout,
+    exp,
+    gelu,
+    layer_norm,
+    log,
+    max,
+    mean,
+    mse_loss,
+    neg,
+    pow,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    sqrt,
+    sum,
+    tanh,
+    zeros,
+)
 from sneppx_kernels.runtime.kernel import which_backend
 
-__all__ = ["attention", "grouped_matmul", "linear", "linear_scan", "rope", "which_backend"]
+im2col_with_extents, col2im_with_extents, maxpool2d_with_extents = im2col, col2im, maxpool2d
+
+__all__ = [
+    "Activation", "BatchNormGrads", "BatchNormResult", "ConvGeometry", "PoolResult", "TensorLayout", "abs",
+    "activation_backward", "add", "atan", "attention", "avgpool2d", "avgpool2d_backward", "batchnorm2d",
+    "batchnorm2d_backward", "bias_add", "broadcast", "cast", "channel_affine", "col2im", "col2im_with_extents",
+    "concat", "concat_channels", "conv2d", "cos", "cross_entropy", "div", "dropout", "dynamic_scale", "embedding",
+    "exp", "gelu", "glu", "grouped_matmul", "im2col", "im2col_with_extents", "layer_norm", "layout_convert",
+    "leaky_relu", "less_equal", "linear", "linear_scan", "log", "log_softmax", "matmul", "max", "maximum", "maxpool2d",
+    "maxpool2d_backward", "maxpool2d_with_extents", "mean", "minimum", "mse_loss", "mul", "neg", "nll_loss", "pow",
+    "relu", "reshape", "rms_norm", "rope", "scalar_add", "scale", "select", "sigmoid", "silu", "sin", "slice",
+    "slice_channels", "softmax", "softplus", "spatial_mean", "spatial_mean_backward", "split", "sqrt", "sub", "sum",
+    "sum_channels", "sum_rows", "tanh", "transpose", "upsample2d", "upsample2d_backward", "which_backend", "zeros",
+]  # fmt: skip

@@ -1,0 +1,1 @@
+"""Two-dimensional convolution of channel-last images, and its two transposes."""

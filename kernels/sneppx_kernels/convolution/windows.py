@@ -1,0 +1,34 @@
+"""Where a convolution's windows lie along one axis of an image."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Window:
+    """Tap `i` of window `y` reads pixel `y * stride + i * dilation - pad`, or zero outside the image."""
+
+    size: int  # Pixels in the image.
+    count: int  # Windows.
+    taps: int
+    stride: int
+    dilation: int
+    pad: int
+
+    @classmethod
+    def fitting(cls, size: int, taps: int, stride: int, dilation: int, pad: int) -> "Window":
+        """As many windows as fit with `pad` zeros on either side."""
+        count = (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
+        return cls(*map(int, (size, count, taps, stride, dilation, pad)))
+
+    @property
+    def span(self) -> int:
+        """Pixels from the first window's start to the last one's, inclusive."""
+        return (self.count - 1) * self.stride + 1
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        """The zeros before and after the image. The second is negative if the last pixels go unread."""
+        return self.pad, self.span + (self.taps - 1) * self.dilation - self.pad - self.size
+
+
+Windows = tuple[Window, Window]

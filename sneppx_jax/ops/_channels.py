@@ -1,0 +1,123 @@
+"""Operations along the channels: layouts, joins, affine maps and normalisation."""
+
+import enum
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from sneppx_jax import tensor
+from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._numerics import widen
+from sneppx_jax.ops._elementwise import check_alike
+from sneppx_jax.ops._shapes import concat
+from sneppx_jax.ops._windows import IMAGE, Image
+
+T = TypeVar("T")
+PerChannel = Float[Array, " channels"]
+PIXELS = 0, 1, 2
+
+
+class TensorLayout(enum.StrEnum):
+    """The order of an image's axes: batch (N), height, width and channels."""
+
+    NHWC = "NHWC"
+    NCHW = "NCHW"
+
+
+class BatchNormResult(NamedTuple, Generic[T]):
+    output: T
+    saved_mean: T
+    saved_inv_std: T  # 1 / sqrt(biased variance + epsilon)
+
+
+class BatchNormGrads(NamedTuple, Generic[T]):
+    dx: T
+    dgamma: T
+    dbeta: T
+
+
+def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None = None) -> Array:
+    """Reorder the axes of `x` into `layout`, from `source`, which by default is the other layout."""
+    check_array("x", x, "batch axis1 axis2 axis3", jnp.generic)
+    check_choice(TensorLayout.__members__, layout=layout, source=layout if source is None else source)
+    source = source or (TensorLayout.NCHW if layout == TensorLayout.NHWC else TensorLayout.NHWC)
+    return jnp.transpose(x, [source.index(axis) for axis in layout])
+
+
+def concat_channels(parts: Sequence[Image]) -> Image:
+    """Join images that differ only in their number of channels."""
+    for number, part in enumerate(parts):
+        check_array(f"parts[{number}]", part, IMAGE)
+    return concat(parts, -1)
+
+
+def slice_channels(x: Image, offset: int, count: int) -> Image:
+    """Channels `offset` to `offset + count - 1`."""
+    channels = check_array("x", x, IMAGE)[-1]
+    check_int(0, offset=offset, count=count)
+    if offset + count > channels:
+        raise ValueError(f"offset + count must be at most the {channels} channels of x, got {offset} + {count}")
+    return tensor.slice(x, -1, offset, offset + count)
+
+
+def sum_channels(x: Image) -> PerChannel:
+    """The sum of each channel over the batch and the pixels."""
+    check_array("x", x, IMAGE)
+    return jnp.sum(x, PIXELS)
+
+
+def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
+    """`gamma * x + beta` in each channel, in the dtype of `x`."""
+    _check_channels(x, gamma=gamma, beta=beta)
+    return (jnp.expand_dims(gamma, PIXELS) * x + jnp.expand_dims(beta, PIXELS)).astype(jnp.result_type(x))
+
+
+def batchnorm2d(x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float = 1e-5) -> BatchNormResult[Array]:
+    """Standardise each channel over the batch and the pixels, then scale and shift it (Ioffe and Szegedy 2015).
+
+    The statistics are computed and returned in float32 or better.
+
+    >>> y, mean, inv_std = batchnorm2d(jnp.array([1.0, 5.0]).reshape(2, 1, 1, 1), jnp.ones(1), jnp.zeros(1), 1e-12)
+    >>> y.ravel().tolist(), mean.item(), inv_std.item()
+    ([-1.0, 1.0], 3.0, 0.5)
+    """
+    _check_channels(x, gamma=gamma, beta=beta)
+    check_range(0, open_low=True, **known(epsilon=epsilon))
+    return _batchnorm(x, gamma, beta, epsilon)
+
+
+def _batchnorm(x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array) -> BatchNormResult[Array]:
+    mean = widen(x).mean(PIXELS)
+    centered = x - jnp.expand_dims(mean, PIXELS)
+    inv_std = jax.lax.rsqrt(jnp.mean(centered**2, PIXELS) + epsilon)
+    return BatchNormResult(channel_affine(centered, gamma * inv_std, beta).astype(jnp.result_type(x)), mean, inv_std)
+
+
+def batchnorm2d_backward(
+    dy: Image, x: Image, gamma: PerChannel, saved_mean: PerChannel, saved_inv_std: PerChannel
+) -> BatchNormGrads[Array]:
+    """The gradients of `batchnorm2d`, at the epsilon that gave these statistics."""
+    _check_channels(x, gamma=gamma, saved_mean=saved_mean, saved_inv_std=saved_inv_std)
+    check_alike(x=x, dy=dy)
+    epsilon = widen(saved_inv_std) ** -2 - jnp.mean((widen(x) - jnp.expand_dims(saved_mean, PIXELS)) ** 2, PIXELS)
+    _, pullback = jax.vjp(lambda x, gamma, beta: _batchnorm(x, gamma, beta, epsilon).output, x, gamma, 0 * gamma)
+    return BatchNormGrads(*pullback(jnp.asarray(dy)))
+
+
+def rms_norm(
+    x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5
+) -> Float[Array, "*batch channels"]:
+    """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
+    check_array("weight", weight, "channels", channels=check_array("x", x, "*batch channels")[-1])
+    check_range(0, **known(epsilon=epsilon))
+    scale = jax.lax.rsqrt(jnp.mean(widen(x) ** 2, -1, keepdims=True) + epsilon)
+    return (x * scale * jnp.broadcast_to(weight, x.shape)).astype(jnp.result_type(x))
+
+
+def _check_channels(x: Image, **vectors: PerChannel) -> None:
+    channels = check_array("x", x, IMAGE)[-1]
+    for name, vector in vectors.items():
+        check_array(name, vector, "channels", channels=channels)

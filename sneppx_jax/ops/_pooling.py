@@ -1,0 +1,108 @@
+"""Pooling and upsampling of channel-last images. Each backward function is JAX's transpose of its forward one."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from sneppx_jax._checks import check_array, check_int
+from sneppx_jax._numerics import widen
+from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, taps, windows
+from sneppx_kernels.convolution.windows import Window
+
+T = TypeVar("T")
+Indices = Int[Array, "batch height width channels"]
+
+
+class PoolResult(NamedTuple, Generic[T]):
+    output: T
+    indices: T  # Where each maximum lies in the flattened input.
+
+
+def maxpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> PoolResult[Array]:
+    """The maximum of each window, and its index in `x.ravel()`. The first maximum or NaN wins; padding never does.
+
+    >>> y, indices = maxpool2d(jnp.array([1.0, 5.0, 5.0]).reshape(1, 1, 3, 1), ConvGeometry(kernel_w=2))
+    >>> y.ravel().tolist(), indices.ravel().tolist()
+    ([5.0, 5.0], [1, 1])
+    """
+    check_array("x", x, IMAGE)
+    rows, columns = windows(g, x.shape, out_h, out_w)
+    if x.size > jnp.iinfo(index_type := jax.dtypes.canonicalize_dtype(int)).max:
+        raise ValueError(f"x has {x.size} elements, too many for {index_type} indices; split the batch or enable x64")
+    if not (_every_window_has_a_pixel(rows) and _every_window_has_a_pixel(columns)):
+        raise ValueError(
+            f"one of the {rows.count} x {columns.count} windows of {g} holds only padding for an image of "
+            f"{x.shape[1]} x {x.shape[2]}; use less padding or fewer windows"
+        )
+    best = jnp.asarray(x), jnp.arange(x.size).reshape(x.shape)
+    for axis, window in ((2, columns), (1, rows)):
+        candidates = zip(taps(best[0], axis, window, -jnp.inf), taps(best[1], axis, window, -1), strict=True)
+        best = functools.reduce(_first_maximum, candidates)
+    return PoolResult(*best)
+
+
+def _every_window_has_a_pixel(window: Window) -> bool:
+    starts = np.arange(window.count)[:, None] * window.stride - window.pad
+    pixels = starts + np.arange(window.taps) * window.dilation
+    return bool(((pixels >= 0) & (pixels < window.size)).any(1).all())
+
+
+def _first_maximum(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
+    """Of two (value, index) pairs, in which an index of -1 marks padding."""
+    later = (first[1] < 0) | ~((second[0] <= first[0]) | jnp.isnan(first[0]))
+    return jnp.where(later, second[0], first[0]), jnp.where(later, second[1], first[1])
+
+
+def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], g: ConvGeometry) -> Image:
+    """Add each entry of `dy` to the input at its index."""
+    shape = check_image_shape("input_shape", input_shape)
+    _, out_h, out_w, _ = check_array("dy", dy, IMAGE, batch=shape[0], channels=shape[3])
+    check_array("indices", indices, IMAGE, jnp.integer, **dict(zip(IMAGE.split(), dy.shape, strict=True)))
+    windows(g, shape, out_h, out_w)
+    return adjoint(lambda x: x.ravel().at[indices].get(mode="fill", wrap_negative_indices=False), shape, "dy", dy)
+
+
+def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Image:
+    """The sum of each window over its full area, in which padding counts as zeros."""
+    check_array("x", x, IMAGE)
+    total = widen(x)
+    for axis, window in enumerate(windows(g, x.shape, out_h, out_w), 1):
+        total = functools.reduce(operator.add, taps(total, axis, window))
+    return (total / (g.kernel_h * g.kernel_w)).astype(jnp.result_type(x))
+
+
+def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -> Image:
+    """Spread each entry of `dy` over its window. The height and width of `dy` count the windows."""
+    _, out_h, out_w, _ = check_array("dy", dy, IMAGE)
+    return adjoint(lambda x: avgpool2d(x, g, out_h, out_w), check_image_shape("input_shape", input_shape), "dy", dy)
+
+
+def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
+    """Repeat each pixel `scale_h` times down and `scale_w` times across."""
+    check_array("x", x, IMAGE)
+    check_int(1, scale_h=scale_h, scale_w=scale_w)
+    return jnp.repeat(jnp.repeat(x, scale_h, 1), scale_w, 2)
+
+
+def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, scale_w: int) -> Image:
+    """Sum the copies of each pixel."""
+    check_array("dy", dy, IMAGE)
+    return adjoint(lambda x: upsample2d(x, scale_h, scale_w), check_image_shape("input_shape", input_shape), "dy", dy)
+
+
+def spatial_mean(x: Image) -> Float[Array, "batch channels"]:
+    """The mean of each channel of each image."""
+    check_array("x", x, IMAGE)
+    return jnp.mean(x, (1, 2))
+
+
+def spatial_mean_backward(dy: Float[Array, "batch channels"], input_shape: Sequence[int]) -> Image:
+    """`dy / (height * width)` at every pixel."""
+    check_array("dy", dy, "batch channels")
+    return adjoint(spatial_mean, check_image_shape("input_shape", input_shape), "dy", dy)

@@ -1,0 +1,138 @@
+"""Windows over channel-last images: their geometry, `im2col` with its adjoint, and convolution."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from sneppx_jax import tensor
+from sneppx_jax._checks import check_array, check_int, check_same_dtype
+from sneppx_kernels.convolution import rules
+from sneppx_kernels.convolution.windows import Window
+from sneppx_kernels.runtime.dispatch import BackendName
+
+Image = Float[Array, "batch height width channels"]
+IMAGE = "batch height width channels"
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvGeometry:
+    """Where the windows of a convolution or a pooling lie.
+
+    Tap `i` of window `y` reads row `y * stride_h + i * dilation_h - pad_top`, and columns likewise. The bottom and the
+    right are padded as the top and the left are, unless a call gives its own `out_h` and `out_w`.
+    """
+
+    kernel_h: int = 1
+    kernel_w: int = 1
+    stride_h: int = 1
+    stride_w: int = 1
+    dilation_h: int = 1
+    dilation_w: int = 1
+    pad_top: int = 0
+    pad_left: int = 0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            check_int(0 if name.startswith("pad") else 1, **{name: value})
+
+    @classmethod
+    def square(cls, kernel: int, stride: int = 1, dilation: int = 1, pad: int = 0) -> "ConvGeometry":
+        """The same geometry along both axes."""
+        return cls(kernel, kernel, stride, stride, dilation, dilation, pad, pad)
+
+
+def windows(g: ConvGeometry, shape: Sequence[int], out_h: int | None, out_w: int | None) -> tuple[Window, Window]:
+    """The rows and the columns of the windows over an image of this shape."""
+    if not isinstance(g, ConvGeometry):
+        raise TypeError(f"g must be a ConvGeometry, got {g!r}")
+
+    def along(name: str, count: int | None, *sizes: int) -> Window:
+        window = Window.fitting(*sizes)
+        if count is not None:
+            check_int(1, **{name: count})
+            return dataclasses.replace(window, count=int(count))
+        if window.count < 1:
+            raise ValueError(f"the window of {g} does not fit in an image of {shape[1]} x {shape[2]}")
+        return window
+
+    return (
+        along("out_h", out_h, shape[1], g.kernel_h, g.stride_h, g.dilation_h, g.pad_top),
+        along("out_w", out_w, shape[2], g.kernel_w, g.stride_w, g.dilation_w, g.pad_left),
+    )
+
+
+def taps(x: Array, axis: int, window: Window, fill: float = 0) -> list[Array]:
+    """For each tap, what it reads in every window along one axis."""
+    padding = [(*window.padding, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+    starts = range(0, window.taps * window.dilation, window.dilation)
+    return [jax.lax.slice_in_dim(x, start, start + window.span, window.stride, axis) for start in starts]
+
+
+def check_image_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
+    if len(sizes := tensor.as_shape(shape, name)) != 4:
+        raise ValueError(f"{name} must be [batch, height, width, channels], got {sizes}")
+    return sizes
+
+
+def adjoint(linear: Callable[[Array], Array], shape: tuple[int, ...], name: str, cotangent: Array) -> Array:
+    """Apply the transpose of a linear function of images of this shape."""
+    result, pullback = jax.vjp(linear, jnp.zeros(shape, cotangent.dtype))
+    if cotangent.shape != result.shape:
+        raise ValueError(f"{name} must have shape {result.shape} for an image of shape {shape}, got {cotangent.shape}")
+    return pullback(jnp.asarray(cotangent))[0]
+
+
+def im2col(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Float[Array, "rows taps"]:
+    """One row for each window: `[batch * out_h * out_w, kernel_h * kernel_w * channels]`, with zeros for padding.
+
+    >>> im2col(jnp.arange(3.0).reshape(1, 1, 3, 1), ConvGeometry(kernel_w=2), out_w=3).tolist()
+    [[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]]
+    """
+    batch, _, _, channels = check_array("x", x, IMAGE)
+    rows, columns = windows(g, x.shape, out_h, out_w)
+    patches = jnp.stack(taps(jnp.stack(taps(x, 1, rows), 3), 2, columns), 4)
+    return patches.reshape(batch * rows.count * columns.count, rows.taps * columns.taps * channels)
+
+
+def col2im(
+    cols: Float[Array, "rows taps"],
+    image_shape: Sequence[int],
+    g: ConvGeometry,
+    out_h: int | None = None,
+    out_w: int | None = None,
+) -> Image:
+    """The adjoint of `im2col`: add each entry of `cols` to the pixel that it stands for."""
+    check_array("cols", cols, "rows taps")
+    return adjoint(lambda x: im2col(x, g, out_h, out_w), check_image_shape("image_shape", image_shape), "cols", cols)
+
+
+def conv2d(
+    x: Image,
+    weight: Float[Array, "out kernel_h kernel_w channels"],
+    bias: Float[Array, " out"] | None,
+    g: ConvGeometry,
+    out_h: int | None = None,
+    out_w: int | None = None,
+    *,
+    backend: BackendName | None = None,
+) -> Float[Array, "batch out_h out_w out"]:
+    """`im2col(x, g) @ weight.reshape(out, -1).T + bias` as an image, without building the columns.
+
+    >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), None, ConvGeometry.square(3, stride=2, pad=1)).shape
+    (1, 4, 4, 16)
+    """
+    channels = check_array("x", x, IMAGE)[-1]
+    rows, columns = windows(g, x.shape, out_h, out_w)
+    sizes = {"kernel_h": g.kernel_h, "kernel_w": g.kernel_w, "channels": channels}
+    check_array("weight", weight, "out kernel_h kernel_w channels", jnp.floating, **sizes)
+    check_same_dtype(x=x, weight=weight)
+    y = rules.conv2d(jnp.asarray(x), jnp.asarray(weight), (rows, columns), backend=backend)
+    if bias is None:
+        return y
+    check_array("bias", bias, "out", out=len(weight))
+    check_same_dtype(x=x, bias=bias)
+    return y + bias[None, None, None]
