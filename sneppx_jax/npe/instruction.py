@@ -1,0 +1,132 @@
+"""The instruction set. Instructions are hashable, so a program's code is static under `jax.jit`."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sneppx_jax._checks import check_choice, check_int, check_int32
+
+Slot = int | str
+"""A register's number, or the name of a weight or a memory cell."""
+
+
+class Opcode(enum.IntEnum):
+    NOP = 0
+    LOAD = enum.auto()
+    STORE = enum.auto()
+    ADD = enum.auto()
+    SUB = enum.auto()
+    MUL = enum.auto()
+    DIV = enum.auto()
+    MATMUL = enum.auto()
+    RELU = enum.auto()
+    SOFTMAX = enum.auto()
+    LAYERNORM = enum.auto()
+    ATTENTION = enum.auto()
+    BRANCH = enum.auto()
+    HALT = enum.auto()
+    NEG = enum.auto()
+    EXP = enum.auto()
+    LOG = enum.auto()
+    SQRT = enum.auto()
+    POW = enum.auto()
+    SIN = enum.auto()
+    COS = enum.auto()
+    TANH = enum.auto()
+    SIGMOID = enum.auto()
+    GELU = enum.auto()
+    SILU = enum.auto()
+    DROPOUT = enum.auto()
+    CONV2D = enum.auto()
+    POOL2D = enum.auto()
+    BATCHNORM = enum.auto()
+    EMBEDDING = enum.auto()
+    CROSSENTROPY = enum.auto()
+    MSE = enum.auto()
+    CONCAT = enum.auto()
+    SPLIT = enum.auto()
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An array that is part of the code, and so never trains."""
+
+    data: bytes
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, value: Any) -> "Constant":
+        if isinstance(value, jax.core.Tracer):
+            raise TypeError("imm is traced, but instructions are static; put the array in the program's weights")
+        array = check_int32("imm", np.asarray(float(value) if isinstance(value, Real) else value))
+        if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
+            raise TypeError(f"imm of LOAD must be a name, a number or an array of real numbers; got {value!r}")
+        return cls(array.tobytes(), array.shape, array.dtype)
+
+    @property
+    def value(self) -> np.ndarray:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" if self.shape else f"{self.value.item():g}"
+
+
+@dataclass(frozen=True, init=False)
+class Instruction:
+    """`dst = opcode(*srcs, imm)`, where `dst` and `srcs` are numbers of registers.
+
+    `imm` is one value, or a tuple for an opcode that takes several.
+
+    >>> print(Instruction(Opcode.SOFTMAX, 1, 0, imm=-1))
+    r1 = SOFTMAX r0, -1
+    """
+
+    opcode: Opcode
+    dst: int | None
+    srcs: tuple[int, ...]
+    imm: Any
+
+    def __init__(
+        self, opcode: Opcode | str, dst: int | None = None, srcs: int | Sequence[int] = (), imm: Any = None
+    ) -> None:
+        if not isinstance(opcode, Opcode):
+            check_choice(tuple(Opcode.__members__), opcode=opcode)
+            opcode = Opcode[opcode]
+        srcs = tuple(srcs) if isinstance(srcs, Sequence) else (srcs,)
+        check_int(0, dst=0 if dst is None else dst, **{f"srcs[{i}]": source for i, source in enumerate(srcs)})
+        if opcode is Opcode.LOAD and not isinstance(imm, str | Constant | None):
+            imm = Constant.of(imm)
+        try:
+            hash(imm)
+        except TypeError:
+            raise TypeError(f"imm of {opcode.name} must be a number, a name or a tuple; got {imm!r}") from None
+        vars(self).update(opcode=opcode, dst=None if dst is None else int(dst), srcs=tuple(map(int, srcs)), imm=imm)
+
+    @property
+    def immediates(self) -> tuple[Any, ...]:
+        return () if self.imm is None else self.imm if isinstance(self.imm, tuple) else (self.imm,)
+
+    @property
+    def reads(self) -> tuple[Slot, ...]:
+        return (self.imm,) if self.opcode is Opcode.LOAD and isinstance(self.imm, str) else self.srcs
+
+    @property
+    def writes(self) -> Slot | None:
+        return self.imm if self.opcode is Opcode.STORE else self.dst
+
+    def __str__(self) -> str:
+        operands = [*map(slot_name, self.srcs), *map(repr, self.immediates)]
+        if self.opcode is Opcode.BRANCH:
+            operands[len(self.srcs) :] = [f"to {self.imm!r}"]
+        return f"{'' if self.dst is None else f'r{self.dst} = '}{self.opcode.name} {', '.join(operands)}".strip()
+
+
+def slot_name(slot: Slot) -> str:
+    return repr(slot) if isinstance(slot, str) else f"r{slot}"

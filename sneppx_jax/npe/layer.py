@@ -1,0 +1,89 @@
+"""A program as a layer whose weights train.
+
+>>> NPE(NPEConfig(width=8), rngs=nnx.Rngs(0))(jnp.ones((2, 5, 8))).shape
+(2, 5, 8)
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sneppx_jax._checks import check_array
+from sneppx_jax._numerics import subkey
+from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax.npe.compilers import compile_mlp
+from sneppx_jax.npe.config import NPEConfig
+from sneppx_jax.npe.execution import Result, run
+from sneppx_jax.npe.program import Program
+from sneppx_jax.npe.verification import verify_program
+from sneppx_jax.npe.vm import checked_output
+from sneppx_kernels.runtime.dispatch import BackendName
+
+Tokens = Float[Array, "*batch width"]
+
+BRANCHING_RUNS = 64
+"""Runs of a branching program that go side by side. Inside a branch, `vmap` gives each its own copy of the weights."""
+
+
+class NPELayer(nnx.Module):
+    """`x` plus a program's output on the normalised `x`. The program is `compile_mlp` unless one is given.
+
+    It runs on each token alone, or each sequence if `config.scope` says so, whatever its instructions are.
+    """
+
+    def __init__(self, config: NPEConfig, program: Program | None = None, *, rngs: nnx.Rngs) -> None:
+        self.config, self.is_mlp = config, program is None
+        if program is None:
+            program = compile_mlp(config.width, config.hidden_width or 2 * config.width, key=rngs.params())
+        token = jax.ShapeDtypeStruct((config.width,), jnp.float32)
+        verify_program(program, token if config.scope == "token" else None, config)
+        weights = {name: jnp.array(weight) for name, weight in program.named_weights().items()}
+        for name, weight in weights.items():
+            check_array(f"weight {name!r}", weight, "axis " * weight.ndim)
+        self.instructions, self.output = nnx.static(program.instructions), program.output
+        self.weights = nnx.data({name: nnx.Param(weight) for name, weight in weights.items()})
+        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+
+    @property
+    def program(self) -> Program:
+        """The program, with its weights as they are now."""
+        weights = {name: weight[...] for name, weight in self.weights.items()}
+        return Program(self.instructions, weights, self.output, self.config.max_instructions)
+
+    @automatically_sharded
+    def __call__(self, x: Tokens, *, key: PRNGKeyArray | None = None, backend: BackendName | None = None) -> Tokens:
+        """A `key` turns on DROPOUT. Reaching the step limit raises, or gives NaN if the call is traced."""
+        axes = "width" if self.config.scope == "token" else "time width"
+        check_array("x", x, f"*batch {axes}", width=self.config.width)
+        u, program, seen = self.norm(x).astype(x.dtype), self.program, x.shape[-len(axes.split()) :]
+
+        def run_one(pair: tuple[Array, Array | None]) -> Result:
+            return run(program, pair[0], self.config, key=pair[1], backend=backend)
+
+        if self.is_mlp:  # It treats its rows alone already, and is fastest on all of them at once.
+            return x + checked_output(run_one((u, None)), self.config)
+        count = math.prod(x.shape[: -len(seen)])
+        pairs = u.reshape(count, *seen), None if key is None else jax.random.split(key, count)
+        if program.fixed_steps or count <= BRANCHING_RUNS:
+            result = jax.vmap(run_one)(pairs)
+        else:
+            result = jax.lax.map(jax.checkpoint(run_one), pairs, batch_size=BRANCHING_RUNS)
+        if result.output.shape[1:] != seen:
+            raise ValueError(f"the program must map shape {seen} to itself, but gives {result.output.shape[1:]}")
+        return x + checked_output(result, self.config).reshape(x.shape).astype(x.dtype)
+
+
+class NPE(nnx.Module):
+    """A stack of `NPELayer`s. With a `program`, each starts from its weights."""
+
+    def __init__(self, config: NPEConfig, program: Program | None = None, *, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.layers = nnx.List([NPELayer(config, program, rngs=rngs) for _ in range(config.num_layers)])
+
+    def __call__(self, x: Tokens, *, key: PRNGKeyArray | None = None, backend: BackendName | None = None) -> Tokens:
+        for number, layer in enumerate(self.layers):
+            x = layer(x, key=subkey(key, number), backend=backend)
+        return x

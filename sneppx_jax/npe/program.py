@@ -1,0 +1,89 @@
+"""A program: static code, and a pytree of weights."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from sneppx_jax._checks import check_int
+from sneppx_jax.npe.config import MAX_INSTRUCTIONS
+from sneppx_jax.npe.instruction import Instruction, Opcode
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Program:
+    """An immutable pytree whose leaves are its weights, so `jax.grad` and optimizers take it whole.
+
+    Args:
+        instructions: The code. The input arrives in register 0.
+        weights: Any pytree of arrays. LOAD names a leaf by its path, such as "layers/0/kernel".
+        output: The register that holds the result at a HALT.
+        max_instructions: The most that the program may hold.
+    """
+
+    instructions: Sequence[Instruction] = dataclasses.field(default=(), metadata={"static": True})
+    weights: Any = dataclasses.field(default_factory=dict)
+    output: int = dataclasses.field(default=0, metadata={"static": True})
+    max_instructions: int = dataclasses.field(default=MAX_INSTRUCTIONS, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        check_int(0, output=self.output)
+        check_int(1, max_instructions=self.max_instructions)
+        if not isinstance(self.instructions, Sequence):
+            raise TypeError(f"instructions must be a sequence of Instruction, got {self.instructions!r}")
+        if len(self.instructions) > self.max_instructions:
+            raise ValueError(f"{len(self.instructions)} instructions exceed max_instructions={self.max_instructions}")
+        object.__setattr__(self, "instructions", _with_streams(self.instructions))
+
+    def append(self, *instructions: Instruction) -> "Program":
+        """A longer program. This one is unchanged."""
+        return self.replace(instructions=(*self.instructions, *instructions))
+
+    def replace(self, **changes: Any) -> "Program":
+        """The same program with other `weights`, `instructions` or `output`."""
+        return dataclasses.replace(self, **changes)
+
+    def named_weights(self) -> dict[str, Any]:
+        """Each weight under the name that LOAD gives it."""
+        leaves = jax.tree.leaves_with_path(self.weights)
+        named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+        if len(named) < len(leaves):
+            raise ValueError(f"two weights have the same path among {list(named)}; take the '/' out of their keys")
+        return named
+
+    @functools.cached_property
+    def fixed_steps(self) -> int | None:
+        """How many instructions every run executes, or None if the program reaches a BRANCH."""
+        for steps, instruction in enumerate(self.instructions, 1):
+            if instruction.opcode in (Opcode.BRANCH, Opcode.HALT):
+                return steps if instruction.opcode is Opcode.HALT else None
+        return None
+
+    def __len__(self) -> int:
+        return len(self.instructions)
+
+    def __repr__(self) -> str:
+        """The listing."""
+        lines = [f"input r0, output r{self.output}"]
+        for name, weight in self.named_weights().items():
+            kind = f"{weight.dtype}{list(weight.shape)}" if hasattr(weight, "dtype") else repr(weight)
+            lines.append(f"weight {name!r}: {kind}")
+        return "\n".join([*lines, *(f"{at:>3}  {instruction}" for at, instruction in enumerate(self.instructions))])
+
+
+def _with_streams(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
+    """Give each DROPOUT a random stream of its own, which stays with it when a pass moves the code."""
+    code = list(instructions)
+    for at, instruction in enumerate(code):
+        if not isinstance(instruction, Instruction):
+            raise TypeError(f"instructions[{at}] must be an Instruction, got {instruction!r}")
+    dropouts = {at: each.immediates for at, each in enumerate(code) if each.opcode is Opcode.DROPOUT}
+    taken = {immediates[1] for immediates in dropouts.values() if len(immediates) > 1}
+    free = (stream for stream in range(len(code)) if stream not in taken)
+    for at, immediates in dropouts.items():
+        if len(immediates) == 1:
+            code[at] = dataclasses.replace(code[at], imm=(*immediates, next(free)))
+    return tuple(code)
