@@ -1,0 +1,110 @@
+"""Certification by randomised smoothing (Cohen et al. 2019).
+
+The smoothed classifier gives the class that a function picks most often under Gaussian noise. If that class has
+probability at least p, no change of L2 norm below sigma * ndtri(p) alters it.
+
+>>> sign = lambda x: jnp.concatenate([-x, x], axis=1)
+>>> certificate = certify(sign, jnp.array([[0.5], [0.0]]), sigma=0.5, key=jax.random.key(0))
+>>> certificate.prediction.tolist(), bool(0.4 < certificate.radius[0] < 0.5)
+([1, -1], True)
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._numerics import widen
+from sneppx_jax.arc._geometry import check_examples
+from sneppx_jax.arc._staging import stage
+from sneppx_jax.arc.attacks import Examples
+
+ABSTAIN = -1
+MAX_SAMPLES = 10**7
+
+
+class Certificate(NamedTuple):
+    prediction: Int[Array, " batch"]  # The smoothed classifier's, or ABSTAIN.
+    radius: Float[Array, " batch"]  # 0 where it abstains.
+
+    def accuracy(self, labels: Int[Array, " batch"], radius: ArrayLike = 0.0) -> Float[Array, " *radii"]:
+        """The share of examples that are right, and certified at each `radius`."""
+        check_array("labels", labels, "batch", jnp.integer, batch=len(self.radius))
+        right = (self.prediction == labels) & (self.prediction != ABSTAIN)
+        return jnp.vectorize(lambda r: (right & (self.radius >= r)).mean())(radius)
+
+
+def certify(
+    logits_fn: Callable[[Examples], Float[Array, "batch classes"]],
+    x: Examples,
+    *,
+    sigma: float,
+    key: PRNGKeyArray,
+    samples: int = 10_000,
+    selection_samples: int = 100,
+    alpha: float = 0.001,
+    batch_size: int = 4096,
+) -> Certificate:
+    """The smoothed prediction for each example, and an L2 radius within which it cannot change.
+
+    Args:
+        logits_fn: Scores each example by itself. A row with a NaN votes for no class.
+        sigma: Standard deviation of the noise.
+        samples: Draws behind the Clopper-Pearson bound on the class's probability.
+        selection_samples: Separate draws that choose the class.
+        alpha: The probability that an example's certificate is wrong.
+        batch_size: About how many noisy examples are held at once; never fewer than `x` has.
+    """
+    check_examples(x, None)
+    check_int(1, samples=samples, selection_samples=selection_samples, batch_size=batch_size)
+    check_range(1, MAX_SAMPLES + 1, samples=samples, selection_samples=selection_samples)
+    check_range(0, open_low=True, **known(sigma=sigma))
+    check_range(0, 1, open_low=True, alpha=alpha)
+
+    def votes(noisy: Array) -> Array:
+        logits = logits_fn(noisy)
+        _, classes = check_array("logits_fn(x)", logits, "batch classes", batch=len(x))
+        if classes < 2:
+            raise ValueError(f"logits_fn(x) must have at least two classes, got shape {logits.shape}")
+        return jax.nn.one_hot(jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1)), classes, dtype=jnp.int32)
+
+    draws = max(1, batch_size // max(len(x), 1))
+    return _certify(stage(votes, x), x, sigma, key, _radii(samples, alpha), selection_samples, samples, draws)
+
+
+@functools.lru_cache(maxsize=8)
+def _radii(samples: int, alpha: float) -> np.ndarray:
+    """The radius in sigmas for each number of votes, from float64 and rounded down. It is 0 for too few."""
+    votes, radii = np.arange(samples // 2 + 1, samples + 1), np.zeros(samples + 1, np.float32)
+    radii[votes] = np.maximum(scipy.special.ndtri(scipy.special.betaincinv(votes, samples - votes + 1, alpha)), 0)
+    return radii * np.float32(1 - 2**-21)
+
+
+@functools.partial(jax.jit, static_argnames=("selection_samples", "samples", "draws"))
+def _certify(
+    votes: Callable, x: Array, sigma: Array, key: Array, radii: Array, selection_samples: int, samples: int, draws: int
+) -> Certificate:
+    x, sigma = jax.lax.stop_gradient((x, sigma))
+
+    def count(key: Array, total: int) -> Int[Array, "batch classes"]:
+        def draw(number: Array) -> Array:
+            noise = jax.random.normal(jax.random.fold_in(key, number), x.shape, widen(x).dtype)
+            return (number < total) * votes((x + sigma * noise).astype(x.dtype))
+
+        def add(chunk: Array, counts: Array) -> Array:
+            return counts + jax.vmap(draw)(chunk * size + jnp.arange(size)).sum(0, dtype=jnp.int32)
+
+        size = min(draws, total)
+        return jax.lax.fori_loop(0, -(-total // size), add, jnp.zeros_like(jax.eval_shape(votes, x)))
+
+    first, second = jax.random.split(key)
+    chosen = count(first, selection_samples).argmax(1)
+    radius = sigma * radii[jnp.take_along_axis(count(second, samples), chosen[:, None], 1)[:, 0]]
+    return Certificate(jnp.where(radius > 0, chosen, ABSTAIN), jnp.where(radius > 0, radius, 0))

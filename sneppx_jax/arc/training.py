@@ -1,0 +1,46 @@
+"""Adversarial training (Madry et al. 2018), as a transform of a loss.
+
+>>> import jax, jax.numpy as jnp
+>>> robust = adversarial_loss(lambda w, x: x @ w, eps=0.5)
+>>> jax.grad(lambda w: robust(w, jnp.ones((1, 2))).mean())(jnp.array([1.0, -1.0])).tolist()
+[1.5, 0.5]
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sneppx_jax._checks import check_range, known
+from sneppx_jax.arc.attacks import Examples, pgd
+
+Losses = Callable[..., Float[Array, " batch"]]
+
+
+def adversarial_loss(
+    loss_fn: Losses, *, eps: float, steps: int = 7, clean_weight: float = 0.0, **options: Any
+) -> Losses:
+    """Turn `loss_fn(params, x, *args)`, one loss for each example, into the same loss at the worst `x` that PGD finds.
+
+    The result also takes `key=`, for a random start. Gradients reach `params` through the loss at that point, and not
+    through the search for it, which by Danskin's theorem is the gradient of the worst case.
+
+    Args:
+        clean_weight: The share of the loss at `x` itself.
+        options: `norm`, `bounds`, `step_size` and `restarts`, as for `pgd`.
+    """
+    check_range(0, open_low=True, **known(eps=eps))
+    check_range(0, 1, clean_weight=clean_weight)
+
+    def robust(params: Any, x: Examples, *args: Any, key: PRNGKeyArray | None = None) -> Float[Array, " batch"]:
+        worst = pgd(lambda x: loss_fn(params, x, *args), x, eps=eps, steps=steps, key=key, **options)
+        attacked = loss_fn(params, follow(worst, x), *args)
+        return (1 - clean_weight) * attacked + clean_weight * loss_fn(params, x, *args) if clean_weight else attacked
+
+    return robust
+
+
+def follow(attacked: Examples, x: Examples) -> Examples:
+    """`attacked`, with the gradient of `x` plus a constant, so that whatever computed `x` still trains."""
+    return attacked + (x - jax.lax.stop_gradient(x))
