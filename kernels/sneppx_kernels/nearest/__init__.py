@@ -1,0 +1,1 @@
+"""The nearest key to each query, without storing the distances."""

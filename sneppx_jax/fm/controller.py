@@ -1,0 +1,132 @@
+"""Nodes, and the controller that holds them with the bank they share and the privacy budget.
+
+>>> controller = Controller.create(FMConfig(dim=2, capacity=4))
+>>> controller = controller.write(0, jnp.zeros((1, 2)), jnp.full((1, 2), 10.0))
+>>> [round(float(controller.forward(node, jnp.zeros(2))[0]), 3) for node in (0, 1)]
+[1.0, 0.0]
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax.fm.bank import Match, MemoryBank
+from sneppx_jax.fm.config import FMConfig
+from sneppx_jax.fm.privacy import Budget
+from sneppx_kernels.runtime.dispatch import BackendName
+
+NodeId = int | Int[Array, ""]
+Keys = Float[Array, "*batch dim"]
+Mask = Bool[Array, " *batch"]
+
+
+class Node(NamedTuple):
+    node_id: int
+    bank: MemoryBank
+
+    @classmethod
+    def create(cls, node_id: int, capacity: int, dim: int, value_dim: int | None = None) -> Self:
+        check_int(0, node_id=node_id)
+        return cls(node_id, MemoryBank.create(capacity, dim, value_dim))
+
+    def write(self, keys: Keys, values: Float[Array, "*batch value_dim"], mask: Mask | None = None) -> Self:
+        return self._replace(bank=self.bank.write(keys, values, mask))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Controller:
+    """The whole state of a federated memory. A sync fills `shared` and never changes a node's own bank."""
+
+    config: FMConfig = field(metadata={"static": True})
+    banks: MemoryBank  # Every array has a leading axis of nodes.
+    shared: MemoryBank
+    anchors: Float[Array, "anchors dim"]
+    budget: Budget
+    step: Int[Array, ""]
+
+    @classmethod
+    def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None) -> Self:
+        """Empty nodes and a whole budget.
+
+        `anchors` are the keys under which a private sync shares values. They are published as they are, so they must
+        not derive from private entries, and they are found again only if they lie near the real keys.
+        """
+        if anchors is None:
+            count = min(config.num_anchors, config.capacity)
+            anchors = jnp.asarray(np.random.RandomState(0).standard_normal((count, config.dim)), jnp.float32)
+        count, _ = check_array("anchors", anchors, "anchors dim", dim=config.dim)
+        if not 0 < count <= config.capacity or not known(finite=jnp.isfinite(anchors).all()).get("finite", True):
+            raise ValueError(f"anchors must be 1 to capacity={config.capacity} finite rows, got shape {anchors.shape}")
+        shared = MemoryBank.create(config.capacity, config.dim, config.value_size)
+        banks = jax.tree.map(lambda x: jnp.repeat(x[None], config.num_nodes, 0), shared)
+        budget = Budget.create(config.epsilon, config.delta, config.rounds)
+        return cls(config, banks, shared, jnp.asarray(anchors, jnp.float32), budget, jnp.int32(0))
+
+    @property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(Node(number, self.bank(number)) for number in range(self.config.num_nodes))
+
+    def with_nodes(self, nodes: Sequence[Node]) -> Self:
+        """Take the banks of nodes that were filled elsewhere, given in the order of their ids."""
+        ids = [known(node_id=node.node_id).get("node_id", number) for number, node in enumerate(nodes)]
+        if ids != list(range(self.config.num_nodes)):
+            raise ValueError(f"nodes must have the ids 0 to {self.config.num_nodes - 1} in order, got {ids}")
+        for number, node in enumerate(nodes):
+            given, wanted = ((bank.keys.shape, bank.values.shape) for bank in (node.bank, self.shared))
+            if given != wanted:
+                raise ValueError(f"nodes must have keys and values of shapes {wanted}, but node {number} has {given}")
+        return dataclasses.replace(self, banks=jax.tree.map(lambda *x: jnp.stack(x), *(node.bank for node in nodes)))
+
+    def bank(self, node_id: NodeId) -> MemoryBank:
+        """A node's own entries. A traced id that names no node gives an empty bank, and writes to it are dropped."""
+        check_int(0, **known(node_id=node_id))
+        check_range(0, self.config.num_nodes, **known(node_id=node_id))
+        bank = jax.tree.map(lambda x: jnp.asarray(x)[node_id], self.banks)
+        return bank._replace(age=jnp.where((node_id >= 0) & (node_id < self.config.num_nodes), bank.age, 0))
+
+    def write(
+        self,
+        node_id: NodeId,
+        keys: Keys,
+        values: Float[Array, "*batch value_dim"],
+        mask: Mask | None = None,
+        *,
+        backend: BackendName | None = None,
+    ) -> Self:
+        """`MemoryBank.write` on a node's bank."""
+        return self._with_bank(node_id, self.bank(node_id).write(keys, values, mask, backend=backend))
+
+    def record(self, node_id: NodeId, match: Match, mask: Mask | None = None) -> Self:
+        """`MemoryBank.record` on a node's bank."""
+        return self._with_bank(node_id, self.bank(node_id).record(match, mask))
+
+    def query(self, node_id: NodeId, keys: Keys, *, backend: BackendName | None = None) -> Match:
+        """The best of a node's own entries and the shared ones. Its own win ties; a shared one has slot -1."""
+        both = jax.tree.map(lambda *x: jnp.concatenate(x), self.bank(node_id), self.shared)
+        match = both.query(keys, backend=backend)
+        return match._replace(slot=jnp.where(match.slot < self.config.capacity, match.slot, -1))
+
+    def forward(self, node_id: NodeId, x: Keys, *, backend: BackendName | None = None) -> Keys:
+        """`blend * x + (1 - blend) * value` where `x` hits an entry, and `x` where it misses."""
+        return self.mix(x, self.query(node_id, x, backend=backend))
+
+    def mix(self, x: Keys, match: Match) -> Keys:
+        """The second half of `forward`, for a caller who also wants the match."""
+        if self.config.value_size != self.config.dim:
+            raise ValueError(f"blending needs value_dim to equal dim={self.config.dim}, got {self.config.value_dim}")
+        blended = self.config.blend * x + (1 - self.config.blend) * match.value
+        return jnp.where(match.hit[..., None], blended.astype(x.dtype), x)
+
+    def _with_bank(self, node_id: NodeId, bank: MemoryBank) -> Self:
+        def put(banks: Array, x: Array) -> Array:
+            return jnp.asarray(banks).at[node_id].set(x, mode="drop", wrap_negative_indices=False)
+
+        return dataclasses.replace(self, banks=jax.tree.map(put, self.banks, bank))

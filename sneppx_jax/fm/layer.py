@@ -1,0 +1,90 @@
+"""The FM layer, as the SNEPPX model uses it.
+
+>>> layer = FM(FMConfig(dim=4, capacity=8), rngs=nnx.Rngs(0))
+>>> x, controller = jnp.arange(12.0).reshape(1, 3, 4) % 5, layer.init_state()
+>>> y, reads = layer(x, controller)
+>>> controller = layer.remember(controller, reads)
+>>> layer(x, controller)[1].match.hit.tolist()[0][:2]
+[True, True]
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from sneppx_jax._checks import check_array
+from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax.fm.bank import Match
+from sneppx_jax.fm.config import FMConfig
+from sneppx_jax.fm.controller import Controller, NodeId
+from sneppx_jax.fm.sync import tick
+from sneppx_jax.layers import Linear
+from sneppx_kernels.runtime.dispatch import BackendName
+
+
+class Reads(NamedTuple):
+    """What a call looked up and found."""
+
+    keys: Float[Array, "*batch dim"]
+    match: Match
+
+
+class FM(nnx.Module):
+    """`x + out(controller.forward(node_id, norm(x)))`. A call only reads; `remember` writes."""
+
+    def __init__(self, config: FMConfig, *, rngs: nnx.Rngs) -> None:
+        if config.value_size != config.dim:
+            raise ValueError(f"the layer needs value_dim to equal dim={config.dim}, got {config.value_dim}")
+        self.config = config
+        self.norm = nnx.RMSNorm(config.dim, rngs=rngs)
+        self.out = Linear(config.dim, config.dim, rngs=rngs)
+
+    def init_state(self, anchors: Float[Array, "anchors dim"] | None = None) -> Controller:
+        return Controller.create(self.config, anchors)
+
+    @automatically_sharded
+    def __call__(
+        self,
+        x: Float[Array, "*batch dim"],
+        controller: Controller | None = None,
+        node_id: NodeId = 0,
+        *,
+        backend: BackendName | None = None,
+    ) -> tuple[Float[Array, "*batch dim"], Reads | None]:
+        """The output and, given a controller, the reads. Without one the memory is empty."""
+        check_array("x", x, "*batch dim", dim=self.config.dim)
+        u = self.norm(x)
+        if controller is None:
+            return x + self.out(u, backend), None
+        match = controller.query(node_id, u, backend=backend)
+        return x + self.out(controller.mix(u, match), backend), jax.lax.stop_gradient(Reads(u, match))
+
+    @automatically_sharded
+    def remember(
+        self,
+        controller: Controller,
+        reads: Reads,
+        node_id: NodeId = 0,
+        *,
+        mask: Bool[Array, "batch time"] | None = None,
+        segment_ids: Int[Array, "batch time"] | None = None,
+        key: PRNGKeyArray | None = None,
+        backend: BackendName | None = None,
+    ) -> Controller:
+        """One step: count the hits, store what followed some evenly spread tokens, and `tick` with `key`."""
+        batch, time, _ = check_array("reads.keys", reads.keys, "batch time dim", dim=self.config.dim)
+        controller, pairs = controller.record(node_id, reads.match, mask), batch * max(time - 1, 0)
+        if pairs:
+            count = min(self.config.writes, pairs)
+            rows, times = jnp.divmod((controller.step % pairs + jnp.arange(count) * (pairs // count)) % pairs, time - 1)
+            usable = jnp.ones(count, bool)
+            if mask is not None:
+                usable &= jnp.asarray(mask[:, :-1] & mask[:, 1:])[rows, times]
+            if segment_ids is not None:
+                usable &= jnp.asarray(segment_ids[:, :-1] == segment_ids[:, 1:])[rows, times]
+            keys, values = reads.keys[rows, times], reads.keys[rows, times + 1]
+            controller = controller.write(node_id, keys, values, usable, backend=backend)
+        return tick(controller, key, backend=backend)

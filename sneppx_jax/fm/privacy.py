@@ -1,0 +1,116 @@
+"""The Gaussian mechanism: its exact privacy curve (Balle and Wang 2018), a budget, and noise that nobody can replay.
+
+A release with noise multiplier z is mu-GDP for mu = 1 / z, and over rounds the mu ** 2 add (Dong et al. 2022):
+
+    delta(epsilon) = Phi(mu / 2 - epsilon / mu) - exp(epsilon) * Phi(-mu / 2 - epsilon / mu)
+
+>>> print(f"{noise_multiplier(1.0, 1e-5):.4f}")
+3.7306
+"""
+
+import math
+import os
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from scipy.special import log_ndtr, ndtri
+
+from sneppx_jax._checks import check_int, check_range
+
+UNITS = 2**30
+"""A whole budget. It is counted in integers, so rounding never buys another round."""
+
+MAX_ROUNDS = 2**15
+
+
+def check_budget(epsilon: float, delta: float, rounds: int) -> None:
+    check_range(0, open_low=True, epsilon=epsilon)
+    check_range(1e-6, 1e6, epsilon=epsilon)  # Outside this the curve cancels or overflows in float64.
+    check_range(0, 1, open_low=True, delta=delta)
+    check_int(1, rounds=rounds)
+
+
+def noise_multiplier(epsilon: float, delta: float, rounds: int = 1) -> float:
+    """The least noise, in sensitivities, for which `rounds` releases are together (epsilon, delta)-private."""
+    check_budget(epsilon, delta, rounds)
+    return math.sqrt(rounds) * _least(lambda z: _log_delta(epsilon, 1 / z) <= math.log(delta))
+
+
+def _log_delta(epsilon: float, mu: float) -> float:
+    first, second = log_ndtr(mu / 2 - epsilon / mu), epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+    return first + math.log(-math.expm1(second - first)) if second < first else first
+
+
+def _least(holds: Callable[[float], bool]) -> float:
+    """The least positive number for which a monotone condition holds, never from the side where it does not."""
+    low, high = 1e-12, 1e12
+    for _ in range(64):
+        middle = math.sqrt(low * high)
+        low, high = (low, middle) if holds(middle) else (middle, high)
+    return high
+
+
+class Budget(NamedTuple):
+    """What may be spent and what has been. It holds its own total, so a checkpoint restores both."""
+
+    mu: Float[Array, ""]
+    log_delta: Float[Array, ""]
+    cost: Int[Array, ""]  # Of one round, in UNITS.
+    used: Int[Array, ""]
+    exposed: Bool[Array, ""]  # A sync without privacy has happened.
+
+    @classmethod
+    def create(cls, epsilon: float, delta: float, rounds: int = 1) -> Self:
+        check_budget(epsilon, delta, rounds)
+        check_range(1, MAX_ROUNDS + 1, rounds=rounds)
+        mu = (1 - 1e-5) / noise_multiplier(epsilon, delta)  # The margin covers float32.
+        return cls(jnp.float32(mu), jnp.float32(math.log(delta)), jnp.int32(UNITS // rounds), jnp.int32(0), jnp.bool(0))
+
+    @property
+    def rounds_left(self) -> Int[Array, ""]:
+        return (UNITS - self.used) // self.cost
+
+    def multiplier(self, cost: Int[Array, ""]) -> Float[Array, ""]:
+        """The noise multiplier that spends exactly `cost`."""
+        return jnp.sqrt(UNITS / jnp.float32(cost)) / self.mu
+
+    def epsilon_spent(self) -> float:
+        """The epsilon of all syncs so far, at the budget's delta. Call it outside `jit`."""
+        if self.exposed or not self.used:
+            return math.inf if self.exposed else 0.0
+        mu, log_delta = float(self.mu) * math.sqrt(int(self.used) / UNITS), float(self.log_delta)
+        return _least(lambda epsilon: _log_delta(epsilon, mu) <= log_delta)
+
+
+def gaussian_mechanism(
+    total: Float[Array, "*shape"],
+    sensitivity: float | Array,
+    multiplier: float | Array,
+    key: PRNGKeyArray | None = None,
+) -> Float[Array, "*shape"]:
+    """`total` plus Gaussian noise with standard deviation `multiplier * sensitivity`.
+
+    Without a `key`, the noise comes from the operating system each time the call runs, under `jit` too. Within one
+    compiled program, calls on the very same `total` may share a draw, which reveals no more than one of them does.
+    """
+    return total + multiplier * sensitivity * standard_noise(total, key)
+
+
+def standard_noise(total: Float[Array, "*shape"], key: PRNGKeyArray | None, number: int | Array = 0) -> Array:
+    """Noise for `total`, new for each `number` even with the same key: equal noise on two sums would cancel."""
+    dtype = jnp.promote_types(total.dtype, jnp.float32)
+    if key is not None:
+        return jax.random.normal(jax.random.fold_in(key, number), total.shape, dtype)
+    shape = total.shape
+
+    def draw(*_: Array) -> np.ndarray:
+        bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
+        return ndtri((bits + 0.5) / 2**52).astype(dtype).reshape(shape)
+
+    # The operand ties the draw to the data, so neither XLA nor `vmap` can share it between different totals.
+    operand = jax.lax.stop_gradient(total).sum()
+    return jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, dtype), operand, number, vmap_method="sequential")

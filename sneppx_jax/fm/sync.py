@@ -1,0 +1,150 @@
+"""Syncing the nodes, on one device or as a collective over a mesh axis. Both give the same shared bank.
+
+>>> from sneppx_jax.fm import FMConfig
+>>> controller = Controller.create(FMConfig(dim=2, capacity=4, rounds=4))
+>>> controller = sync_all_reduce(controller)
+>>> print(controller.budget.rounds_left, f"{controller.budget.epsilon_spent():.2f}")
+3 0.47
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from sneppx_jax._checks import check_choice, check_range
+from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax.fm import merging
+from sneppx_jax.fm.bank import MemoryBank
+from sneppx_jax.fm.config import FMConfig, check_private
+from sneppx_jax.fm.controller import Controller, Node
+from sneppx_jax.fm.privacy import UNITS, Budget, noise_multiplier, standard_noise
+from sneppx_kernels.runtime.dispatch import BackendName
+
+
+class _Terms(NamedTuple):
+    private: bool
+    cost: int | None  # None for the budget's usual one.
+    backend: BackendName | None
+
+
+def sync_all_reduce(
+    controller: Controller,
+    nodes: Sequence[Node] | None = None,
+    *,
+    private: bool | None = None,
+    privacy_epsilon: float | None = None,
+    key: PRNGKeyArray | None = None,
+    backend: BackendName | None = None,
+) -> Controller:
+    """Rebuild the shared bank from the nodes' own. Once the budget cannot pay for it, a private sync does nothing.
+
+    Args:
+        nodes: Use these, as in `controller.with_nodes`.
+        private: By default as the config says, which is True unless it was turned off there.
+        privacy_epsilon: Make this round, taken alone, private at this epsilon and charge the budget for it. By default
+            a round takes an even share.
+        key: Draw the noise from this. Whoever knows it can subtract the noise. By default the operating system draws.
+    """
+    controller = controller if nodes is None else controller.with_nodes(nodes)
+    terms = _terms(controller.config, private, privacy_epsilon, backend)
+    return automatically_sharded(functools.partial(_sync, axis=None, terms=terms))(controller, key=key)
+
+
+def sync_nccl(
+    controller: Controller,
+    axis_name: str,
+    *,
+    mesh: jax.sharding.Mesh | None = None,
+    private: bool | None = None,
+    privacy_epsilon: float | None = None,
+    key: PRNGKeyArray | None = None,
+    backend: BackendName | None = None,
+) -> Controller:
+    """`sync_all_reduce` with the nodes divided along a mesh axis. A private sync is one all-reduce of the sums.
+
+    Give the `mesh`, or call this inside a `jax.shard_map` that takes the controller with `partition_specs`.
+    """
+    terms = _terms(controller.config, private, privacy_epsilon, backend)
+    if mesh is None:
+        return _sync(controller, key, axis_name, terms)
+    check_choice(mesh.axis_names, axis_name=axis_name)
+    if controller.config.num_nodes % (devices := mesh.shape[axis_name]):
+        raise ValueError(f"num_nodes={controller.config.num_nodes} must be a multiple of the axis's {devices} devices")
+    specs = partition_specs(controller, axis_name)
+    placed = jax.device_put(controller, jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs))
+    return _sync_on_mesh(placed, key, mesh, axis_name, terms)
+
+
+def tick(controller: Controller, key: PRNGKeyArray | None = None, *, backend: BackendName | None = None) -> Controller:
+    """Count a step, and sync as the config says after every `sync_every` of them."""
+    controller = dataclasses.replace(controller, step=controller.step + 1)
+
+    def synced() -> tuple[Any, ...]:
+        after = sync_all_reduce(controller, key=key, backend=backend)
+        return after.shared, after.budget
+
+    due = controller.step % controller.config.sync_every == 0
+    shared, budget = jax.lax.cond(due, synced, lambda: (controller.shared, controller.budget))
+    return dataclasses.replace(controller, shared=shared, budget=budget)
+
+
+def partition_specs(controller: Controller, axis_name: str) -> Controller:
+    """The nodes' banks divided along a mesh axis, and the rest on every device."""
+    specs = jax.tree.map(lambda _: jax.P(), controller)
+    return dataclasses.replace(specs, banks=jax.tree.map(lambda _: jax.P(axis_name), controller.banks))
+
+
+def _terms(
+    config: FMConfig, private: bool | None, privacy_epsilon: float | None, backend: BackendName | None
+) -> _Terms:
+    private = config.private if private is None else private
+    check_private(private)
+    if privacy_epsilon is None:
+        return _Terms(private, None, backend)
+    check_range(0, open_low=True, privacy_epsilon=privacy_epsilon)
+    if not private:
+        raise ValueError("privacy_epsilon was given, but private is False")
+    share = (noise_multiplier(config.epsilon, config.delta) / noise_multiplier(privacy_epsilon, config.delta)) ** 2
+    if privacy_epsilon > config.epsilon or share * UNITS < 1:
+        raise ValueError(f"privacy_epsilon={privacy_epsilon} is no usable part of the budget, epsilon={config.epsilon}")
+    return _Terms(True, int(share * UNITS), backend)
+
+
+@functools.partial(jax.jit, static_argnames=("mesh", "axis", "terms"))
+def _sync_on_mesh(controller: Controller, key: Array | None, mesh: Any, axis: str, terms: _Terms) -> Controller:
+    specs = partition_specs(controller, axis)
+    on_shard = functools.partial(_sync, axis=axis, terms=terms)
+    return jax.shard_map(on_shard, mesh=mesh, in_specs=(specs, jax.P()), out_specs=specs)(controller, key)
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "terms"), inline=True)
+def _sync(controller: Controller, key: Array | None, axis: str | None, terms: _Terms) -> Controller:
+    config, banks = controller.config, jax.lax.stop_gradient(controller.banks)
+    found = len(banks.keys) * (1 if axis is None else jax.lax.axis_size(axis))
+    if found != config.num_nodes:
+        raise ValueError(f"the controller must hold num_nodes={config.num_nodes} banks in all, got {found}")
+    if terms.private:
+        sums = merging.anchor_sums(banks, controller.anchors, config, terms.backend)
+        shared, budget = _release(controller, sums, key, axis, terms.cost)
+    else:
+        banks = banks if axis is None else jax.lax.all_gather(banks, axis, tiled=True, to="invarying")
+        shared, budget = merging.merge(banks, config, terms.backend), controller.budget._replace(exposed=jnp.bool(True))
+    return dataclasses.replace(controller, shared=shared, budget=budget)
+
+
+def _release(
+    controller: Controller, sums: Array, key: Array | None, axis: str | None, price: int | None
+) -> tuple[MemoryBank, Budget]:
+    """The shared bank from the noisy sums, if the budget can pay. Along an axis, the first device adds the noise."""
+    config, budget = controller.config, controller.budget
+    cost = budget.cost if price is None else jnp.int32(price)
+    noise_std = budget.multiplier(cost) * merging.sensitivity(config)
+    noise = noise_std * standard_noise(sums, key, budget.used)
+    noisy = sums + noise if axis is None else jax.lax.psum(sums + (jax.lax.axis_index(axis) == 0) * noise, axis)
+    after = merging.from_sums(noisy, noise_std, controller.anchors, config), budget._replace(used=budget.used + cost)
+    return jax.tree.map(functools.partial(jnp.where, cost <= UNITS - budget.used), after, (controller.shared, budget))
