@@ -78,11 +78,12 @@ def grouped_matmul(
 
 
 def linear(
-    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "inner columns"], *, backend: str | None
+    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "_ _"], *, transposed: bool = False, backend: str | None
 ) -> Inexact[Array, "*batch columns"]:
-    """One group of all the rows. XLA's own CPU product is several times slower for the gradient in `w`."""
+    """`x @ w`, or `x @ w.T`, as one group of all the rows. XLA's own CPU product is slow for the gradient in `w`."""
     if backend == "xla" or (backend is None and any(map(sharding.is_explicit, (x, w)))):
-        return jnp.matmul(x, w)
+        return jnp.matmul(x, w.T if transposed else w)
     rows = math.prod(x.shape[:-1])
-    (y,) = _dense(x.reshape(rows, len(w)), w[None], jnp.full(1, rows, jnp.int32), transposed=False, backend=backend)
-    return y.reshape(*x.shape[:-1], w.shape[1])
+    ends = jnp.full(1, rows, jnp.int32)
+    (y,) = _dense(x.reshape(rows, x.shape[-1]), w[None], ends, transposed=transposed, backend=backend)
+    return y.reshape(*x.shape[:-1], y.shape[1])

@@ -148,6 +148,23 @@ def multiply_add(emit: Emitter, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Val
 
 
 @operation(lambda x: x)
+def absolute(emit: Emitter, x: ir.Value) -> ir.Value:
+    return emit.lanewise("fabs", x)
+
+
+@operation(lambda x: x)
+def nearest_integer(emit: Emitter, x: ir.Value) -> ir.Value:
+    """Ties go to even."""
+    return emit.lanewise("rint", x)
+
+
+@operation(lambda x: x)
+def nearest_bfloat16(emit: Emitter, x: ir.Value) -> ir.Value:
+    """Ties go to even. The lanes stay float32."""
+    return emit.from_bfloat16_bits(emit.bfloat16_bits(x))
+
+
+@operation(lambda x: x)
 def _low_bits_as_exponent(emit: Emitter, x: ir.Value) -> ir.Value:
     words = ir.VectorType(I32, x.type.count)
     return emit.builder.bitcast(emit.builder.shl(emit.builder.bitcast(x, words), words(23)), x.type)

@@ -49,7 +49,22 @@ class Emitter:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}"), args)
 
     def multiply_add(self, x: ir.Value, y: ir.Value, z: ir.Value) -> ir.Value:
-        return self.llvm(f"fmuladd.{_suffix(x.type)}", x.type, x, y, z)
+        return self.lanewise("fmuladd", x, y, z)
+
+    def lanewise(self, name: str, *args: ir.Value) -> ir.Value:
+        """An LLVM intrinsic whose result has the type of its arguments."""
+        return self.llvm(f"{name}.{_suffix(args[0].type)}", args[0].type, *args)
+
+    def bfloat16_bits(self, value: ir.Value) -> ir.Value:
+        """Round to nearest, ties to even; NaN stays NaN."""
+        builder, words = self.builder, ir.VectorType(I32, value.type.count)
+        bits = builder.bitcast(value, words)
+        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+        rounded = builder.lshr(builder.add(bits, builder.add(odd, words(0x7FFF))), words(16))
+        return builder.select(builder.fcmp_unordered("uno", value, value), words(0x7FC0), rounded)
+
+    def from_bfloat16_bits(self, bits: ir.Value) -> ir.Value:
+        return self.builder.bitcast(self.builder.shl(bits, bits.type(16)), ir.VectorType(F32, bits.type.count))
 
     def shuffle(self, x: ir.Value, y: ir.Value, lanes: Sequence[int]) -> ir.Value:
         return self.builder.shuffle_vector(x, y, ir.VectorType(I32, len(lanes))(list(lanes)))
@@ -108,7 +123,7 @@ class Memory:
             stored = self.emit.llvm(f"masked.load.{_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
         floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
         if self.dtype == BFLOAT16:
-            return builder.bitcast(builder.shl(builder.zext(stored, words), words(16)), floats)
+            return self.emit.from_bfloat16_bits(builder.zext(stored, words))
         if self.dtype == FLOAT16:
             return builder.fpext(stored, floats)
         return builder.uitofp(stored, floats) if self.dtype == types.boolean else stored
@@ -116,7 +131,7 @@ class Memory:
     def store(self, index: Sequence[ir.Value], value: ir.Value, mask: ir.Value | None = None) -> None:
         kind = ir.VectorType(_STORED[self.dtype], value.type.count)
         if self.dtype == BFLOAT16:
-            value = self.builder.trunc(self._bfloat16_bits(value), kind)
+            value = self.builder.trunc(self.emit.bfloat16_bits(value), kind)
         elif self.dtype == FLOAT16:
             value = self.builder.fptrunc(value, kind)
         address = self.address(index, kind)
@@ -124,14 +139,6 @@ class Memory:
             self.builder.store(value, address, align=1)
         else:
             self.emit.llvm(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, address, I32(1), mask)
-
-    def _bfloat16_bits(self, value: ir.Value) -> ir.Value:
-        """Round to nearest, ties to even; NaN stays NaN."""
-        builder, words = self.builder, ir.VectorType(I32, value.type.count)
-        bits = builder.bitcast(value, words)
-        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
-        rounded = builder.lshr(builder.add(bits, builder.add(odd, words(0x7FFF))), words(16))
-        return builder.select(builder.fcmp_unordered("uno", value, value), words(0x7FC0), rounded)
 
 
 def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Any]:

@@ -1,0 +1,1 @@
+"""Products in which every multiplication is rounded, as on the photonic NPU."""
