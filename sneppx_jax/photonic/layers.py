@@ -1,0 +1,59 @@
+"""Layers that run on the chip. The device is an argument of each call, so a checkpoint never fixes it."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from sneppx_jax._checks import check_array, check_int
+from sneppx_jax.photonic import emulation
+from sneppx_jax.photonic.device import IDEAL, Device
+
+
+class PhotonicLinear(nnx.Module):
+    """`x @ weights.T` on the chip, plus a digital bias."""
+
+    def __init__(self, in_features: int, out_features: int, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
+        check_int(1, in_features=in_features, out_features=out_features)
+        init = jax.nn.initializers.lecun_normal(in_axis=1, out_axis=0)
+        self.weights = nnx.Param(init(rngs.params(), (out_features, in_features), jnp.float32))
+        self.bias = nnx.data(nnx.Param(jnp.zeros(out_features, jnp.float32)) if use_bias else None)
+
+    def __call__(
+        self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
+    ) -> Float[Array, "*batch out"]:
+        check_array("x", x, "*batch in", **{"in": self.weights.shape[1]})
+        y = emulation.matmul(x, self.weights[...], device=device, key=key)
+        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
+
+
+class FourierLayer(nnx.Module):
+    """A Kolmogorov-Arnold layer: `y[j] = b[j] + sum of a[j, i, k] tcos(k x[i] + phi[j, i, k])` over i and k = 1..G.
+
+    Each term comes from the chip's periodic nonlinearity; the phases and the sum are digital.
+    """
+
+    def __init__(self, in_features: int, out_features: int, grid_size: int, *, rngs: nnx.Rngs) -> None:
+        check_int(1, in_features=in_features, out_features=out_features, grid_size=grid_size)
+        shape = out_features, in_features, grid_size
+        spread = 1 / math.sqrt(in_features * grid_size)
+        self.amplitudes = nnx.Param(spread * jax.random.normal(rngs.params(), shape, jnp.float32))
+        self.phases = nnx.Param(jax.random.uniform(rngs.params(), shape, jnp.float32, -math.pi, math.pi))
+        self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32))
+
+    def __call__(
+        self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
+    ) -> Float[Array, "*batch out"]:
+        out_features, in_features, grid_size = self.phases.shape
+        *batch, _ = check_array("x", x, "*batch in", **{"in": in_features})
+        chip = emulation.prepare(device, key)
+        orders = jnp.arange(1, grid_size + 1, dtype=jnp.float32).reshape(1, 1, 1, -1)
+        phases = orders * x.reshape(-1, 1, in_features, 1) + self.phases[...][None]
+        # bfloat16 has few digits for a large phase, so whole turns are taken off first.
+        phases -= math.tau * jnp.rint(phases / math.tau)
+        amplitudes = jnp.broadcast_to(self.amplitudes[...], phases.shape)
+        terms = emulation.periodic(phases.ravel(), amplitudes.ravel(), device.tcos, chip, None)
+        y = terms.reshape(phases.shape).sum((2, 3)) + self.bias[...][None]
+        return y.reshape(*batch, out_features).astype(x.dtype)

@@ -1,0 +1,72 @@
+"""JAX's general products and convolutions as batches of matrix products."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Shaped
+
+Multiply = Callable[[Shaped[Array, "batch rows inner"], Shaped[Array, "batch _ _"], bool], Array]
+"""`multiply(x, w, transposed)` gives `x @ w.mT` or `x @ w`, so that weights need not be moved."""
+
+
+def dot_general(multiply: Multiply, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any) -> Array:
+    def matrices(x: Array, inner: Sequence[int], batch: Sequence[int]) -> tuple[Array, list[int]]:
+        free = [axis for axis in range(x.ndim) if axis not in (*inner, *batch)]
+        sizes = [math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, inner)]
+        return x.transpose(*batch, *free, *inner).reshape(sizes), [x.shape[axis] for axis in free]
+
+    (x, rows), (w, columns) = map(matrices, (lhs, rhs), *dimension_numbers)
+    # Undoing the transposition at once lets XLA drop both.
+    transposed = rhs.ndim - 1 in dimension_numbers[0][1]
+    return multiply(x, w if transposed else w.mT, transposed).reshape(
+        *(lhs.shape[axis] for axis in dimension_numbers[1][0]), *rows, *columns
+    )
+
+
+def _windows(x: Array, axis: int, size: int, stride: int, dilation: int) -> Array:
+    """Replace an axis by the windows along it, whose own axis comes just before the channels."""
+    count = max(0, (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1)
+    if count == 0:
+        return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 : -1], size, x.shape[-1]), x.dtype)
+    starts = range(0, size * dilation, dilation)
+    return jnp.stack([lax.slice_in_dim(x, i, i + (count - 1) * stride + 1, stride, axis) for i in starts], -2)
+
+
+def conv_general_dilated(
+    multiply: Multiply,
+    lhs: Array,
+    rhs: Array,
+    *,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    window_strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int],
+    rhs_dilation: Sequence[int],
+    feature_group_count: int,
+    batch_group_count: int,
+    **_: Any,
+) -> Array:
+    """Each window becomes a row, with the channel varying fastest, and each group a matrix."""
+    x, w = (a.transpose(s[0], *s[2:], s[1]) for a, s in zip((lhs, rhs), dimension_numbers[:2], strict=True))
+    edges = [(low, high, gap - 1) for (low, high), gap in zip(padding, lhs_dilation, strict=True)]
+    x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *edges, (0, 0, 0)])
+    for axis, steps in enumerate(zip(window_strides, rhs_dilation, strict=True), 1):
+        x = _windows(x, axis, w.shape[axis], *steps)
+
+    groups = feature_group_count * batch_group_count  # JAX allows only one of them above 1.
+    positions = len(x) // batch_group_count, *x.shape[1 : w.ndim - 1]
+    rows, columns, window, channels = math.prod(positions), len(w) // groups, math.prod(w.shape[1:-1]), w.shape[-1]
+    x = jnp.moveaxis(x.reshape(batch_group_count, rows, window, feature_group_count, channels), 3, 0)
+    y = multiply(x.reshape(groups, rows, window * channels), w.reshape(groups, columns, window * channels).mT, False)
+    y = y.transpose(1, 0, 2).reshape(*positions, len(w))
+    batch, feature, *space = dimension_numbers.out_spec
+    return jnp.moveaxis(y, range(y.ndim), (batch, *space, feature))
+
+
+AS_MATRICES: dict[str, Callable[..., Array]] = {
+    "dot_general": dot_general,
+    "conv_general_dilated": conv_general_dilated,
+}
