@@ -32,5 +32,8 @@ def run(arguments: Sequence[str]) -> None:
     print(
         f"After {step} steps: {bits:.3f} bits per byte on held-out text; xz -9 needs {corpus.xz_bits_per_byte():.3f}."
     )
+    if model.memory and "fm" in config.model.stages:
+        spent = model.memory[0]["fm"].budget.epsilon_spent()
+        print(f"Each block's memory syncs have spent epsilon {spent:.3g}. The weights and checkpoints are not private.")
     print(f"Metrics, a loss plot and checkpoints are in {config.out}. A sample:\n")
     print(continue_text(model, "The ", seed=config.seed))

@@ -1,15 +1,19 @@
 """The SNEPPX language model, its attention layer, and sampling from it."""
 
 from sneppx_jax.model.attention import AttentionLayer, AttentionOptions, KVCache
+from sneppx_jax.model.block import Block
+from sneppx_jax.model.config import STAGES, SneppxConfig
 from sneppx_jax.model.sampling import continue_text, generate
-from sneppx_jax.model.sneppx import Block, Output, Sneppx, SneppxConfig
+from sneppx_jax.model.sneppx import Output, Seen, Sneppx
 
 __all__ = [
+    "STAGES",
     "AttentionLayer",
     "AttentionOptions",
     "Block",
     "KVCache",
     "Output",
+    "Seen",
     "Sneppx",
     "SneppxConfig",
     "continue_text",

@@ -3,7 +3,7 @@
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.data import Corpus, python_reference, read_text
 from sneppx_jax.train.loop import Result, fit, load_model
-from sneppx_jax.train.step import Batch, Metrics, TrainState, language_model_loss, train_step
+from sneppx_jax.train.step import Batch, Metrics, TrainState, join_memory, language_model_loss, split_memory, train_step
 
 __all__ = [
     "Batch",
@@ -13,9 +13,11 @@ __all__ = [
     "TrainConfig",
     "TrainState",
     "fit",
+    "join_memory",
     "language_model_loss",
     "load_model",
     "python_reference",
     "read_text",
+    "split_memory",
     "train_step",
 ]

@@ -30,6 +30,8 @@ class TrainConfig:
     """Updates in all. Raise it to continue a finished run."""
     seed: int = 0
     """Decides the initial weights, the order of the data, dropout and routing noise."""
+    privacy_seed: int | None = None
+    """Makes the fm stage's privacy noise repeatable, and so useless against anyone who reads run.json."""
     batch_size: int = 8
     """Windows of text in one update."""
     context: int = 256
@@ -65,6 +67,9 @@ class TrainConfig:
         check_int(1, **{name: getattr(self, name) for name in counts})
         check_int(0, seed=self.seed, warmup_steps=self.warmup_steps)
         check_range(0, 2**31, seed=self.seed, steps=self.steps, warmup_steps=self.warmup_steps)
+        if self.privacy_seed is not None:
+            check_int(0, privacy_seed=self.privacy_seed)
+            check_range(0, 2**31, privacy_seed=self.privacy_seed)
         check_range(0, open_low=True, lr=self.lr)
         if self.weight_decay is None:
             object.__setattr__(self, "weight_decay", 0.1 if self.optimizer == "adamw" else 0.0)

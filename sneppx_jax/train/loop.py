@@ -22,7 +22,7 @@ SECONDS_A_CALL = 1.0
 
 
 class Result(NamedTuple):
-    model: Sneppx  # The averaged weights.
+    model: Sneppx  # The averaged weights, with the memory.
     step: int
     val_bits_per_byte: float
     corpus: Corpus
@@ -52,7 +52,7 @@ def fit(config: TrainConfig, *, progress: bool = True, stop: Callable[[], bool] 
 
 
 def load_model(path: Path | str) -> Sneppx:
-    """The averaged weights of a run's latest checkpoint."""
+    """The averaged weights and the memory of a run's latest checkpoint."""
     folder = RunFolder(path)
     config, _ = folder.manifest()
     step = folder.latest_step()

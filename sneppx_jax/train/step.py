@@ -22,22 +22,39 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from sneppx_jax import autodiff, optim, tensor
 from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._numerics import widen
-from sneppx_jax.model import Sneppx
+from sneppx_jax.model import Seen, Sneppx
 from sneppx_kernels.runtime.dispatch import BackendName
 
-LossFn = Callable[[Any, Any, PRNGKeyArray], tuple[Array, ArrayLike]]
-"""`(model, batch, key) -> (mean loss, how many tokens or examples it is the mean of)`"""
+Loss = tuple[Float[Array, ""], ArrayLike] | tuple[Float[Array, ""], ArrayLike, Seen]
+LossFn = Callable[[Any, Any, PRNGKeyArray], Loss]
+"""`(model, batch, key) -> (mean loss, how many tokens or examples it is the mean of)`
+
+A SNEPPX model's memory learns from a third result, the `Seen` of `model.observe`.
+"""
 
 
 class TrainState(NamedTuple):
-    model: PyTree
-    opt_state: optax.OptState
+    model: PyTree  # The weights and, in a SNEPPX model with ARC or FM, `model.memory`.
+    opt_state: optax.OptState  # For the weights alone.
     step: Int[Array, ""]  # Updates so far.
     key: PRNGKeyArray  # Never changes: each step's key derives from it and the step.
 
     @classmethod
     def create(cls, model: PyTree, optimizer: optax.GradientTransformation, key: PRNGKeyArray) -> Self:
-        return cls(model, optimizer.init(model), jnp.int32(0), key)
+        """A SNEPPX model that has no memory yet gets its initial one."""
+        weights, memory = split_memory(model)
+        if isinstance(model, Sneppx) and memory is None:
+            model = model.with_memory(model.init_memory())
+        return cls(model, optimizer.init(weights), jnp.int32(0), key)
+
+
+def split_memory(model: PyTree) -> tuple[PyTree, PyTree]:
+    """What gradients train, and what evolves by rules of its own, which for most models is None."""
+    return (model.with_memory(None), model.memory) if isinstance(model, Sneppx) else (model, None)
+
+
+def join_memory(weights: PyTree, memory: PyTree) -> PyTree:
+    return weights if memory is None else weights.with_memory(memory)
 
 
 class Metrics(NamedTuple):
@@ -55,11 +72,12 @@ class Batch(NamedTuple):
 
 def language_model_loss(
     model: Sneppx, batch: Batch, key: PRNGKeyArray | None, *, backend: BackendName | None = None
-) -> tuple[Float[Array, ""], ArrayLike]:
-    """A `LossFn`: cross entropy in nats plus the model's auxiliary loss, and the number of tokens."""
-    logits, aux_loss, _ = model.forward(batch.inputs, mask=batch.mask, key=key, backend=backend)
+) -> Loss:
+    """A `LossFn`: cross entropy in nats plus the model's auxiliary loss, the number of tokens, and any `Seen`."""
+    (logits, aux_loss, _), seen = model.observe(batch.inputs, mask=batch.mask, key=key, backend=backend)
     count = batch.targets.size if batch.mask is None else batch.mask.sum()
-    return tensor.cross_entropy(logits, batch.targets, batch.mask) + aux_loss, count
+    loss = tensor.cross_entropy(logits, batch.targets, batch.mask) + aux_loss
+    return (loss, count) if seen is None else (loss, count, seen)
 
 
 def train_step(
@@ -71,6 +89,7 @@ def train_step(
     clip_norm: float | Array | None = None,
     micro_batches: int = 1,
     compute_dtype: DTypeLike | None = None,
+    privacy_key: PRNGKeyArray | None = None,
 ) -> tuple[TrainState, Metrics]:
     """Update the model on one batch. Wrap it in `jax.jit`, `jax.vmap` or `jax.lax.scan` as you like.
 
@@ -80,6 +99,7 @@ def train_step(
             Each counts by the weight that `loss_fn` returns, so the result is that of the whole batch.
         compute_dtype: "bfloat16" for mixed precision: the loss sees the model in it, while the parameters,
             the summed gradients and the optimizer keep theirs.
+        privacy_key: Makes FM's privacy noise repeatable. Without it the noise never derives from `state.key`.
     """
     check_int(1, micro_batches=micro_batches)
     if clip_norm is not None:
@@ -87,26 +107,35 @@ def train_step(
     if compute_dtype is not None:  # float16 is absent because it would need loss scaling.
         check_choice(("bfloat16", "float32"), compute_dtype=tensor.as_dtype(compute_dtype).name)
 
+    weights, memory = split_memory(state.model)
+
     def cast(leaf: Array) -> Array:
         return leaf.astype(compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
-    def loss(model: PyTree, batch: PyTree, key: Array) -> tuple[Array, ArrayLike]:
-        return loss_fn(model if compute_dtype is None else jax.tree.map(cast, model), batch, key)
+    def loss(weights: PyTree, batch: PyTree, key: Array) -> tuple[Array, tuple[Any, ...]]:
+        result = loss_fn(
+            join_memory(weights if compute_dtype is None else jax.tree.map(cast, weights), memory), batch, key
+        )
+        return result[0], result[1:]
 
-    def differentiate(batch: PyTree, key: Array) -> tuple[tuple[Array, PyTree], ArrayLike]:
-        (value, weight), grads = autodiff.value_and_grad(loss, has_aux=True)(state.model, batch, key)
-        return (widen(value), grads), weight
+    def differentiate(batch: PyTree, key: Array) -> tuple[tuple[Array, PyTree], ArrayLike, list[Seen]]:
+        (value, (count, *seen)), grads = autodiff.value_and_grad(loss, has_aux=True)(weights, batch, key)
+        return (widen(value), grads), count, seen
 
     key = jax.random.fold_in(state.key, state.step)
     if micro_batches == 1:
-        (value, grads), _ = differentiate(batch, key)
+        (value, grads), _, seen = differentiate(batch, key)
     else:
-        value, grads = _weighted_mean(differentiate, _split(batch, micro_batches), jax.random.split(key, micro_batches))
+        parts = _split(batch, micro_batches), jax.random.split(key, micro_batches)
+        (value, grads), seen = _weighted_mean(differentiate, *parts)
+        seen = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), seen)
     metrics = Metrics(value, autodiff.global_norm(grads))
     if clip_norm is not None:
         grads = autodiff.clip_grad_norm(grads, clip_norm)
-    model, opt_state = optim.step(optimizer, state.model, grads, state.opt_state)
-    return TrainState(model, opt_state, state.step + 1, state.key), metrics
+    weights, opt_state = optim.step(optimizer, weights, grads, state.opt_state)
+    if seen:
+        memory = state.model.remember(*seen, key=privacy_key)
+    return TrainState(join_memory(weights, memory), opt_state, state.step + 1, state.key), metrics
 
 
 def _split(batch: PyTree, parts: int) -> PyTree:
@@ -118,15 +147,18 @@ def _split(batch: PyTree, parts: int) -> PyTree:
     return jax.tree.map(split, batch)
 
 
-def _weighted_mean(function: Callable[..., tuple[PyTree, ArrayLike]], *stacked: PyTree) -> PyTree:
-    """The mean of `function`'s first result over the leading axis, weighted by its second."""
+def _weighted_mean(
+    function: Callable[..., tuple[PyTree, ArrayLike, PyTree]], *stacked: PyTree
+) -> tuple[PyTree, PyTree]:
+    """The mean of `function`'s first result over the leading axis, weighted by its second; and its third, stacked."""
 
-    def add(sums: PyTree, args: tuple[PyTree, ...]) -> tuple[PyTree, Array]:
-        values, weight = function(*args)
+    def add(sums: PyTree, args: tuple[PyTree, ...]) -> tuple[PyTree, tuple[Array, PyTree]]:
+        values, weight, rest = function(*args)
         weight = widen(weight)
         # The mean over a part with no tokens may well be 0 / 0.
-        return jax.tree.map(lambda s, x: s + jnp.where(weight > 0, weight * x, 0), sums, values), weight
+        return jax.tree.map(lambda s, x: s + jnp.where(weight > 0, weight * x, 0), sums, values), (weight, rest)
 
-    shapes, _ = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], stacked))
-    sums, weights = jax.lax.scan(add, jax.tree.map(lambda x: widen(jnp.zeros_like(x)), shapes), stacked)
-    return jax.tree.map(lambda s: s / jnp.where(weights.any(), weights.sum(), 1), sums)
+    shapes, *_ = jax.eval_shape(function, *jax.tree.map(lambda x: x[0], stacked))
+    sums, kept = jax.lax.scan(add, jax.tree.map(lambda x: widen(jnp.zeros_like(x)), shapes), stacked)
+    weights, rest = kept
+    return jax.tree.map(lambda s: s / jnp.where(weights.any(), weights.sum(), 1), sums), rest

@@ -14,29 +14,39 @@ from jax import Array
 from sneppx_jax import ops, tensor
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train.config import TrainConfig
-from sneppx_jax.train.step import Batch, Metrics, TrainState, language_model_loss, train_step
+from sneppx_jax.train.step import Batch, Metrics, TrainState, join_memory, language_model_loss, split_memory, train_step
 
 MAX_STEPS_A_CALL = 32
 """On a CPU each call faults in its temporary memory afresh, which costs as much as half a small step."""
 
 
 class RunState(NamedTuple):
-    """What a checkpoint holds. The data's position and all randomness follow from the step."""
+    """What a checkpoint holds. The data's position and all randomness but FM's privacy noise follow from the step."""
 
     train: TrainState
-    average: Sneppx
+    average: Sneppx  # The averaged weights, with the latest memory.
+
+
+def _program(config: TrainConfig) -> TrainConfig:
+    """The settings that compiled code depends on, so that runs which differ in seed, folder or length share it."""
+    return TrainConfig.from_identity(config.identity() | {"seed": 0})
+
+
+def initial_state(config: TrainConfig) -> RunState:
+    return _initial_state(_program(config), config.seed)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def initial_state(config: TrainConfig) -> RunState:
+def _initial_state(config: TrainConfig, seed: Array) -> RunState:
     # A raw key can be stored as it is, and its kind does not follow JAX's default.
-    weights_key, key = jax.random.split(jax.random.PRNGKey(config.seed, impl="threefry2x32"))
+    weights_key, key = jax.random.split(jax.random.PRNGKey(seed, impl="threefry2x32"))
     model = Sneppx(config.model_config(), rngs=nnx.Rngs(weights_key))
-    return RunState(TrainState.create(model, config.build_optimizer(), key), model)
+    train = TrainState.create(model, config.build_optimizer(), key)
+    return RunState(train, train.model)
 
 
 def state_shapes(config: TrainConfig) -> RunState:
-    return initial_state.eval_shape(config)
+    return _initial_state.eval_shape(_program(config), config.seed)
 
 
 def check_backend(config: TrainConfig, batch: Batch) -> None:
@@ -48,7 +58,7 @@ def check_backend(config: TrainConfig, batch: Batch) -> None:
 def advance(config: TrainConfig, state: RunState, batches: Sequence[Batch]) -> tuple[RunState, Metrics]:
     """Take a step for each batch, consuming `state`. How steps are grouped into calls never changes a bit."""
     padded = [*batches, *[batches[-1]] * (MAX_STEPS_A_CALL - len(batches))]
-    state, metrics = _advance(config, state, jax.tree.map(lambda *x: np.stack(x), *padded), len(batches))
+    state, metrics = _advance(_program(config), state, jax.tree.map(lambda *x: np.stack(x), *padded), len(batches))
     return state, jax.tree.map(lambda x: np.asarray(x)[: len(batches)], metrics)
 
 
@@ -66,17 +76,23 @@ def _advance(config: TrainConfig, state: RunState, batches: Batch, count: Array)
             clip_norm=config.clip_norm,
             micro_batches=config.micro_batches,
             compute_dtype=config.compute_dtype,
+            privacy_key=None
+            if config.privacy_seed is None
+            else jax.random.key(config.privacy_seed, impl="threefry2x32"),
         )
-        average = jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, average, train.model)
+        average = jax.tree.map(lambda old, new: (1 - rate) * old + rate * new, average, split_memory(train.model)[0])
         return RunState(train, average), jax.tree.map(lambda xs, x: xs.at[i].set(x), history, metrics)
 
     empty = jnp.zeros(MAX_STEPS_A_CALL, jnp.float32)
-    return jax.lax.fori_loop(0, count, step, (state, Metrics(empty, empty)))
+    start = RunState(state.train, split_memory(state.average)[0]), Metrics(empty, empty)
+    (train, average), history = jax.lax.fori_loop(0, count, step, start)
+    return RunState(train, join_memory(average, train.model.memory)), history
 
 
 def bits_per_byte(config: TrainConfig, model: Sneppx, batches: Iterable[Batch]) -> float:
     """The cross entropy over all unmasked targets, without the auxiliary loss."""
-    nats, counts = np.array([_evaluate(config, model, batch) for batch in batches], np.float64).T
+    program = _program(config)
+    nats, counts = np.array([_evaluate(program, model, batch) for batch in batches], np.float64).T
     return float(np.average(nats, weights=counts)) / math.log(2)
 
 
