@@ -138,6 +138,7 @@ def test_sampled_text_is_safe_to_print():
         (lambda: SneppxConfig(stages=("mlp",)), ValueError, "stages"),
         (lambda: SneppxConfig(stages="hss"), TypeError, "stages"),
         (lambda: SneppxConfig(hss=sx.hss.HSSConfig()), TypeError, "hss must be an HSSOptions"),
+        (lambda: SneppxConfig(npe=sx.npe.NPEOptions(scope="sequence")), ValueError, "keeps the model causal"),
         (lambda: AttentionOptions(num_kv_heads=3), ValueError, "num_kv_heads"),
         (lambda: build()(TOKENS + 256), ValueError, r"tokens must be in \[0, 256\)"),
         (lambda: build()(np.array([[2**32 + 5]])), ValueError, "tokens has 4294967301"),

@@ -17,6 +17,7 @@ from sneppx_jax.fm import FM, Controller, FMConfig
 from sneppx_jax.hss import HSSConfig, HSSLayer
 from sneppx_jax.model.attention import AttentionLayer
 from sneppx_jax.model.config import SneppxConfig
+from sneppx_jax.npe import NPEConfig, NPELayer
 from sneppx_jax.ser import SERConfig, SERLayer
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -59,6 +60,7 @@ class Block(nnx.Module):
         self.hss = HSSLayer(HSSConfig(width=width, **vars(config.hss)), rngs=rngs) if "hss" in on else None
         self.ser = SERLayer(SERConfig(width=width, **vars(config.ser)), rngs=rngs) if "ser" in on else None
         self.arc = ARCStage(ARCConfig(input_dim=width, **vars(config.arc)), rngs=rngs) if "arc" in on else None
+        self.npe = NPELayer(NPEConfig(width=width, **vars(config.npe)), rngs=rngs) if "npe" in on else None
         self.fm = FM(FMConfig(dim=width, **vars(config.fm)), rngs=rngs) if "fm" in on else None
 
     @property
@@ -96,6 +98,8 @@ class Block(nnx.Module):
             x, loss = self.ser(x, mask=mask, key=key, backend=backend)
         if self.arc:
             x, seen["arc"] = self.arc(x, memory.get("arc"), backend)
+        if self.npe:
+            x = self.npe(x, backend=backend)
         if self.fm:
             x, seen["fm"] = self.fm(x, memory.get("fm"), _turn(memory.get("fm")), backend=backend)
         return BlockOutput(x, loss, state, seen)

@@ -8,9 +8,10 @@ from sneppx_jax.arc import ARCOptions
 from sneppx_jax.fm import FMOptions
 from sneppx_jax.hss import HSSOptions
 from sneppx_jax.model.attention import AttentionOptions
+from sneppx_jax.npe import NPEOptions
 from sneppx_jax.ser import SEROptions
 
-Stage = Literal["attention", "hss", "ser", "arc", "fm"]
+Stage = Literal["attention", "hss", "ser", "arc", "npe", "fm"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
@@ -32,6 +33,7 @@ class SneppxConfig:
     hss: HSSOptions = field(default_factory=HSSOptions)
     ser: SEROptions = field(default_factory=SEROptions)
     arc: ARCOptions = field(default_factory=ARCOptions)
+    npe: NPEOptions = field(default_factory=NPEOptions)
     fm: FMOptions = field(default_factory=FMOptions)
 
     def __post_init__(self) -> None:
@@ -45,5 +47,7 @@ class SneppxConfig:
         for name in STAGES:
             if type(getattr(self, name)) is not (kind := get_type_hints(SneppxConfig)[name]):
                 raise TypeError(f"{name} must be an {kind.__name__}, got {getattr(self, name)!r}")
+        if self.npe.scope != "token":
+            raise ValueError(f"npe.scope must be 'token', which keeps the model causal; got {self.npe.scope!r}")
         if "attention" in self.stages:
             self.attention.head_dim(self.width)
