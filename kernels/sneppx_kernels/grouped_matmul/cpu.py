@@ -10,6 +10,7 @@ from jax import Array
 
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import copy, fill, matmul, transpose
+from sneppx_kernels.runtime.simd import load_within, splat, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["outer", "product", "unsupported"]
@@ -25,22 +26,47 @@ FEW_ROWS = 12
 
 STREAMS = 16
 
+FEW_DOTS = 4
+"""Likewise when `w` is transposed."""
+
+_WIDE = 2 * LANES
+
 Arrays = tuple[np.ndarray, ...]
 
 
 @inlined
-def _rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, int]:
+def rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, int]:
     """The rows of a group that lie in [low, high), whatever `ends` holds."""
     start = min(max(ends[group - 1] if group else 0, low), high)
     return start, min(max(ends[group], start), high)
 
 
 @compiled
-def _multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray) -> None:
+def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
+    """`y = x @ w.T` with the lanes along the inner axis, which reads `w` in place, four distant rows at a time."""
+    quarter, last = -(-len(w) // 4), len(w) - 1
+    for j in range(quarter):
+        rows = j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last)
+        for i in range(len(y)):
+            a = b = c = d = splat(0.0, _WIDE)
+            for k in range(0, x.shape[1], _WIDE):
+                part = load_within(x, (i, k), _WIDE)
+                a += part * load_within(w, (rows[0], k), _WIDE)
+                b += part * load_within(w, (rows[1], k), _WIDE)
+                c += part * load_within(w, (rows[2], k), _WIDE)
+                d += part * load_within(w, (rows[3], k), _WIDE)
+            y[i, rows[0]], y[i, rows[1]], y[i, rows[2]], y[i, rows[3]] = total(a), total(b), total(c), total(d)
+
+
+@compiled
+def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray) -> None:
     """`y = x @ w`, or `y = x @ w.T`."""
     inner, (depth, width) = x.shape[1], PANEL
     if inner == 0:
         fill(y, 0.0)
+    if len(y) <= FEW_DOTS and transposed:
+        _dots(y, x, w)
+        return
     if len(y) <= FEW_ROWS and not transposed and y.shape[1] % LANES == 0:
         for k in range(0, inner, STREAMS):
             matmul(y, x[:, k:], w[k : k + STREAMS], k > 0)
@@ -57,7 +83,7 @@ def _multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, pan
 
 
 @inlined
-def _place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, slice, slice]:
+def place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, slice, slice]:
     """A task's matrix, and its rows and columns there."""
     rest, j = divmod(task, -(-shape[1] // block[1]))
     matrix, i = divmod(rest, -(-shape[0] // block[0]))
@@ -67,25 +93,25 @@ def _place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[i
 @compiled
 def _product(task: int, operands: Arrays, y: np.ndarray, panel: np.ndarray, settings: Any) -> None:
     (x, w, ends), (block, transposed) = operands, settings
-    _, rows, columns = _place(task, y.shape, block)
+    _, rows, columns = place(task, y.shape, block)
     stop = rows.start
     for group in range(len(ends)):
-        start, stop = _rows_of(group, ends, rows.start, rows.stop)
+        start, stop = rows_of(group, ends, rows.start, rows.stop)
         if start < stop:
             matrix = w[group, columns, :] if transposed else w[group, :, columns]
-            _multiply(y[start:stop, columns], x[start:stop], matrix, transposed != 0, panel)
+            multiply(y[start:stop, columns], x[start:stop], matrix, transposed != 0, panel)
     fill(y[stop : rows.stop, columns], 0.0)
 
 
 @compiled
 def _outer(task: int, operands: Arrays, w: np.ndarray, panel: np.ndarray, block: tuple[int, int]) -> None:
     x, y, ends = operands
-    group, rows, columns = _place(task, w.shape[1:], block)
-    start, stop = _rows_of(group, ends, 0, len(x))
-    _multiply(w[group, rows, columns], x[start:stop, rows].T, y[start:stop, columns], False, panel)
+    group, rows, columns = place(task, w.shape[1:], block)
+    start, stop = rows_of(group, ends, 0, len(x))
+    multiply(w[group, rows, columns], x[start:stop, rows].T, y[start:stop, columns], False, panel)
 
 
-def _blocks(matrices: int, rows: int, columns: int) -> tuple[int, tuple[int, int]]:
+def choose_blocks(matrices: int, rows: int, columns: int) -> tuple[int, tuple[int, int]]:
     """How many blocks a result has, and their shape: the largest that leaves every core a few."""
     for height, width in BLOCKS:
         count = ceil(rows / height) * ceil(columns / width)
@@ -96,7 +122,7 @@ def _blocks(matrices: int, rows: int, columns: int) -> tuple[int, tuple[int, int
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, inner), columns = x.shape[-2:], w.shape[-2 if transposed else -1]
-    count, block = _blocks(prod(batch), rows, columns)
+    count, block = choose_blocks(prod(batch), rows, columns)
     y = launch(
         _product,
         batch=batch,
@@ -112,7 +138,7 @@ def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[i
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, inner), columns, groups = x.shape[-2:], y.shape[-1], ends.shape[-1]
-    count, block = _blocks(prod(batch) * groups, inner, columns)
+    count, block = choose_blocks(prod(batch) * groups, inner, columns)
     w = launch(
         _outer,
         batch=batch,

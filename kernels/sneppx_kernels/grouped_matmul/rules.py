@@ -56,7 +56,7 @@ def _define(name: str, xla_product: Callable[..., Any], xla_outer: Callable[...,
     return product
 
 
-_grouped = _define("grouped_matmul", xla.product, xla.outer)
+grouped = _define("grouped_matmul", xla.product, xla.outer)
 _dense = _define("linear", xla.dense_product, xla.dense_outer, xla_if_partitioned=True)
 
 
@@ -68,13 +68,14 @@ def grouped_matmul(
     backend: str | None,
 ) -> Inexact[Array, "rows columns"]:
     """Negative sizes count as 0, and groups stop at the last row."""
-    rows = len(x)
+    return grouped(x, w, group_ends(group_sizes, len(x)), transposed=False, backend=backend)[0]
+
+
+def group_ends(group_sizes: Integer[Array, " groups"], rows: int) -> Integer[Array, " groups"]:
     sizes = jnp.clip(group_sizes, 0, min(rows, jnp.iinfo(group_sizes.dtype).max)).astype(jnp.int32)
     if rows * len(sizes) < 2**31:
-        ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), rows)
-    else:
-        ends = lax.associative_scan(lambda left, right: left + jnp.minimum(right, rows - left), sizes)
-    return _grouped(x, w, ends, transposed=False, backend=backend)[0]
+        return jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), rows)
+    return lax.associative_scan(lambda left, right: left + jnp.minimum(right, rows - left), sizes)
 
 
 def linear(

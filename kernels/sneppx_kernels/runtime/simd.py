@@ -2,7 +2,7 @@
 
 A vector has float32, float64, int32 or bool lanes; a scalar operand fills every lane. A vector may be wider than a
 register (`target.LANES`), and then takes several. Loads and stores go along an array's last axis, which must
-be contiguous, and convert bfloat16, float16 and bool to and from float32.
+be contiguous, and convert bfloat16, float16 and bool to and from float32. Loads also convert int8.
 """
 
 import functools

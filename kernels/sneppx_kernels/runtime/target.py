@@ -22,6 +22,8 @@ LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4
 
 REGISTERS = 16 if _X86 and LANES < 16 else 32
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
+BYTE_DOT_LANES = 16 if "avx512vnni" in _ENABLED else 8 if "avxvnni" in _ENABLED else 0
+"""Lanes of the instruction that adds four products of bytes to each int32, or 0 if there is none."""
 
 # Kernels run without the GIL, so they neither raise nor count references.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt": False}

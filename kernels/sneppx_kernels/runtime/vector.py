@@ -14,7 +14,8 @@ from sneppx_kernels.runtime.native import I32, I64
 
 F32 = ir.FloatType()
 _LANE = {types.float32: F32, types.float64: ir.DoubleType(), types.int32: I32, types.boolean: ir.IntType(1)}
-_STORED = {**_LANE, types.boolean: ir.IntType(8), BFLOAT16: ir.IntType(16), FLOAT16: ir.HalfType()}
+I8 = ir.IntType(8)
+_STORED = {**_LANE, types.boolean: I8, types.int8: I8, BFLOAT16: ir.IntType(16), FLOAT16: ir.HalfType()}
 
 
 class Vector(types.Type):
@@ -126,6 +127,8 @@ class Memory:
             return self.emit.from_bfloat16_bits(builder.zext(stored, words))
         if self.dtype == FLOAT16:
             return builder.fpext(stored, floats)
+        if self.dtype == types.int8:
+            return builder.sitofp(stored, floats)
         return builder.uitofp(stored, floats) if self.dtype == types.boolean else stored
 
     def store(self, index: Sequence[ir.Value], value: ir.Value, mask: ir.Value | None = None) -> None:
@@ -144,12 +147,12 @@ class Memory:
 def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Any]:
     """Make `write(emitter, *arguments)` callable from compiled code; `result` maps argument types to its type.
 
-    Arrays reach `write` as `Memory`, tuples as lists and integers as int64. Parameters called `lanes` or
-    `rows` must be compile-time constants, and reach both functions as Python ints.
+    Arrays reach `write` as `Memory`, tuples as lists and integers as int64. Parameters called `lanes`, `rows`
+    or `code_bits` must be compile-time constants, and reach both functions as Python ints.
     """
 
     def decorate(write: Callable[..., Any]) -> Any:
-        constant = [name in ("lanes", "rows") for name in list(inspect.signature(write).parameters)[1:]]
+        constant = [name in ("lanes", "rows", "code_bits") for name in list(inspect.signature(write).parameters)[1:]]
 
         def unpack(emit: Emitter, kind: Any, value: ir.Value) -> Any:
             if isinstance(kind, types.Array):

@@ -1,0 +1,88 @@
+"""Dot products of small integer codes, for compiled code.
+
+A group is 32 values along the inner axis of a product. One row's group of activations is a *record* of `RECORD`
+float32-sized words: 32 signed bytes, an int32 that cancels the weights' zero point, and the float32 scale. A group of
+weights for 32 columns is a *block* of unsigned codes, laid out as `quant_matmul.layout` describes.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from sneppx_kernels.runtime.native import I32, I64
+from sneppx_kernels.runtime.simd import Index
+from sneppx_kernels.runtime.target import BYTE_DOT_LANES
+from sneppx_kernels.runtime.tile import Tile
+from sneppx_kernels.runtime.vector import F32, I8, Emitter, Memory, nothing, operation
+
+GROUP = COLUMNS = 32
+RECORD = 10
+_CORRECTION, _SCALE = 8, 9
+_WORDS = ir.VectorType(I32, COLUMNS)
+
+
+def _word(emit: Emitter, start: ir.Value, number: int, kind: ir.Type = I32) -> ir.Value:
+    """The address of a word after `start`, at an offset that the instruction can hold."""
+    return emit.builder.bitcast(emit.builder.gep(start, [I64(number)]), kind.as_pointer())
+
+
+@operation(nothing)
+def store_record(emit: Emitter, records: Memory, index: Index, codes: ir.Value, correction: Any, scale: Any) -> None:
+    """`codes` is a group of whole numbers in float32 lanes, `correction` an integer and `scale` a float32."""
+    builder, start, narrow = emit.builder, records.address(index, I32), ir.VectorType(I8, GROUP)
+    builder.store(builder.trunc(builder.fptosi(codes, _WORDS), narrow), _word(emit, start, 0, narrow), align=1)
+    builder.store(builder.trunc(correction, I32), _word(emit, start, _CORRECTION))
+    builder.store(scale, _word(emit, start, _SCALE, F32))
+
+
+def _add_byte_products(emit: Emitter, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
+    """Add to each int32 lane the four products of the bytes in that lane."""
+    builder = emit.builder
+    if lanes := BYTE_DOT_LANES:
+        parts = [
+            emit.llvm(
+                f"x86.avx512.vpdpbusd.{32 * lanes}",
+                ir.VectorType(I32, lanes),
+                *(emit.shuffle(x, x, range(first, first + lanes)) for x in (sums, unsigned, signed)),
+            )
+            for first in range(0, COLUMNS, lanes)
+        ]
+        while len(parts) > 1:
+            parts = [emit.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
+    # Pairs of 16-bit products, in the form that LLVM turns into the processor's own instruction for them.
+    halves, wide = ir.VectorType(ir.IntType(16), 2 * COLUMNS), ir.VectorType(I32, 2 * COLUMNS)
+    u, s, byte = builder.bitcast(unsigned, halves), builder.bitcast(signed, halves), halves(8)
+    low = builder.and_(u, halves(255)), builder.ashr(builder.shl(s, byte), byte)
+    for pair in (low, (builder.lshr(u, byte), builder.ashr(s, byte))):
+        products = builder.mul(*(builder.sext(x, wide) for x in pair))
+        even, odd = (emit.shuffle(products, products, range(first, 2 * COLUMNS, 2)) for first in (0, 1))
+        sums = builder.add(sums, builder.add(even, odd))
+    return sums
+
+
+@operation(lambda tile, *_: tile)
+def add_group(
+    emit: Emitter, tile: Tile, records: Memory, blocks: Memory, group: ir.Value, scales: ir.Value, code_bits: int
+) -> Tile:
+    """Add one group's share of a product to a tile. `records[group]` has a record for each of the tile's rows."""
+    builder = emit.builder
+    x, w = (array.address((group, I64(0)), I32) for array in (records, blocks))
+
+    def of_row(row: int, word: int, kind: ir.Type = I32) -> ir.Value:
+        return emit.splat(builder.load(_word(emit, x, RECORD * row + word, kind)), COLUMNS)
+
+    sums = [of_row(row, _CORRECTION) for row in range(len(tile))]
+    for step in range(code_bits):
+        words = builder.load(_word(emit, w, COLUMNS * step, _WORDS), align=1)
+        quads = {step: words}
+        if code_bits == 4:
+            nibbles = {step: words, step + 4: builder.lshr(words, _WORDS(4))}
+            quads = {quad: builder.and_(part, _WORDS(0x0F0F0F0F)) for quad, part in nibbles.items()}
+        for quad, codes in quads.items():
+            sums = [_add_byte_products(emit, sum_, codes, of_row(row, quad)) for row, sum_ in enumerate(sums)]
+    return [
+        emit.multiply_add(builder.sitofp(sum_, scales.type), builder.fmul(scales, of_row(row, _SCALE, F32)), total)
+        for row, (sum_, total) in enumerate(zip(sums, tile, strict=True))
+    ]

@@ -1,0 +1,91 @@
+"""Keys and values as symmetric INT8, with a float32 scale for each token, head and 32 channels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int8
+
+from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
+from sneppx_kernels.cached_attention import rules
+from sneppx_kernels.quant_matmul import layout, xla
+from sneppx_kernels.runtime.dispatch import BackendName
+
+
+@jax.jit
+def quantize_cache(x: Float[Array, "*batch dim"]) -> tuple[Int8[Array, "*batch dim"], Float[Array, "*batch groups"]]:
+    """Keys or values as integers and their scales."""
+    check_array("x", x, "*batch dim")
+    return xla.round_to_int8(x)
+
+
+def _check_scales(name: str, scales: Array, integers: Array) -> None:
+    wanted = *integers.shape[:-1], -(-integers.shape[-1] // layout.GROUP)
+    if check_array(name, scales, "*batch groups", jnp.float32) != wanted:
+        raise ValueError(f"{name} must have shape {wanted}, one for each {layout.GROUP} channels; got {scales.shape}")
+
+
+@jax.jit
+def dequantize_cache(integers: Int8[Array, "*batch dim"], scales: Float[Array, "*batch groups"]) -> Array:
+    """The float32 keys or values that `quantize_cache`'s results stand for."""
+    check_array("integers", integers, "*batch dim", jnp.int8)
+    _check_scales("scales", scales, integers)
+    return layout.scaled(integers, scales)
+
+
+def attention_int8_hybrid(
+    query: Float[Array, "batch new heads dim"],
+    key_new: Float[Array, "batch new kv_heads dim"],
+    value_new: Float[Array, "batch new kv_heads value_dim"],
+    cached_keys: Int8[Array, "batch capacity kv_heads dim"],
+    cached_values: Int8[Array, "batch capacity kv_heads value_dim"],
+    k_scales: Float[Array, "batch capacity kv_heads groups"],
+    v_scales: Float[Array, "batch capacity kv_heads value_groups"],
+    *,
+    cache_len: ArrayLike | None = None,
+    scale: float | None = None,
+    window: int | None = None,
+    backend: BackendName | None = None,
+) -> Float[Array, "batch new heads value_dim"]:
+    """Causal attention over the first `cache_len` cached tokens, followed by the new, unquantised ones.
+
+    `cache_len` is a scalar or one for each example, and by default the capacity. If it is traced and lies outside
+    the cache, the result is NaN. `scale` and `window` are as in `ops.attention`.
+    """
+    batch, new, heads, dim = check_array("query", query, "batch new heads dim")
+    kv_heads = check_array("key_new", key_new, "batch new kv_heads dim", batch=batch, new=new, dim=dim)[2]
+    shared = {"batch": batch, "kv_heads": kv_heads}
+    value_dim = check_array("value_new", value_new, "batch new kv_heads dim", new=new, **shared)[3]
+    axes = "batch capacity kv_heads dim"
+    capacity = check_array("cached_keys", cached_keys, axes, jnp.int8, dim=dim, **shared)[1]
+    check_array("cached_values", cached_values, axes, jnp.int8, capacity=capacity, dim=value_dim, **shared)
+    _check_scales("k_scales", k_scales, cached_keys)
+    _check_scales("v_scales", v_scales, cached_values)
+    check_same_dtype(query=query, key_new=key_new, value_new=value_new)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"key_new has {kv_heads} heads, which must divide the {heads} heads of query")
+    if window is not None:
+        check_int(1, window=window)
+    length: Array = capacity if cache_len is None else cache_len  # type: ignore[assignment]
+    if not isinstance(length, jax.core.Tracer) and not 0 <= np.min(length) <= np.max(length) <= capacity:
+        raise ValueError(f"cache_len must be in [0, {capacity}], got {cache_len}")
+    cache = cached_keys, cached_values, k_scales, v_scales
+    scale = max(dim, 1) ** -0.5 if scale is None else float(scale)
+    return _attend((query, key_new, value_new), cache, length, scale, window, backend)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+def _attend(
+    new: tuple[Array, ...],
+    cache: tuple[Array, ...],
+    length: Array,
+    scale: float,
+    window: int | None,
+    backend: str | None,
+) -> Array:
+    length = check_broadcast("cache_len", length, (len(new[0]),), jnp.integer)
+    operands = *new, *(x[:, None] for x in cache), jnp.zeros(1, jnp.int32), length.astype(jnp.int32)
+    out = rules.attention(operands, scale=scale, window=window, backend=backend)
+    return jnp.where(((length >= 0) & (length <= cache[0].shape[1]))[:, None, None, None], out, jnp.nan)
