@@ -1,0 +1,69 @@
+"""The keys and values of the tokens so far."""
+
+from typing import Any, NamedTuple, Self
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from sneppx_jax import quant
+from sneppx_jax.zoo import inventory
+from sneppx_jax.zoo.config import LLMConfig
+from sneppx_kernels.cached_attention import rules
+from sneppx_kernels.quant_matmul.layout import GROUP
+
+
+class Entries(NamedTuple):
+    """The keys, or the values, of one stack of layers."""
+
+    data: Any  # [batch, layers, capacity, heads, dim], floats or int8
+    scales: Float[Array, "batch layers capacity heads groups"]  # Floats have no groups.
+
+    def write(
+        self, new: Float[Array, "batch time heads dim"], layer: Array, positions: Int[Array, "batch time"]
+    ) -> Self:
+        """Under `jit`, with the old entries donated, this happens in place. What passes the capacity is dropped."""
+
+        def put(old: Array, new: Array) -> Array:
+            place = old.at[jnp.arange(len(old))[:, None], layer, positions]
+            return place.set(new.astype(old.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+        if self.data.dtype == jnp.int8:
+            return type(self)(*map(put, self, quant.quantize_cache(new)))
+        return self._replace(data=put(self.data, new))
+
+
+Store = tuple[Entries, ...]
+"""Keys and values; or, for latent attention, the one compressed vector that serves as both."""
+
+
+class Cache(NamedTuple):
+    lengths: Int[Array, " batch"]
+    stores: tuple[Store, ...]
+
+    @classmethod
+    def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: Any) -> Self:
+        heads, dim = (1, c.kv_lora_rank + c.head_dim) if c.latent else (c.num_key_value_heads, c.head_dim)
+        groups = -(-dim // GROUP) if dtype == jnp.int8 else 0
+
+        def entries(layers: range) -> Entries:
+            shape = batch, len(layers), capacity, heads
+            return Entries(jnp.zeros((*shape, dim), dtype), jnp.zeros((*shape, groups), jnp.float32))
+
+        stores = [tuple(entries(layers) for _ in range(1 if c.latent else 2)) for layers in inventory.stacks(c)]
+        return cls(jnp.zeros(batch, jnp.int32), tuple(stores))
+
+    @property
+    def capacity(self) -> int:
+        return self.stores[0][0].data.shape[2]
+
+
+def attend(
+    store: Store, layer: Array, lengths: Array, q: Array, k: Array, v: Array, **options: Any
+) -> tuple[Array, Store]:
+    """Attend over the cached and the new tokens, and add the new ones to the store."""
+    positions = lengths[:, None] + jnp.arange(q.shape[1], dtype=jnp.int32)[None]
+    # Reading only after writing lets XLA do without a copy of the store.
+    store = tuple(entries.write(new, layer, positions) for entries, new in zip(store, (k, v), strict=False))
+    keys, values = store[0], store[-1]
+    operands = q, k, v, keys.data, values.data, keys.scales, values.scales, layer[None], lengths
+    return rules.attention(operands, **options), store
