@@ -20,9 +20,9 @@ def over(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
-def check(transform, case, backend, args):
+def check(transform, case, backend, args, jit=jax.jit):
     """`transform(kernel)` equals `transform(reference)` in float64, relative to each result's largest value."""
-    actual = jax.jit(transform(functools.partial(case.function, backend=backend)))(*args)
+    actual = jit(transform(functools.partial(case.function, backend=backend)))(*args)
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
         expected = jax.jit(transform(case.reference))(*(np.asarray(x, np.float64) for x in args))
     chex.assert_trees_all_equal_shapes(actual, expected)

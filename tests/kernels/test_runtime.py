@@ -56,7 +56,7 @@ def test_users_can_ask_for_the_backend():
 def test_a_forced_backend_runs_or_says_why_not(case):
     with pytest.raises(ValueError, match="backend must be None or one of"):
         case.function(*case.arrays(), backend="gpu")
-    with pytest.raises(ValueError, match=r"backend='triton' cannot run .* only xla, cpu"):
+    with pytest.raises(ValueError, match=r"backend='triton' cannot run .* (only xla, cpu|compiled for cpu)"):
         case.function(*case.arrays(), backend="triton")
     with pytest.raises(ValueError, match="compiled for cuda"):
         jax.jit(functools.partial(case.function, backend="cpu")).trace(*case.arrays()).lower(

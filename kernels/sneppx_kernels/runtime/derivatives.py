@@ -1,5 +1,6 @@
 """First derivatives of kernels, as calls of kernels."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Mapping, Sequence
@@ -37,7 +38,12 @@ def define_derivatives(forward: Kernel, *, variables: int, result_ranks: Sequenc
     known = count + len(result_ranks)
 
     def tuned(function: str) -> Mapping[str, Implementation]:
-        return {name: Implementation(backend.module, function) for name, backend in forward.tuned.items()}
+        return {
+            name: dataclasses.replace(
+                backend, function=function if backend.has_tangent or function != "tangent" else ""
+            )
+            for name, backend in forward.tuned.items()
+        }
 
     def restricted(operands: Sequence[Array], params: Mapping[str, Any]) -> Any:
         return lambda *moving: forward.xla(*moving, *operands[variables:count], **params)[0]

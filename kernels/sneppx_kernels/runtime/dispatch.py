@@ -5,8 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-BackendName = Literal["xla", "cpu", "triton", "pallas"]
-PLATFORMS = {"cpu": "cpu", "triton": "cuda", "pallas": "tpu"}
+import jax
+
+BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas"]
+PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu"}
+
+_GPU_EXTRA = ("triton", "jax_triton")
 
 
 @dataclass(frozen=True)
@@ -14,17 +18,38 @@ class Implementation:
     """A tuned function, named rather than imported so that its compiler loads only when it is needed.
 
     The function takes the kernel's operands and parameters, and `batch`, the shape of the batch. Its module
-    has a function `unsupported(dtype)` that says why it cannot run a call, or returns None.
+    has a function `unsupported(dtype)`, and may have `uncovered(*operands, **params)` for shapes and options.
+    Each says why it cannot run a call, or returns None.
+
+    Attributes:
+        function: Empty where the backend leaves this kernel to the XLA definition.
+        proven: It has passed the conformance suite on its hardware and won there, so it may be the automatic
+            choice. CPU backends always are.
+        ignores: Parameters of the kernel that the function does not take.
+        has_tangent: False leaves forward-mode derivatives to the XLA definition.
     """
 
     module: str
     function: str
+    proven: bool = False
+    ignores: tuple[str, ...] = ()
+    has_tangent: bool = True
 
-    def unsupported(self, operands: Sequence[Any]) -> str | None:
-        return importlib.import_module(self.module).unsupported(operands[0].dtype)
+    def unsupported(self, operands: Sequence[Any], **params: Any) -> str | None:
+        try:
+            module = importlib.import_module(self.module)
+        except ImportError as error:
+            if error.name not in _GPU_EXTRA and "jax-triton" not in str(error):
+                raise
+            return f"it needs the `gpu` extra ({str(error).splitlines()[0]})"
+        uncovered = getattr(module, "uncovered", lambda *_, **__: None)
+        return module.unsupported(operands[0].dtype) or uncovered(*operands, **params)
 
     def load(self) -> Callable[..., Any]:
-        return getattr(importlib.import_module(self.module), self.function)
+        function = getattr(importlib.import_module(self.module), self.function)
+        return lambda *operands, **params: function(
+            *operands, **{k: params[k] for k in params if k not in self.ignores}
+        )
 
 
 class Choice(NamedTuple):
@@ -40,24 +65,52 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend must be None or one of {get_args(BackendName)}, got {backend!r}")
 
 
+def default_platform() -> str:
+    """The platform of JAX's default device, under the name that lowering uses."""
+    return {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+
+
+def compute_capability() -> int:
+    """That of the first GPU, as 90 for sm_90, or 0 without one. JAX compiles one program for all of them."""
+    version = getattr(jax.local_devices()[0], "compute_capability", "").replace(".", "")
+    return int(version) if version.isdigit() else 0
+
+
+def wrong_dtype(dtype: Any, dtypes: Sequence[str]) -> str | None:
+    return None if dtype.name in dtypes else f"it takes {', '.join(dtypes)}, not {dtype.name}"
+
+
 def choose(
-    kernel: str, tuned: Mapping[str, Implementation], operands: Sequence[Any], platform: str, backend: str | None
+    kernel: str,
+    tuned: Mapping[str, Implementation],
+    operands: Sequence[Any],
+    platform: str,
+    backend: str | None,
+    **params: Any,
 ) -> Choice:
-    """Take the platform's tuned backend if it can run the call, else XLA. A forced backend runs or raises."""
+    """Take the platform's first proven backend that can run the call, else XLA. A forced backend runs or raises."""
+
+    def refusal(name: str) -> str | None:
+        if name not in tuned:
+            obstacle: str | None = f"the kernel has only {', '.join(['xla', *tuned])}"
+        elif PLATFORMS[name] != platform:
+            obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
+        elif not (backend or name == "cpu" or tuned[name].proven):
+            return f"backend={name!r} has not yet run on hardware, so it is used only on request"
+        else:
+            obstacle = tuned[name].unsupported(operands, **params)
+        return obstacle and f"backend={name!r} cannot run {kernel}: {obstacle}"
+
     if backend == "xla":
         return Choice(kernel, "xla", "requested")
-    name = backend or next((name for name in tuned if PLATFORMS[name] == platform), None)
-    if name is None:
-        return Choice(kernel, "xla", f"no tuned backend for {platform}")
-    if name not in tuned:
-        obstacle: str | None = f"the kernel has only {', '.join(['xla', *tuned])}"
-    elif PLATFORMS[name] != platform:
-        obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
-    else:
-        obstacle = tuned[name].unsupported(operands)
-    if obstacle is None:
-        return Choice(kernel, name, "requested" if backend else f"tuned for {platform}")
-    reason = f"backend={name!r} cannot run {kernel}: {obstacle}"
+    refusals = []
+    for name in [backend] if backend else [name for name in tuned if PLATFORMS[name] == platform]:
+        if reason := refusal(name):
+            refusals.append(reason)
+        elif tuned[name].function:
+            return Choice(kernel, name, "requested" if backend else f"tuned for {platform}")
+        else:
+            return Choice(kernel, "xla", f"backend={name!r} leaves {kernel} to XLA")
     if backend:
-        raise ValueError(f"{reason}. Pass backend=None to let the library choose.")
-    return Choice(kernel, "xla", reason)
+        raise ValueError(f"{refusals[0]}. Pass backend=None to let the library choose.")
+    return Choice(kernel, "xla", "; ".join(refusals) or f"no tuned backend for {platform}")

@@ -13,6 +13,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from sneppx_kernels.runtime import dispatch, sharding
+from sneppx_kernels.runtime.batch import over_batch
 
 
 class Kernel(core.Primitive):
@@ -61,8 +62,8 @@ class Kernel(core.Primitive):
     def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
         return np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in zip(operands, self.ranks, strict=True)))
 
-    def choose(self, operands: Sequence[Any], platform: str, backend: str | None) -> dispatch.Choice:
-        return dispatch.choose(self.name, self.tuned, operands, platform, backend)
+    def choose(self, operands: Sequence[Any], platform: str, backend: str | None, **params: Any) -> dispatch.Choice:
+        return dispatch.choose(self.name, self.tuned, operands, platform, backend, **params)
 
     def define_jvp(self, rule: Callable[..., Any]) -> None:
         """Differentiate through other kernels. Without a rule, JAX differentiates the XLA definition."""
@@ -88,13 +89,7 @@ class Kernel(core.Primitive):
 
     def definition(self, *operands: Array, **params: Any) -> list[Array]:
         """The XLA definition over the whole batch."""
-        function = functools.partial(self.xla, **params)
-        batch = self.batch_shape(operands)
-        for axis in reversed(range(len(batch))):
-            shared = [x.shape[axis] == 1 for x in operands]
-            function = jax.vmap(function, [None if s else 0 for s in shared], axis_size=batch[axis])
-            operands = tuple(x.squeeze(axis) if s else x for x, s in zip(operands, shared, strict=True))
-        return list(function(*operands))
+        return list(over_batch(functools.partial(self.xla, **params), self.batch_shape(operands), *operands))
 
     def _run_eagerly(self, *operands: Array, **params: Any) -> Sequence[Array]:
         with jax.disable_jit(False):
@@ -113,11 +108,16 @@ class Kernel(core.Primitive):
         platform = "+".join(ctx.platforms or ctx.module_context.platforms)
         if backend is None and self.xla_if_partitioned and sharding.is_partitioned(ctx):
             backend = "xla"
-        name = self.choose(ctx.avals_in, platform, backend).backend
-        function = self.definition
-        if name != "xla":
-            function = functools.partial(self.tuned[name].load(), batch=self.batch_shape(ctx.avals_in))
-        return mlir.lower_fun(functools.partial(function, **params))(ctx, *values)
+        name = self.choose(ctx.avals_in, platform, backend, **params).backend
+
+        def function(*operands: Array) -> Sequence[Array]:
+            if name == "xla":
+                return self.definition(*operands, **params)
+            return self.tuned[name].load()(*operands, batch=self.batch_shape(operands), **params)
+
+        if name in ("xla", "cpu"):
+            return mlir.lower_fun(function)(ctx, *values)
+        return sharding.lower_for_fixed_shapes(function, self.batch_shape(ctx.avals_in), ctx, *values)
 
     def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
         moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
@@ -150,13 +150,13 @@ def which_backend(function: Callable[..., Any], *args: Any, platform: str | None
 
     `platform` is "cpu", "cuda" or "tpu", by default that of JAX's default device.
     """
-    platform = platform or {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+    platform = platform or dispatch.default_platform()
 
     def walk(jaxpr: core.Jaxpr) -> Iterator[dispatch.Choice]:
         for equation in jaxpr.eqns:
             if isinstance(equation.primitive, Kernel):
                 operands = [x.aval for x in equation.invars]
-                yield equation.primitive.choose(operands, platform, equation.params["backend"])
+                yield equation.primitive.choose(operands, platform, **equation.params)
             for inner in core.jaxprs_in_params(equation.params):
                 yield from walk(inner)
 

@@ -1,12 +1,13 @@
 """Keep a sharded batch sharded, in each of JAX's three modes: automatic, explicit and manual."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
@@ -40,6 +41,46 @@ def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str
     }
 
 
+def lower_for_fixed_shapes(
+    function: Callable[..., Any], batch: Sequence[int], ctx: mlir.LoweringRuleContext, *values: Any
+) -> Any:
+    """Lower a function whose custom calls XLA cannot cut, by dealing its batch out to the devices beforehand.
+
+    The operands' shardings are not known yet, so each free axis of the mesh takes the first batch axis that it
+    divides. That moves no data if the batch is sharded in the mesh's order.
+    """
+    # The libraries behind such calls do not track which manual axes a value varies over.
+    ctx = ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in cast(Any, ctx.avals_in)])
+    if not is_partitioned(ctx):
+        return mlir.lower_fun(function)(ctx, *values)
+    context: Any = ctx.module_context.axis_context
+    partly_manual = isinstance(context, mlir.SPMDAxisContext)
+    mesh = jax.sharding.get_abstract_mesh() if partly_manual else context.abstract_mesh
+    mesh = AbstractMesh((context.num_devices,), ("devices",)) if mesh is None else mesh
+    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    mesh = mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))
+    left, dealt = list(batch), [cast(tuple[str, ...], ())] * len(batch)
+    for name in free:
+        axis = next((axis for axis, size in enumerate(left) if size > 1 and size % mesh.shape[name] == 0), None)
+        if axis is not None:
+            left[axis], dealt[axis] = left[axis] // mesh.shape[name], (*dealt[axis], name)
+
+    def on_devices(*operands: Array) -> Any:
+        specs = {"in_specs": _batch_specs(dealt, operands), "out_specs": PartitionSpec(*dealt)}
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.shard_map(function, axis_names=set(free), check_vma=False, **specs)(*operands)
+
+    return mlir.lower_fun(on_devices)(ctx, *values)
+
+
+def _batch_specs(batch: Sequence[Any], operands: Sequence[Array]) -> tuple[PartitionSpec, ...]:
+    """Each operand's batch axes over these mesh axes, except those that it shares."""
+    return tuple(
+        PartitionSpec(*(axes if size > 1 else None for axes, size in zip(batch, x.shape, strict=False)))
+        for x in operands
+    )
+
+
 def is_explicit(x: Array) -> bool:
     """Whether an array's type says that it is sharded."""
     return any(jax.typeof(x).sharding.spec)
@@ -57,10 +98,7 @@ def on_shards(function: Callable[..., Any], operands: Sequence[Array], batch_ran
 
     mesh = sharded[0].mesh
     batch = max((s.spec[:batch_rank] for s in sharded), key=lambda spec: sum(map(bool, spec)))
-    specs = tuple(
-        PartitionSpec(*(axes if size > 1 else None for axes, size in zip(batch, x.shape, strict=False)))
-        for x in operands
-    )
+    specs = _batch_specs(batch, operands)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(
             lambda *shards: on_shards(function, shards, batch_rank),

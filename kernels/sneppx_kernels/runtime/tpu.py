@@ -1,0 +1,60 @@
+"""What Pallas kernels for TPUs share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+SUBLANES, LANES = 8, 128
+"""The shape of a register, of which the last two axes of a block must be multiples."""
+
+SCALAR_WORDS = 1 << 17
+"""The most integers that a call prefetches: half of the 1 MiB of scalar memory on TPU v4 and later."""
+
+
+def padded(x: Array, *multiples: int) -> Array:
+    """`x` with zeros after each of its last axes, up to a positive multiple."""
+    ends = [max(-size % m, m - size) for size, m in zip(x.shape[-len(multiples) :], multiples, strict=True)]
+    return jnp.pad(x, [(0, 0)] * (x.ndim - len(ends)) + [(0, end) for end in ends])
+
+
+def product(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
+    """`a @ b` or `a @ b.T` in float32. By default the matrix unit would round float32 factors to bfloat16."""
+    precision = lax.Precision.HIGHEST if b.dtype == jnp.float32 else lax.Precision.DEFAULT
+    axes = ((1,), (int(transpose_b),)), ((), ())
+    return lax.dot_general(a.astype(b.dtype), b, axes, precision, preferred_element_type=jnp.float32)
+
+
+def launch(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    ordered: int,
+    scalars: Sequence[Array],
+    operands: Sequence[tuple[Array, pl.BlockSpec]],
+    results: Sequence[tuple[Any, pl.BlockSpec]],
+    scratch: Sequence[tuple[int, ...]] = (),
+) -> list[Array]:
+    """Run `kernel(*scalars, *operands, *results, *scratch)`. The last `ordered` axes of the grid run in order."""
+    (arrays, in_specs), (shapes, out_specs) = zip(*operands, strict=True), zip(*results, strict=True)
+    semantics: Any = ("parallel",) * (len(grid) - ordered) + ("arbitrary",) * ordered
+    call = pl.pallas_call(
+        kernel,
+        out_shape=shapes,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=len(scalars),
+            grid=grid,
+            in_specs=in_specs,
+            out_specs=out_specs,
+            scratch_shapes=[pltpu.VMEM(shape, jnp.float32) for shape in scratch],
+        ),
+        compiler_params=pltpu.CompilerParams(dimension_semantics=semantics),
+        name=f"sneppx_{name}",
+    )
+    with jax.enable_x64(False):  # A TPU has no 64-bit numbers, so literals in a kernel must not become such.
+        return list(call(*(x.ravel() for x in scalars), *arrays))
