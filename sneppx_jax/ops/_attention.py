@@ -92,7 +92,6 @@ def _attention(
     if traced_scale is not None:
         check_array("scale", traced_scale, "", jnp.number)
         q, scale = (q * traced_scale).astype(q.dtype), 1.0
-    offset = jnp.asarray(keys - queries) if q_offset is None else q_offset
     return rules.attention(
         q,
         k,
@@ -100,7 +99,7 @@ def _attention(
         scale=max(dim, 1) ** -0.5 if scale is None else scale,
         causal=causal,
         window=window,
-        q_offset=check_broadcast("q_offset", offset, (batch,), jnp.integer),
+        q_offset=None if q_offset is None else check_broadcast("q_offset", q_offset, (batch,), jnp.integer),
         mask=None if mask is None else check_broadcast("mask", mask, (batch, heads, queries, keys), jnp.bool),
         segment_ids=None if segment_ids is None else _segments(segment_ids, batch, queries, keys),
         backend=backend,

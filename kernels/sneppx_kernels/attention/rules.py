@@ -4,7 +4,8 @@ For one example these are `q`, `k`, `v` and
     band: [2]. Query t may see keys band[0] + t to band[1] + t, both included.
     mask: [heads or 1, queries or 1, keys], or empty.
     q_segments, k_segments: [queries] and [keys], or both empty.
-The results are the output and each softmax's largest score and sum, as [2, queries, heads].
+The results are the output and, as [2, queries, heads], each softmax's largest score and sum, in the backend's units.
+The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN.
 """
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ MAX_WINDOW = 2**30
 
 
 def _results(
-    q: ShapeDtypeStruct, k: ShapeDtypeStruct, v: ShapeDtypeStruct, *_: object, scale: float
+    q: ShapeDtypeStruct, k: ShapeDtypeStruct, v: ShapeDtypeStruct, *_: object, **__: object
 ) -> list[ShapeDtypeStruct]:
     return [
         ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype),
@@ -33,7 +34,12 @@ _forward = Kernel(
     ranks=(3, 3, 3, 1, 3, 1, 1),
     results=_results,
     xla=xla.forward,
-    tuned={"cpu": Implementation("sneppx_kernels.attention.cpu", "forward")},
+    tuned={
+        "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern",)),
+        "cudnn": Implementation("sneppx_kernels.attention.cudnn", "forward", has_tangent=False),
+        "triton": Implementation("sneppx_kernels.attention.triton", "forward", ignores=("pattern",), has_tangent=False),
+        "pallas": Implementation("sneppx_kernels.attention.pallas", "forward", ignores=("pattern",), has_tangent=False),
+    },
 )
 define_derivatives(_forward, variables=3, result_ranks=(3, 3))
 
@@ -60,20 +66,23 @@ def attention(
     scale: float,
     causal: bool,
     window: int | None,
-    q_offset: Int[Array, " #batch"],
+    q_offset: Int[Array, " #batch"] | None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None,
     segment_ids: tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None,
     backend: str | None,
 ) -> Float[Array, "batch queries heads value_dim"]:
     hides_queries = mask is not None and mask.shape[-1] != k.shape[1]
+    aligned = (q_offset is None and q.shape[1] == k.shape[1]) or (not causal and window is None)
+    offset = jnp.asarray([k.shape[1] - q.shape[1]]) if q_offset is None else q_offset
     out = _forward(
         q,
         k,
         v,
-        _band(q_offset, q.shape[1], k.shape[1], causal, window),
+        _band(offset, q.shape[1], k.shape[1], causal, window),
         jnp.zeros((1, 0, 0, 0), bool) if mask is None or hides_queries else mask,
         *(segment_ids or [jnp.zeros((1, 0), jnp.int32)] * 2),
         scale=scale,
+        pattern=(causal, window) if aligned else None,
         backend=backend,
     )[0]
     # Spreading such a mask over the keys would take quadratic memory.

@@ -28,6 +28,7 @@ def forward(
     k_segments: Int[Array, " _"],
     *,
     scale: float,
+    pattern: object = None,
 ) -> tuple[Float[Array, "queries heads value_dim"], Float[Array, "2 queries heads"]]:
     (queries, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)

@@ -1,0 +1,92 @@
+"""FlashAttention-2 (Dao 2023) in Pallas. Each step of a grid is one block of queries against one of keys.
+
+A `Step` says which. Sums live in scratch memory from a task's first step to its last.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from sneppx_kernels.attention.blocks import LOWEST, Operands
+from sneppx_kernels.runtime.tpu import product
+
+
+class Step(NamedTuple):
+    first: Array  # Of its task.
+    last: Array
+    active: Array  # Whether its blocks can see each other at all.
+    query: Array  # The first position in each block.
+    key: Array
+    band: tuple[Array, Array]
+    keys: int
+    scale: float
+
+
+def _scores(step: Step, x: Operands) -> Array:
+    scores = step.scale * product(x.q[...], x.k[...], transpose_b=True)
+    t, s = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) + at for axis, at in enumerate((step.query, step.key)))
+    seen = (s - t >= step.band[0]) & (s - t <= step.band[1]) & (s < step.keys)
+    if x.k_segments is not None:
+        seen &= x.q_segments[...] == x.k_segments[...]
+    if x.mask is not None:
+        seen &= jnp.broadcast_to(x.mask[...].astype(jnp.int32), seen.shape) != 0
+    return jnp.where(seen, scores, -jnp.inf)
+
+
+def _start(step: Step, *fills: tuple[Any, float]) -> None:
+    @pl.when(step.first)
+    def _() -> None:
+        for ref, value in fills:
+            ref[...] = jnp.full(ref.shape, value, ref.dtype)
+
+
+def attention(step: Step, x: Operands, out: Any, top: Any, total: Any, values: Any) -> None:
+    _start(step, (top, LOWEST), (total, 0), (values, 0))
+
+    @pl.when(step.active)
+    def _() -> None:
+        scores = _scores(step, x)
+        new_top = jnp.maximum(top[...], scores.max(1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_top), jnp.exp(top[...] - new_top)
+        top[...] = new_top
+        total[...] = fade * total[...] + weights.sum(1, keepdims=True)
+        values[...] = fade * values[...] + product(weights, x.v[...])
+
+    @pl.when(step.last)
+    def _() -> None:
+        out[...] = (values[...] / jnp.where(total[...] == 0, 1, total[...])).astype(out.dtype)
+
+
+def _weights_and_gradient(step: Step, x: Operands, dout: Any, terms: Any) -> tuple[Array, Array]:
+    top, log_sum, mean = (terms[:, i : i + 1] for i in range(3))
+    weights = jnp.exp((_scores(step, x) - top) - log_sum)
+    return weights, weights * (product(dout[...], x.v[...], transpose_b=True) - mean)
+
+
+def attention_dq(step: Step, x: Operands, dout: Any, terms: Any, dq: Any, dq_sum: Any) -> None:
+    _start(step, (dq_sum, 0))
+
+    @pl.when(step.active)
+    def _() -> None:
+        dq_sum[...] += product(_weights_and_gradient(step, x, dout, terms)[1], x.k[...])
+
+    @pl.when(step.last)
+    def _() -> None:
+        dq[...] = (step.scale * dq_sum[...]).astype(dq.dtype)
+
+
+def attention_dkv(step: Step, x: Operands, dout: Any, terms: Any, dk: Any, dv: Any, dk_sum: Any, dv_sum: Any) -> None:
+    _start(step, (dk_sum, 0), (dv_sum, 0))
+
+    @pl.when(step.active)
+    def _() -> None:
+        weights, dscores = _weights_and_gradient(step, x, dout, terms)
+        dk_sum[...] += product(dscores.T, x.q[...])
+        dv_sum[...] += product(weights.T, dout[...])
+
+    @pl.when(step.last)
+    def _() -> None:
+        dk[...] = (step.scale * dk_sum[...]).astype(dk.dtype)
+        dv[...] = dv_sum[...].astype(dv.dtype)
