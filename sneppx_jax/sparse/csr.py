@@ -34,7 +34,6 @@ class CSR(SparseMatrix):
     _leaves = ("values", "col_indices", "row_ptrs")
     col_indices: Array
     row_ptrs: Array
-    strategy: str  # The kernel that `A @ x` takes.
 
     def __init__(self, values: Values, col_indices: Indices, row_ptrs: Indices, shape: Sequence[int]) -> None:
         shape = check_shape(shape)
@@ -53,6 +52,7 @@ class CSR(SparseMatrix):
             shape=shape,
             nnz=len(columns),
             strategy=_strategy(lengths),
+            gpu_strategy=gpu_strategy(lengths),
         )
 
     @classmethod
@@ -111,15 +111,20 @@ class CSR(SparseMatrix):
         with jax.ensure_compile_time_eval():
             return *self.storage()[1].coordinates(self.shape[0]), self.values
 
-    def multiply(self, x: ArrayLike, *, strategy: str | None = None, **options: Any) -> Array:
-        return super().multiply(x, strategy=strategy or self.strategy, **options)
-
 
 def _strategy(lengths: np.ndarray) -> str:
     entries = lengths.sum()
     if lengths.max(initial=0) > max(entries // 64, 4096):
         return "merge_path"
     return "vector_csr" if entries >= 8 * len(lengths) else "scalar_csr"
+
+
+def gpu_strategy(lengths: np.ndarray) -> str:
+    """A GPU's rows run side by side and wait for the longest, so far less skew calls for the merge path there."""
+    mean = lengths.sum() / max(len(lengths), 1)
+    if lengths.max(initial=0) > max(4 * mean, 32):
+        return "merge_path"
+    return "vector_csr" if mean >= 4 else "scalar_csr"
 
 
 def check_shape(shape: Sequence[int]) -> tuple[int, int]:

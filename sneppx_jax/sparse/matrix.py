@@ -27,6 +27,8 @@ class SparseMatrix(abc.ABC):
     ndim = 2
     shape: tuple[int, int]
     nnz: int
+    strategy: str | None = None  # The kernel that `A @ x` takes on a CPU.
+    gpu_strategy: str | None = None
 
     def __init_subclass__(cls) -> None:
         def flatten(self: SparseMatrix) -> Any:
@@ -90,8 +92,9 @@ class SparseMatrix(abc.ABC):
         if len(shape) not in (1, 2) or shape[0] != inner:
             raise ValueError(f"x must have shape [{inner}] or [{inner}, columns], got {shape}")
         values, layout = self.storage()
+        chosen = rules.Strategy(strategy or self.strategy, strategy or self.gpu_strategy)
         return rules.multiply(
-            values, layout, x, shape=self.shape, transposed=transposed, strategy=strategy, backend=backend
+            values, layout, x, shape=self.shape, transposed=transposed, strategy=chosen, backend=backend
         )
 
     def __matmul__(self, x: ArrayLike) -> Array:
@@ -100,14 +103,15 @@ class SparseMatrix(abc.ABC):
     def __rmatmul__(self, x: ArrayLike) -> Array:
         return self.multiply(jnp.transpose(x), transposed=True).T
 
-    def optimize(self) -> "SparseMatrix":
+    def optimize(self, backend: BackendName | None = None) -> "SparseMatrix":
         """The same matrix, with `values` in the same order, in the fastest layout for `A @ x` on a CPU.
 
+        For `backend="pallas"` the layout is dense squares, and for "triton" it is CSR, even of a transpose.
         It inspects the structure on the host, so call it outside `jit`; the values may be traced.
         """
         from sneppx_jax.sparse.optimized import optimize
 
-        return optimize(self)
+        return optimize(self, backend)
 
     def todense(self) -> Array:
         rows, columns, values = self.entries()

@@ -8,9 +8,12 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sneppx_jax.sparse.csr import CSR, check_structure
+from sneppx_jax.sparse.csr import CSR, check_structure, gpu_strategy
+from sneppx_jax.sparse.ell import ALWAYS_ALLOWED
 from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host, values_shape
-from sneppx_kernels.spmv.layouts import SLICE, Layout, Rows
+from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+from sneppx_kernels.spmv.blocking import pack_blocks
+from sneppx_kernels.spmv.layouts import BLOCK, SLICE, Blocks, Layout, Rows
 
 DIAGONAL_FILL, SLICE_FILL = 0.4, 0.85
 """The share of its lanes that a layout must fill. Below it, padding costs more than the layout saves."""
@@ -20,6 +23,8 @@ CACHED_COLUMNS = 1 << 17
 
 GIANT_ROW = 1 << 15
 """Tiles add a row's entries one after another, so rows longer than this are better left to the merge path."""
+
+_LAYOUTS: dict[str, type] = {"pallas": Blocks, "triton": Rows}
 
 
 class Optimized(SparseMatrix):
@@ -47,8 +52,9 @@ class Optimized(SparseMatrix):
     def with_values(self, values: ArrayLike) -> Self:
         return self._of(**vars(self) | {"packed": _pack(self._checked(values), self.slots, self.layout.size)})
 
-    def optimize(self) -> Self:
-        return self
+    def optimize(self, backend: BackendName | None = None) -> SparseMatrix:
+        done = backend is None or isinstance(self.layout, _LAYOUTS.get(backend, ()))
+        return self if done else optimize(self, backend)
 
 
 def _pack(values: Array, slots: Array, size: int) -> Array:
@@ -67,17 +73,30 @@ def _adopted(x: np.ndarray) -> Array:
         return jax.device_put(x, may_alias=True)
 
 
-def optimize(A: SparseMatrix) -> SparseMatrix:
+def optimize(A: SparseMatrix, backend: BackendName | None) -> SparseMatrix:
+    check_backend(backend)
     pointers, columns, sources = _by_rows(A)
-    layout, slots = _choose(pointers, columns, A.shape[1])
+    layout: Layout
+    if backend == "pallas":
+        layout, slots = pack_blocks(pointers, columns, min(MAX_INDEX, max(ALWAYS_ALLOWED, BLOCK * len(columns))))
+    elif backend == "triton":
+        layout, slots = Rows(pointers, columns), np.arange(len(columns), dtype=np.int32)
+    else:
+        layout, slots = _choose(pointers, columns, A.shape[1])
     if sources is None and isinstance(layout, Rows):
         return A
+    strategy = gpu_strategy(np.diff(pointers)) if backend == "triton" else None
     if sources is not None:
         by_entry, slots = slots, np.full(A.values.shape, MAX_INDEX, np.int32)
         slots.flat[sources] = by_entry
     layout, places = jax.tree.map(_adopted, (layout, slots))
     return Optimized._of(
-        packed=_pack(A.values, places, layout.size), layout=layout, slots=places, shape=A.shape, nnz=A.nnz
+        packed=_pack(A.values, places, layout.size),
+        layout=layout,
+        slots=places,
+        shape=A.shape,
+        nnz=A.nnz,
+        gpu_strategy=strategy,
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, get_args
 
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,6 +11,7 @@ from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.ell import ELL
 from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+from sneppx_kernels.spmv.layouts import Blocks
 
 KernelName = Literal["scalar_csr", "vector_csr", "merge_path", "ell"]
 
@@ -18,11 +20,16 @@ class SpMVConfig(NamedTuple):
     kernel: KernelName
 
 
-def auto_config(A: CSR | ELL) -> SpMVConfig:
-    """The kernel that `A @ x` takes, which was chosen from the rows' lengths when `A` was made."""
+def auto_config(A: CSR | ELL, backend: BackendName | None = None) -> SpMVConfig:
+    """The kernel that `A @ x` takes, which was chosen from the rows' lengths when `A` was made.
+
+    It is the CPU's, unless `backend` is "triton".
+    """
+    check_backend(backend)
     if not isinstance(A, CSR | ELL):
         raise TypeError(f"A must be a CSR or an ELL, got a {type(A).__name__}")
-    return SpMVConfig("ell" if isinstance(A, ELL) else A.strategy)  # type: ignore[arg-type]
+    kernel = A.gpu_strategy if backend == "triton" else A.strategy
+    return SpMVConfig("ell" if isinstance(A, ELL) else kernel)  # type: ignore[arg-type]
 
 
 def spmv(
@@ -31,9 +38,10 @@ def spmv(
     """`A @ x` for a vector or a dense matrix `x`.
 
     Args:
-        kernel: The CPU strategy for a vector. "ell" converts a CSR on every call, outside `jit`; to time it
-            or compile it, pass `ELL.from_csr(A)`.
-        backend: Force a backend.
+        kernel: The strategy for a vector on a CPU or a GPU. "ell" converts a CSR on every call, outside `jit`;
+            to time it or compile it, pass `ELL.from_csr(A)`.
+        backend: Force a backend. "pallas" likewise converts on every call, unless `A` is from
+            `optimize("pallas")`.
     """
     check_matrix(A)
     check_backend(backend)
@@ -43,4 +51,6 @@ def spmv(
         A = ELL.from_csr(A)
     if name is not None and not isinstance(A, ELL if name == "ell" else CSR):
         raise ValueError(f"kernel={name!r} needs a CSR, got {A}; pass kernel=None")
+    if backend == "pallas" and not any(isinstance(x, jax.core.Tracer) for x in A.storage()[1]):
+        A = A if isinstance(A.storage()[1], Blocks) else A.optimize(backend)
     return A.multiply(x, strategy=name, backend=backend)

@@ -1,1 +1,1 @@
-"""Products of a sparse matrix, in one of five layouts, with vectors and dense matrices."""
+"""Products of a sparse matrix, in one of six layouts, with vectors and dense matrices."""

@@ -12,7 +12,8 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, ints
 from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_slices, cpu_walks
-from sneppx_kernels.spmv.layouts import Columns, Diagonals, Rows, Slices, Tiles
+from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Rows, Slices, Tiles
+from sneppx_kernels.spmv.rules import Strategy
 
 PART = 1 << 15
 """Entries plus rows in one task."""
@@ -30,6 +31,10 @@ _FOR_VECTORS = {
 }
 
 unsupported = functools.partial(bridge.unsupported, dtypes=("float32", "float64", "bfloat16", "float16"))
+
+
+def uncovered(*_: Any, layout: Any, **__: Any) -> str | None:
+    return "the matrix is laid out for a TPU" if layout is Blocks else None
 
 
 class _Call:
@@ -67,7 +72,7 @@ def product(
     layout: Any,
     shape: tuple[int, int],
     transposed: bool,
-    strategy: str | None,
+    strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
     call = _Call(layout(*structure), x, shape, batch)
@@ -75,8 +80,8 @@ def product(
     if call.empty:
         y = jnp.zeros(result, x.dtype)
     elif transposed:
-        y = _scatter(call, values, x, shape[1], precise=strategy == "precise")
-    elif layout is Rows and call.width == 1 and strategy not in ("scalar_csr", "vector_csr"):
+        y = _scatter(call, values, x, shape[1], precise=strategy.cpu == "precise")
+    elif layout is Rows and call.width == 1 and strategy.cpu not in ("scalar_csr", "vector_csr"):
         results = call.dense(shape[0]), ints(call.parts), call.dense(call.parts)
         y, rows, carries = call.launch("merge_path", values, x, results)
         if call.parts > 1:
@@ -84,7 +89,7 @@ def product(
                 y, rows, carries
             )
     else:
-        name = str(strategy) if layout is Rows and call.width == 1 else "multiply"
+        name = str(strategy.cpu) if layout is Rows and call.width == 1 else "multiply"
         y = call.launch(name, values, x, call.dense(shape[0]))
     return [y.reshape(result)]
 

@@ -15,6 +15,9 @@ SLICE = 16
 
 TILE_ROW_BITS, TILE_COLUMN_BITS = 14, 18
 
+BLOCK, WORD = 128, 32
+"""The side of one of `Blocks`, which is that of a TPU's matrix unit, and the rows that share a word of its mask."""
+
 
 def _owners(starts: Array, count: int) -> Array:
     """For each of `count` items, which of the consecutive ranges holds it."""
@@ -106,7 +109,25 @@ class Tiles(NamedTuple):
         return jnp.asarray(self.bands)[band] + row, (tile << TILE_COLUMN_BITS) + column
 
 
-Layout = Rows | Columns | Diagonals | Slices | Tiles
+class Blocks(NamedTuple):
+    """Dense row-major squares, sorted by their row and then their column."""
+
+    rows: Any  # [blocks] int32, in blocks
+    columns: Any  # [blocks] int32, in blocks
+    masks: Any  # [blocks * BLOCK // WORD * BLOCK] int32: for WORD rows and one column, the rows that have an entry
+
+    @property
+    def size(self) -> int:
+        return BLOCK * BLOCK * self.rows.shape[-1]
+
+    def coordinates(self, rows: int) -> tuple[Array, Array]:
+        bit = jnp.arange(WORD, dtype=jnp.int32)[None, :, None]
+        present = ((self.masks.reshape(-1, 1, BLOCK) >> bit) & 1 == 1).reshape(-1, BLOCK, BLOCK)
+        row, column = (BLOCK * x[:, None] + jnp.arange(BLOCK, dtype=jnp.int32)[None] for x in self[:2])
+        return jnp.repeat(row.ravel(), BLOCK), jnp.where(present, column[:, None], -1).ravel()
+
+
+Layout = Rows | Columns | Diagonals | Slices | Tiles | Blocks
 
 
 def check_fit(values: Array, a: Layout, rows: int, columns: int) -> None:
@@ -120,6 +141,7 @@ def check_fit(values: Array, a: Layout, rows: int, columns: int) -> None:
         Diagonals: in_slices,
         Slices: [*in_slices, (values.size, "uint16")],
         Tiles: [(bands + 1, "int32"), (tiles + 1, "int32"), (values.size, "uint32")],
+        Blocks: [*[(values.size // BLOCK**2, "int32")] * 2, (values.size // WORD, "int32")],
     }[type(a)]
     given = [(x.size, x.dtype.name) for x in a]
     if given != wanted or a.size != values.size:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,16 @@ from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.spmv import xla
 from sneppx_kernels.spmv.layouts import Layout, check_fit
 
-_CPU = "sneppx_kernels.spmv.cpu"
+
+class Strategy(NamedTuple):
+    """The CSR kernel for a vector on each kind of device. On a CPU, "precise" makes `A.T @ x` sum in float64."""
+
+    cpu: str | None = None
+    gpu: str | None = None
+
+
+def _tuned(function: str) -> dict[str, Implementation]:
+    return {name: Implementation(f"sneppx_kernels.spmv.{name}", function) for name in ("cpu", "triton", "pallas")}
 
 
 def _product_shape(_: Any, x: Any, *__: Any, shape: tuple[int, int], transposed: bool, **___: Any) -> list[Any]:
@@ -36,18 +45,18 @@ def _product_kernel(index_arrays: int) -> Kernel:
         ranks=(1, 2, *structure),
         results=_product_shape,
         xla=xla.product,
-        tuned={"cpu": Implementation(_CPU, "product")},
+        tuned=_tuned("product"),
     )
     sample = Kernel(
         "spmv_sample",
         ranks=(2, 2, *structure),
         results=_sample_shape,
         xla=xla.sample,
-        tuned={"cpu": Implementation(_CPU, "sample")},
+        tuned=_tuned("sample"),
     )
 
     def transpose_product(
-        cts: Sequence[Array], values: Any, x: Any, *rest: Array, transposed: bool, strategy: str | None, **params: Any
+        cts: Sequence[Array], values: Any, x: Any, *rest: Array, transposed: bool, strategy: Strategy, **params: Any
     ) -> Any:
         nothing = [None] * index_arrays
         if ad.is_undefined_primal(x):
@@ -62,14 +71,14 @@ def _product_kernel(index_arrays: int) -> Kernel:
     def transpose_sample(cts: Sequence[Array], y: Any, x: Any, *rest: Array, **params: Any) -> Any:
         nothing = [None] * index_arrays
         if ad.is_undefined_primal(y):
-            return *product(cts[0], x, *rest, transposed=False, strategy=None, **params), None, *nothing
-        return None, *product(cts[0], y, *rest, transposed=True, strategy=None, **params), *nothing
+            return *product(cts[0], x, *rest, transposed=False, strategy=Strategy(), **params), None, *nothing
+        return None, *product(cts[0], y, *rest, transposed=True, strategy=Strategy(), **params), *nothing
 
     def widen(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
         """One matrix times many vectors is one product with more columns, unless the vectors are sharded."""
         values, x, *rest = operands
         if (
-            params["strategy"] == "precise"
+            params["strategy"].cpu == "precise"
             or axes[1] is None
             or sum(axis is not None for axis in axes) > 1
             or sharding.is_explicit(x)
@@ -95,13 +104,10 @@ def multiply(
     *,
     shape: tuple[int, int],
     transposed: bool,
-    strategy: str | None,
+    strategy: Strategy,
     backend: str | None,
 ) -> Shaped[Array, "outer *width"]:
-    """`A @ x` or `A.T @ x` in the promoted dtype. 16-bit floats are read as they are and summed in float32.
-
-    On a CPU, `strategy` picks the CSR kernel for a vector, and "precise" makes `A.T @ x` sum in float64.
-    """
+    """`A @ x` or `A.T @ x` in the promoted dtype. 16-bit floats are read as they are and summed in float32."""
     layout = jax.tree.map(jnp.ravel, layout)
     check_fit(values, layout, *shape)
     result = jnp.result_type(values, x)

@@ -31,7 +31,7 @@ def product(
     layout: Any,
     shape: tuple[int, int],
     transposed: bool,
-    strategy: str | None,
+    strategy: object,
 ) -> tuple[Shaped[Array, "outer width"]]:
     """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
     rows, columns, real = _entries(structure, layout, shape)

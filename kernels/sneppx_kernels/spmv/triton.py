@@ -1,0 +1,147 @@
+"""Sparse products on NVIDIA GPUs: which kernel serves a call, and with which blocks."""
+
+import functools
+from collections.abc import Sequence
+from math import ceil
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct, lax
+
+from sneppx_kernels.runtime import gpu
+from sneppx_kernels.runtime.batch import common_batch, over_batch
+from sneppx_kernels.spmv import triton_merge as merge
+from sneppx_kernels.spmv.layouts import Columns, Rows
+from sneppx_kernels.spmv.rules import Strategy
+from sneppx_kernels.spmv.triton_products import Shape, spmv_rows, spmv_sample
+
+
+class Sizes(NamedTuple):
+    vector: int  # Entries that a task has in flight, for a vector.
+    dense: int  # Elements of the dense operand that it has in flight, for a matrix.
+    part: int  # Steps of the merge path in a task.
+
+
+SIZES = {75: Sizes(256, 2048, 512), 80: Sizes(512, 4096, 1024), 90: Sizes(512, 4096, 1024)}
+
+unsupported = functools.partial(gpu.unsupported, dtypes=("float32", "float64", "bfloat16", "float16"))
+
+
+def uncovered(*operands: Any, shape: tuple[int, int], layout: Any, **_: Any) -> str | None:
+    if max(*shape, layout(*operands[2:]).size) > gpu.MAX_ELEMENTS:
+        return f"a matrix may have {gpu.MAX_ELEMENTS} rows, columns and entries"
+    return None
+
+
+def product(
+    values: Array,
+    x: Array,
+    *structure: Array,
+    layout: Any,
+    shape: tuple[int, int],
+    transposed: bool,
+    strategy: Strategy,
+    batch: tuple[int, ...],
+) -> Sequence[Array]:
+    a = layout(*structure)
+    s = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
+    if 0 in (*batch, *shape, s.entries, s.width):
+        return [jnp.zeros((*batch, s.rows, s.width), x.dtype)]
+    if transposed or layout not in (Rows, Columns):
+        sort = functools.partial(_sorted_by_row, layout=layout, shape=shape, transposed=transposed)
+        values, a = over_batch(sort, common_batch(len(batch), values, *a), values, *a)
+        strategy = Strategy(gpu="merge_path")
+    if isinstance(a, Rows) and s.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
+        return [_merge_path(values, x, a, s, batch)[..., None]]
+    return _by_rows(values, x, a, s, batch, one_lane=isinstance(a, Columns) or strategy.gpu == "scalar_csr")
+
+
+def _sorted_by_row(
+    values: Array, *structure: Array, layout: Any, shape: tuple[int, int], transposed: bool
+) -> tuple[Array, Rows]:
+    """Any layout, or its transpose, as CSR. Scattering with atomics would be faster, but would not repeat."""
+    rows, columns = layout(*structure).coordinates(shape[0])
+    real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    (rows, columns), count = ((columns, rows) if transposed else (rows, columns)), shape[transposed]
+    rows, order = lax.sort_key_val(jnp.where(real, rows, count), jnp.arange(len(rows), dtype=jnp.int32))
+    pointers = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled")
+    return values[order], Rows(pointers.astype(jnp.int32), columns[order])
+
+
+def _block(s: Shape) -> tuple[int, int]:
+    """The entries and the dense columns that a task takes at a time."""
+    sizes, dense = SIZES[gpu.family()], gpu.power_of_two(s.width, high=64)
+    return min(sizes.vector, sizes.dense // dense), dense
+
+
+def _by_rows(
+    values: Array, x: Array, a: Rows | Columns, s: Shape, batch: tuple[int, ...], one_lane: bool
+) -> list[Array]:
+    entries, dense = _block(s)
+    lanes = 1 if one_lane else gpu.power_of_two(ceil(s.entries / s.rows / 2), 2, entries if s.width == 1 else 8)
+    return gpu.launch(
+        spmv_rows,
+        batch=batch,
+        tasks=ceil(s.rows / (entries // lanes)) * ceil(s.width / dense),
+        operands=(values, x, a[0], a.col_indices),
+        results=[ShapeDtypeStruct((s.rows, s.width), x.dtype)],
+        S=s,
+        ELL=isinstance(a, Columns),
+        ROWS=entries // lanes,
+        LANES=lanes,
+        DENSE=dense,
+    )
+
+
+def _merge_path(values: Array, x: Array, a: Rows, s: Shape, batch: tuple[int, ...]) -> Array:
+    part = SIZES[gpu.family()].part
+    parts = ceil((s.rows + s.entries) / part)
+    launch = functools.partial(gpu.launch, batch=batch, S=s, PART=part)
+    carried = ShapeDtypeStruct((parts,), x.dtype)
+    (first_rows,) = launch(
+        merge.spmv_merge_split,
+        batch=a.row_ptrs.shape[:-1],
+        tasks=parts // 128 + 1,
+        operands=[a.row_ptrs],
+        results=[ShapeDtypeStruct((parts + 1,), jnp.int32)],
+        PARTS=parts,
+        BLOCK=128,
+    )
+    y, carries = launch(
+        merge.spmv_merge,
+        tasks=parts,
+        operands=(values, x, *a, first_rows),
+        results=[ShapeDtypeStruct((s.rows,), x.dtype), carried],
+        ROWS=128,
+    )
+    rows, sums = launch(
+        merge.spmv_merge_carries,
+        tasks=ceil(parts / 16),
+        operands=(a.row_ptrs, first_rows, carries),
+        results=[ShapeDtypeStruct((parts,), jnp.int32), carried],
+        PARTS=parts,
+        BLOCK=16,
+        LANES=64,
+    )
+    # No row comes twice, so the order of these additions cannot matter.
+    return over_batch(lambda y, rows, sums: y.at[rows].add(sums, mode="drop"), batch, y, rows, sums)
+
+
+def sample(
+    y: Array, x: Array, *structure: Array, layout: Any, shape: tuple[int, int], batch: tuple[int, ...]
+) -> Sequence[Array]:
+    s = Shape(*shape, layout(*structure).size, x.shape[-1])
+    if 0 in (*batch, *shape, s.entries, s.width):
+        return [jnp.zeros((*batch, s.entries), x.dtype)]
+    places = over_batch(lambda *a: layout(*a).coordinates(s.rows), common_batch(len(batch), *structure), *structure)
+    entries, dense = _block(s)
+    return gpu.launch(
+        spmv_sample,
+        batch=batch,
+        tasks=ceil(s.entries / entries),
+        operands=(y, x, *places),
+        results=[ShapeDtypeStruct((s.entries,), x.dtype)],
+        S=s,
+        ENTRIES=entries,
+        DENSE=dense,
+    )
