@@ -87,8 +87,10 @@ def _checked_personalization(p: Array, nodes: int) -> Array:
 def _check_weights(A: SparseMatrix) -> None:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A)):
         return
-    stored = np.asarray(A.storage()[0])
-    if _unusable(np.array([stored.min(initial=0), stored.max(initial=0)])).any():
+    stored: Any = A.storage()[0]
+    if getattr(stored, "is_fully_replicated", True):  # NumPy is faster, but would gather a sharded matrix.
+        stored = np.array([np.asarray(stored).min(initial=0), np.asarray(stored).max(initial=0)])
+    if _unusable(stored).any():
         rows, columns, weights = map(np.asarray, A.entries())
         for at in np.flatnonzero(_unusable(weights))[:1]:
             raise ValueError(f"A[{rows[at]}, {columns[at]}] is {weights[at]}; weights must be finite and not negative")

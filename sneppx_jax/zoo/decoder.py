@@ -136,6 +136,9 @@ class Decoder(nnx.Module):
         known = (tokens >= 0) & (tokens.astype(jnp.int32) < self.config.vocab_size)
         return jnp.where(known[..., None], rows, jnp.nan).astype(self.compute_dtype)
 
+    def _layer(self, weights: dict[str, Any], number: Array | None, backend: BackendName | None) -> Layer:
+        return Layer(self.config, weights, number, backend)
+
     def _turn(self, positions: Int[Array, "#batch time"]) -> Turn:
         c = self.config
         rates = rope.frequencies(c.head_dim, c.rope_theta, c.rope_scaling).astype(np.float32)
@@ -151,7 +154,7 @@ class Decoder(nnx.Module):
             def attend(*qkv: Array) -> tuple[Array, None]:
                 return ops.attention(*qkv, scale=c.softmax_scale, causal=True, window=window, backend=backend), None
 
-            return Layer(c, weights, None, backend)(x, turn, attend)
+            return self._layer(weights, None, backend)(x, turn, attend)
 
         for layers, weights in zip(inventory.stacks(c), self.arrays()[1:], strict=True):
             x, _ = lax.scan(jax.checkpoint(functools.partial(step, c.window(layers[0])), prevent_cse=False), x, weights)
@@ -167,7 +170,7 @@ class Decoder(nnx.Module):
         def step(weights: dict[str, Any], window: int | None, carry: Any, index: Array) -> tuple[Any, None]:
             options = {"scale": c.softmax_scale, "window": window, "backend": backend}
             attend = functools.partial(caching.attend, carry[1], index, cache.lengths, **options)
-            return Layer(c, weights, index, backend)(carry[0], turn, attend), None
+            return self._layer(weights, index, backend)(carry[0], turn, attend), None
 
         for layers, weights, store in zip(inventory.stacks(c), self.arrays()[1:], cache.stores, strict=True):
             indices = jnp.arange(len(layers), dtype=jnp.int32)
@@ -178,7 +181,7 @@ class Decoder(nnx.Module):
 
     def logits(self, x: Float[Array, "*batch width"], backend: BackendName | None = None) -> Array:
         """The head, on the last layer's output."""
-        ends = Layer(self.config, self.arrays()[0], None, backend)
+        ends = self._layer(self.arrays()[0], None, backend)
         y = ends.linear("embedding" if self.config.tie_word_embeddings else "head", ends.norm("norm", x))
         return y.astype(jnp.promote_types(y.dtype, jnp.float32))
 
