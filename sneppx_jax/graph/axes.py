@@ -1,0 +1,66 @@
+"""The builder's operations that move, reduce or normalise elements along axes."""
+
+from jax import Array
+
+from sneppx_jax import ops
+from sneppx_jax.graph.emitter import Emitter
+from sneppx_jax.graph.ir import ComputeBackend, Value
+from sneppx_jax.tensor import Shape
+
+
+def concat(*parts: Array, axis: int) -> Array:
+    return ops.concat(parts, axis)
+
+
+class Axes(Emitter):
+    def reshape(self, x: Value, shape: Shape) -> Value:
+        """The same elements in row-major order, under other extents."""
+        return self._emit(ops.reshape, {"x": x}, shape=shape)
+
+    def broadcast(self, x: Value, shape: Shape) -> Value:
+        """`x` repeated along new leading axes and along those of size 1."""
+        return self._emit(ops.broadcast, {"x": x}, shape=shape)
+
+    def transpose(self, input: Value, backend: ComputeBackend = ComputeBackend.CPU) -> Value:
+        """The last two axes swapped. There is no product in it, so both backends give the same."""
+        return self._emit(ops.transpose, {"x": input}, backend=backend)
+
+    def slice(self, input: Value, axis: int, start: int, length: int) -> Value:
+        """`length` elements from `start` along `axis`."""
+        return self._emit(ops.slice, {"x": input}, axis=axis, start=start, length=length)
+
+    def concat(self, input1: Value, input2: Value, axis: int = 0) -> Value:
+        """Two values joined along `axis`."""
+        return self._emit(concat, {"parts[0]": input1, "parts[1]": input2}, axis=axis)
+
+    def sum(self, input: Value, axis: int) -> Value:
+        """The sum along `axis`, which the result lacks."""
+        return self._emit(ops.sum, {"x": input}, dim=axis)
+
+    def mean(self, input: Value, axis: int) -> Value:
+        """The mean along `axis`, which the result lacks."""
+        return self._emit(ops.mean, {"x": input}, dim=axis)
+
+    def max(self, input: Value, axis: int) -> Value:
+        """The maximum along `axis`, which the result lacks."""
+        return self._emit(ops.max, {"x": input}, axis=axis)
+
+    def bias_add(self, x: Value, bias: Value) -> Value:
+        """A `[C]` bias added to every row of an `[N, C]` matrix."""
+        return self._emit(ops.bias_add, {"x": x, "bias": bias})
+
+    def sum_rows(self, x: Value) -> Value:
+        """The `[C]` sum of the rows of an `[N, C]` matrix."""
+        return self._emit(ops.sum_rows, {"x": x})
+
+    def log_softmax(self, x: Value) -> Value:
+        """The logarithm of the softmax of each row of an `[N, C]` matrix."""
+        return self._emit(ops.log_softmax, {"x": x})
+
+    def nll_loss(self, log_probs: Value, one_hot: Value) -> Value:
+        """The mean negative log-likelihood of `[N, C]` targets, as a scalar."""
+        return self._emit(ops.nll_loss, {"log_probs": log_probs, "one_hot": one_hot})
+
+    def embedding(self, ids: Value, table: Value) -> Value:
+        """Row `id` of `table` for each id, and NaN for an id outside it."""
+        return self._emit(ops.embedding, {"ids": ids, "table": table})

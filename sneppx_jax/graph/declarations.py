@@ -1,0 +1,147 @@
+"""The values that a graph starts from, and the operations on where values are kept."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from sneppx_jax import ops, tensor
+from sneppx_jax._checks import check_choice, check_int32
+from sneppx_jax.graph.emitter import Emitter, blaming, check_name
+from sneppx_jax.graph.ir import ElementType, Lifetime, Precision, Value, as_dtype
+from sneppx_jax.ops import TensorLayout
+from sneppx_jax.tensor import DType, Shape
+
+STATE = Lifetime.PARAMETER, Lifetime.GRADIENT, Lifetime.OPTIMIZER_STATE
+"""The lifetimes of the leaves that `accumulate` changes."""
+
+
+class Declarations(Emitter):
+    def input(
+        self,
+        shape: Shape,
+        name: str | Precision | None = None,
+        dtype: ElementType = DType.FLOAT32,
+        *,
+        precision: Precision | None = None,
+        layout: TensorLayout | None = None,
+    ) -> Value:
+        """A leaf that is given anew for each step. As in Cactus, a precision may take the place of the name."""
+        if isinstance(name, Precision | DType):
+            return self._declare("input", shape, name, Lifetime.INPUT, layout, None)
+        return self._declare("input", shape, precision or dtype, Lifetime.INPUT, layout, name)
+
+    def parameter(
+        self,
+        shape: Shape,
+        name: str | None = None,
+        dtype: ElementType = DType.FLOAT32,
+        *,
+        layout: TensorLayout | None = None,
+    ) -> Value:
+        """A leaf that is learned, or loaded as weights."""
+        return self._declare("parameter", shape, dtype, Lifetime.PARAMETER, layout, name)
+
+    def like(self, like: Value, debug_name: str | None = None) -> Value:
+        """A leaf with the shape, dtype, layout and lifetime of `like`, which `cast_into` may later compute."""
+        with blaming("like", {"like": like}):
+            self._graph.check("like", like)
+        return self.declare_like(like, like.shape, like.dtype, like.lifetime, debug_name)
+
+    def declare_like(
+        self, like: Value, shape: Shape, dtype: ElementType, lifetime: Lifetime, debug_name: str | None = None
+    ) -> Value:
+        """A leaf with the layout of `like`. If another leaf has the name, this one's gets its id as a suffix."""
+        with blaming("declare_like", {"like": like}):
+            layout = self._graph.check("like", like).layout if len(tensor.as_shape(shape)) == 4 else None
+            check_choice(tuple(Lifetime), lifetime=lifetime)
+            check_name(debug_name)
+        name = f"{debug_name}%{len(self._graph.values)}" if debug_name in self._graph.leaves else debug_name
+        return self._declare("declare_like", shape, dtype, Lifetime(lifetime), layout, name)
+
+    def constant(self, data: ArrayLike, dtype: ElementType | None = None) -> Value:
+        """A copy of `data`. An executor passes it as an argument, so other numbers need no new compilation."""
+        with blaming("constant", {}), jax.ensure_compile_time_eval():
+            if isinstance(data, jax.core.Tracer):
+                raise TypeError("data is traced; declare an input for it")
+            given = jnp.array(check_int32("data", data))
+            array = tensor.from_buffer(data, given.shape, given.dtype if dtype is None else as_dtype(dtype))
+        value = self._new(array.shape, array.dtype, Lifetime.INPUT, None, None)
+        self._graph.constants[value] = array
+        return value
+
+    def zeros(self, shape: Shape, dtype: ElementType = DType.FLOAT32) -> Value:
+        """A tensor of zeros."""
+        return self._emit(ops.zeros, {}, shape=shape, dtype=_resolved("zeros", dtype))
+
+    def zeros_like(self, like: Value, shape: Shape | None = None, dtype: ElementType = DType.FLOAT32) -> Value:
+        """Zeros with the layout of `like`, and by default its shape."""
+        with blaming("zeros_like", {"like": like}):
+            layout = self._graph.check("like", like).layout
+        shape = like.shape if shape is None else shape
+        return self._emit(ops.zeros, {}, gives=layout, shape=shape, dtype=_resolved("zeros_like", dtype))
+
+    def cast(self, x: Value, dtype: ElementType, debug_name: str | None = None) -> Value:
+        """`x` rounded from one real floating type to another."""
+        return self._emit(ops.cast, {"x": x}, name=debug_name, dtype=_resolved("cast", dtype))
+
+    def cast_into(self, source: Value, destination: Value) -> None:
+        """Compute `destination`, a leaf that nothing has read yet, as a cast of `source`."""
+        graph = self._graph
+        with blaming("cast_into", {"source": source, "destination": destination}):
+            if graph.check("source", source).shape != graph.check("destination", destination).shape:
+                raise ValueError("source and destination must have the same shape")
+            if graph.leaves.get(destination.name) is not destination:
+                raise ValueError("destination already has a producer; declare a new one with like or declare_like")
+            if destination in graph.read or destination is source:
+                raise ValueError("destination has been read already; write it before the nodes that read it")
+        settings = {"op": "cast_into", "needs": destination.layout, "into": destination, "dtype": destination.dtype}
+        self._emit(ops.cast, {"source": source}, **settings)
+        del graph.leaves[destination.name]
+
+    def accumulate(self, acc: Value, delta: Value) -> Value:
+        """`acc + delta`. If `acc` is a parameter, gradient or optimizer state, an executor keeps the sum in it."""
+        graph, operands = self._graph, {"acc": acc, "delta": delta}
+        with blaming("accumulate", operands):
+            buffer = graph.owners.get(graph.check("acc", acc), acc)
+            kept = buffer.lifetime in STATE and buffer not in graph.producers
+            if kept and graph.buffers.get(buffer, buffer) is not acc:
+                raise ValueError(f"acc has been added to already; go on from that sum, {graph.buffers[buffer].name}")
+        total = self._emit(ops.add, operands, op="accumulate", lifetime=acc.lifetime if kept else Lifetime.ACTIVATION)
+        if kept:
+            graph.buffers[buffer], graph.owners[total] = total, buffer
+        return total
+
+    def label(self, value: Value, debug_name: str) -> Value:
+        """Name a computed value for errors, tables, drawings and profiles, and return it."""
+        with blaming("label", {"value": value}):
+            check_name(debug_name)
+            if self._graph.check("value", value) not in self._graph.producers or not debug_name:
+                raise ValueError("only a computed value can be named anew, and the name must not be empty")
+        self._graph.names[value.id] = debug_name
+        return value
+
+    def _declare(
+        self,
+        op: str,
+        shape: Shape,
+        dtype: ElementType,
+        lifetime: Lifetime,
+        layout: TensorLayout | None,
+        name: str | None,
+    ) -> Value:
+        graph = self._graph
+        with blaming(op, {}):
+            shape, dtype = tensor.as_shape(shape), as_dtype(dtype)
+            check_name(name)
+            if isinstance(name, DType):
+                raise TypeError(f"the name comes before the dtype; pass dtype={name!r}")
+            check_choice((None, *TensorLayout) if len(shape) == 4 else (None,), layout=layout)
+            if (name := name or f"%{len(graph.values)}") in graph.leaves:
+                raise ValueError(f"the name {name!r} belongs to {graph.leaves[name]}; each leaf needs its own")
+        graph.leaves[name] = self._new(shape, dtype, lifetime, layout, name)
+        return graph.leaves[name]
+
+
+def _resolved(op: str, dtype: ElementType) -> ElementType:
+    with blaming(op, {}):
+        return as_dtype(dtype)

@@ -1,0 +1,167 @@
+"""The builder's matrix products and transformer operations."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from sneppx_jax import ops, quant
+from sneppx_jax._checks import check_array, check_broadcast, check_int
+from sneppx_jax.graph.declarations import Declarations
+from sneppx_jax.graph.emitter import blaming
+from sneppx_jax.graph.ir import BITS, ComputeBackend, Value
+
+
+def quantized_matmul(a: Array, b: quant.QuantizedWeights, transpose_a: bool) -> Array:
+    return quant.matmul(ops.transpose(a) if transpose_a else a, b)
+
+
+def dequantize(weights: quant.QuantizedWeights) -> Array:
+    return weights.dequantize()
+
+
+def rope(x: Array, position_offset: Array, theta: float) -> Array:
+    return ops.rope(x, theta, position_offset)
+
+
+def attention(query: Array, key: Array, value: Array, scale: float | None, is_causal: bool, window_size: int) -> Array:
+    return ops.attention(query, key, value, scale=scale, causal=is_causal, window=_window(window_size))
+
+
+def attention_int8_hybrid(
+    *operands: Array, scale: float | None, num_kv_heads: int, head_dim: int, window_size: int
+) -> Array:
+    *tensors, position_offset, cache_len = operands
+    axes = "batch new num_kv_heads head_dim"
+    check_array("key_new", tensors[1], axes, num_kv_heads=num_kv_heads, head_dim=head_dim)
+    position_offset, cache_len = (
+        check_broadcast(name, x, tensors[0].shape[:1], jnp.integer)
+        for name, x in (("position_offset", position_offset), ("cache_len", cache_len))
+    )
+    # A first new token that lies inside the cache has no meaning. Like a length outside the cache, it gives NaN.
+    cache_len = jnp.where(position_offset < cache_len, -1, cache_len.astype(jnp.int32))
+    return quant.attention_int8_hybrid(*tensors, cache_len=cache_len, scale=scale, window=_window(window_size))
+
+
+def _window(window_size: int) -> int | None:
+    check_int(0, window_size=window_size)
+    return window_size or None
+
+
+class Products(Declarations):
+    def matmul(
+        self,
+        a: Value,
+        b: Value,
+        transpose_a: bool = False,
+        transpose_b: bool | ComputeBackend = False,
+        *,
+        pretransposed_rhs: bool = False,
+        backend: ComputeBackend = ComputeBackend.CPU,
+    ) -> Value:
+        """`a @ b`, after swapping the last two axes of either. `pretransposed_rhs` is Cactus's name for `transpose_b`.
+
+        With a backend in fourth place the arguments are Cactus's: `(a, b, pretransposed_rhs, backend)`.
+        Beside a floating `a`, an INT8 or INT4 leaf `b` stands for quantised `[out, in]` weights.
+        """
+        if isinstance(transpose_b, ComputeBackend):
+            return self.matmul(a, b, pretransposed_rhs=transpose_a or pretransposed_rhs, backend=transpose_b)
+        operands, transpose_b = {"a": a, "b": b}, transpose_b or pretransposed_rhs
+        with blaming("matmul", operands):
+            is_floating = jnp.issubdtype(self._graph.check("a", a).dtype, jnp.floating)
+            scaled = self._graph.check("b", b).dtype in BITS and is_floating
+            if scaled and not transpose_b:
+                raise ValueError("quantised weights are [out, in]; pass pretransposed_rhs=True")
+            if backend == ComputeBackend.NPU and not is_floating:
+                raise TypeError("the NPU multiplies real floating values only")
+        if scaled:
+            return self._emit(quantized_matmul, operands, scaled="b", backend=backend, transpose_a=transpose_a)
+        return self._emit(ops.matmul, operands, backend=backend, transpose_a=transpose_a, transpose_b=transpose_b)
+
+    def dequantize(self, weights: Value) -> Value:
+        """The float32 matrix that a leaf of quantised weights stands for."""
+        return self._emit(dequantize, {"weights": weights}, scaled="weights")
+
+    def rms_norm(self, input: Value, weight: Value, epsilon: float = 1e-5) -> Value:
+        """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
+        return self._emit(ops.rms_norm, {"x": input, "weight": weight}, epsilon=epsilon)
+
+    def rope(
+        self,
+        input: Value,
+        theta: float = 10000.0,
+        position_offset: int | Value = 0,
+        backend: ComputeBackend = ComputeBackend.CPU,
+    ) -> Value:
+        """Rotary positions on `[B, T, H, D]`. The offset may be an integer value: a scalar, or one for each example."""
+        with self._constants("rope", {"x": input}, position_offset=position_offset) as operands:
+            return self._emit(rope, operands, backend=backend, theta=theta)
+
+    def attention(
+        self,
+        query: Value,
+        key: Value,
+        value: Value,
+        scale: float | None = None,
+        is_causal: bool = True,
+        backend: ComputeBackend = ComputeBackend.CPU,
+        *,
+        window_size: int = 0,
+    ) -> Value:
+        """`ops.attention` on `[B, T, H, D]`. A `window_size` of 0 means no window."""
+        operands = {"query": query, "key": key, "value": value}
+        return self._emit(
+            attention, operands, backend=backend, scale=scale, is_causal=is_causal, window_size=window_size
+        )
+
+    def attention_int8_hybrid(
+        self,
+        query: Value,
+        key_new: Value,
+        value_new: Value,
+        scale: float | None,
+        position_offset: int | Value,
+        cached_keys: Value | ArrayLike,
+        cached_values: Value | ArrayLike,
+        k_scales: Value | ArrayLike,
+        v_scales: Value | ArrayLike,
+        cache_len: int | Value,
+        num_kv_heads: int,
+        head_dim: int,
+        window_size: int = 0,
+    ) -> Value:
+        """Causal attention over the first `cache_len` tokens of an INT8 cache, followed by the new ones.
+
+        The cache is `[B, capacity, num_kv_heads, head_dim]`, as from `quant.quantize_cache`; arrays are copied.
+        `position_offset`, the position of the first new token, exceeds `cache_len` if old tokens have been dropped.
+        """
+        op, new = "attention_int8_hybrid", {"query": query, "key_new": key_new, "value_new": value_new}
+        cache = {"cached_keys": cached_keys, "cached_values": cached_values, "k_scales": k_scales, "v_scales": v_scales}
+        sizes: dict[str, Any] = {"num_kv_heads": num_kv_heads, "head_dim": head_dim, "window_size": window_size}
+        with self._constants(op, new, **cache, position_offset=position_offset, cache_len=cache_len) as operands:
+            with blaming(op, operands):
+                capacity = check_array("cached_keys", operands["cached_keys"], "batch capacity heads dim", jnp.int8)[1]
+                if not isinstance(cache_len, Value):
+                    if np.any(np.greater(cache_len, capacity)):
+                        raise ValueError(f"cache_len must be at most the capacity, {capacity}; got {cache_len}")
+                    if not isinstance(position_offset, Value) and np.any(np.less(position_offset, cache_len)):
+                        raise ValueError(f"position_offset must be at least {cache_len=}, got {position_offset}")
+            return self._emit(attention_int8_hybrid, operands, scale=scale, **sizes)
+
+    @contextlib.contextmanager
+    def _constants(self, op: str, operands: Mapping[str, Value], **others: Any) -> Iterator[dict[str, Value]]:
+        """All operands, with those of the `others` that are counts or arrays as constants, which an error removes."""
+        graph, count = self._graph, len(self._graph.values)
+        try:
+            with blaming(op, {**operands, **others}):
+                check_int(0, **{key: x for key, x in others.items() if not isinstance(x, Value | Array | np.ndarray)})
+                made = {key: x if isinstance(x, Value) else self.constant(x) for key, x in others.items()}
+            yield {**operands, **made}
+        except BaseException:
+            while len(graph.values) > count:
+                del graph.constants[graph.values.pop()]
+            raise
