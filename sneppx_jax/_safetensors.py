@@ -1,14 +1,16 @@
 """Map the tensors of a safetensors file into memory. The library checks the file, but would copy each tensor."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+_MAX_HEADER = 100_000_000  # The library's limit.
 _DTYPES = {"BF16": jnp.bfloat16, "BOOL": np.bool_} | {
     f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
     for kind in "FIU"
@@ -38,21 +40,37 @@ def _map(path: Path) -> np.ndarray:
     return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
+def _header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the tensors start, and their descriptions."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, _MAX_HEADER)))
+    return 8 + length, {name: tensor for name, tensor in header.items() if name != "__metadata__"}
+
+
+def _fault(path: Path) -> str:
+    """The library does not say where a file was cut."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        start, header = _header(path)
+        ends = sorted((start + tensor["data_offsets"][1], name) for name, tensor in header.items())
+        if lost := [name for end, name in ends if end > path.stat().st_size]:
+            return f"is truncated in the tensor {lost[0]}"
+    return "is damaged or not a safetensors file"
+
+
 def index(path: Path | str) -> dict[str, Entry]:
     path = Path(path)
-    with path.open("rb") as file:
-        try:
+    try:
+        with path.open("rb"):  # For Python's error, which names the file.
             safetensors.safe_open(path, "numpy")
-        except safetensors.SafetensorError as error:
-            raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}") from None
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    header.pop("__metadata__", None)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} {_fault(path)}: {error}") from None
+    start, header = _header(path)
     for name, tensor in header.items():
         if tensor["dtype"] not in _DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported dtype {tensor['dtype']}")
     return {
-        name: Entry(path, 8 + length + t["data_offsets"][0], np.dtype(_DTYPES[t["dtype"]]), tuple(t["shape"]))
+        name: Entry(path, start + t["data_offsets"][0], np.dtype(_DTYPES[t["dtype"]]), tuple(t["shape"]))
         for name, t in header.items()
     }
 

@@ -1,7 +1,6 @@
 """Continue prompts, one token at a time, in one compiled loop."""
 
 import functools
-import re
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from sneppx_jax._checks import check_array, check_int, check_range, known
 from sneppx_jax._numerics import widen
 from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._text import harmless
 from sneppx_jax.model.sneppx import Sneppx
 
 
@@ -63,5 +63,4 @@ def continue_text(model: Sneppx, prompt: str, *, length: int = 400, temperature:
     check_range(0, 2**31, length=length, seed=seed)
     start = prompt.encode("utf-8", "surrogateescape")
     tokens = generate(model, jnp.array([list(start)]), length, temperature=temperature, key=jax.random.key(seed))
-    text = (start + bytes(tokens[0].tolist())).decode("utf-8", "replace")
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    return harmless((start + bytes(tokens[0].tolist())).decode("utf-8", "replace"))

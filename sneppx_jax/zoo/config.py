@@ -107,6 +107,9 @@ class LLMConfig:
         check_range(0, rms_norm_eps=self.rms_norm_eps)
         check_range(1, open_low=True, rope_theta=self.rope_theta)
         check_choice((False, True), **self._pick("tie_word_embeddings", "attention_bias", "mlp_bias"))
+        for name, value in (vars(self) | (vars(self.rope_scaling) if self.rope_scaling else {})).items():
+            if isinstance(value, list | dict):
+                raise TypeError(f"{name} cannot be a {type(value).__name__}, got {value}")
         for field in dataclasses.fields(self):
             shared = field.name in (*_SIZES, "model_type", "rope_theta", "rope_scaling")
             if not shared and field.name not in _FIELDS[self.model_type] and getattr(self, field.name) != field.default:
@@ -124,7 +127,7 @@ class LLMConfig:
         if self.sliding_window is not None:
             check_int(1, sliding_window=self.sliding_window)
         if self.layer_types and (
-            len(self.layer_types) != self.num_hidden_layers or {*self.layer_types} - {*_LAYER_TYPES}
+            len(self.layer_types) != self.num_hidden_layers or any(x not in _LAYER_TYPES for x in self.layer_types)
         ):
             raise ValueError(f"layer_types must name one of {_LAYER_TYPES} for each layer, got {self.layer_types}")
         for token in self.eos_token_id:
@@ -195,8 +198,8 @@ def _read_rope(data: dict[str, Any], stated: int) -> dict[str, Any]:
         name = "original_max_position_embeddings"
         rope[name] = data.get(name) or rope.get(name, stated)
         check_int(1, **{name: rope[name]})
-        rope.setdefault("factor", stated / rope[name] if kind == "yarn" else None)
-    return {"rope_theta": theta, "rope_scaling": RopeScaling(rope_type=kind, **{"factor": None} | rope)}
+    rope.setdefault("factor", stated / rope[name] if kind == "yarn" else None)
+    return {"rope_theta": theta, "rope_scaling": RopeScaling(rope_type=kind, **rope)}
 
 
 def _read_windows(data: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
@@ -225,10 +228,16 @@ def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
 
 def config_from_json(text: str | bytes) -> LLMConfig:
     """Read the contents of a `config.json`. What the decoder cannot reproduce is refused by name."""
-    data = parse_object(text, "the config")
-    kind = data.get("model_type")
+    try:
+        return _read(parse_object(text, "the config"))
+    except TypeError as error:
+        raise ValueError(f"in the config, {error}") from None
+
+
+def _read(data: dict[str, Any]) -> LLMConfig:
+    kind: Any = data.get("model_type")
     check_choice(tuple(_ARCHITECTURES), model_type=kind)
-    if data.get("architectures") and [name.lower() for name in data["architectures"]] != [_ARCHITECTURES[kind].lower()]:
+    if data.get("architectures") and str(data["architectures"]).lower() != str([_ARCHITECTURES[kind].lower()]):
         raise ValueError(f"architectures must be [{_ARCHITECTURES[kind]!r}], got {data['architectures']}")
     for name, allowed in _FIXED.items():
         if data.get(name) is not None and data[name] not in allowed:

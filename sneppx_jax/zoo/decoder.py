@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops, quant
-from sneppx_jax._checks import check_array, check_int, check_range
+from sneppx_jax._checks import check_array, check_choice, check_int, check_range
+from sneppx_jax.quant.weights import BITS, Precision
 from sneppx_jax.zoo import cache as caching
 from sneppx_jax.zoo import inventory, rope
 from sneppx_jax.zoo.cache import Cache
@@ -87,6 +88,17 @@ class Decoder(nnx.Module):
                 group[name] = nnx.LoRAParam(matrix)
         return model
 
+    def quantized(self, precision: Precision) -> Self:
+        """This model as `load(..., quantize=precision)` gives it. Adapters and integer weights stay as they are."""
+        check_choice(BITS, precision=precision)
+        model = jax.tree.map(lambda x: x, self)
+        for group, slots in zip(model.weights, inventory.slots(self.config), strict=True):
+            for name, slot in slots.items():
+                weights, bits = group[name].get_value(), slot.bits(BITS[precision])
+                if bits < 16 and not isinstance(weights, quant.QuantizedWeights):
+                    group[name] = nnx.Param(quant.quantize(weights, f"int{bits}"))
+        return model
+
     def __call__(self, tokens: Tokens, *, backend: BackendName | None = None) -> Logits:
         """The float32 logits after each token. Pad on the right: no token sees a later one."""
         return _full_pass(self, self._checked(tokens, self.config.context), backend)
@@ -104,7 +116,7 @@ class Decoder(nnx.Module):
         self,
         tokens: Tokens,
         cache: Cache,
-        counts: Int[Array, " batch"] | None = None,
+        counts: Int[Any, " batch"] = None,
         *,
         backend: BackendName | None = None,
     ) -> tuple[Logits, Cache]:
@@ -168,7 +180,7 @@ class Decoder(nnx.Module):
         turn = self._turn(cache.lengths[:, None] + jnp.arange(tokens.shape[1])[None])
 
         def step(weights: dict[str, Any], window: int | None, carry: Any, index: Array) -> tuple[Any, None]:
-            options = {"scale": c.softmax_scale, "window": window, "backend": backend}
+            options: dict[str, Any] = {"scale": c.softmax_scale, "window": window, "backend": backend}
             attend = functools.partial(caching.attend, carry[1], index, cache.lengths, **options)
             return self._layer(weights, index, backend)(carry[0], turn, attend), None
 

@@ -30,6 +30,10 @@ class Slot(NamedTuple):
     def shape(self) -> tuple[int, ...]:
         return (*self.stack, sum(self.parts.values()), *([self.columns] if self.columns else []))
 
+    def bits(self, wanted: int) -> int:
+        """The width that this array takes in a model of the wanted one; 16 means floats."""
+        return max(wanted, self.min_bits if self.columns else 16)
+
     def tensors(self) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
         """Each index into the stack, with the full names and the rows of the tensors there."""
         for index in itertools.product(*map(range, self.stack)):

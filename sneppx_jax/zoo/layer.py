@@ -27,11 +27,11 @@ def rotate(x: Array, turn: Turn) -> Array:
 
 
 class Layer(NamedTuple):
-    """A view of one layer: its own arrays, or a whole stack's and its `index` there."""
+    """A view of one layer: its own arrays, or a whole stack's and its `number` there."""
 
     config: LLMConfig
     weights: dict[str, Any]
-    index: Int[Array, ""] | None
+    number: Int[Array, ""] | None
     backend: BackendName | None
 
     def __call__(self, x: Hidden, turn: Turn, attend: Attend) -> tuple[Hidden, Any]:
@@ -47,14 +47,14 @@ class Layer(NamedTuple):
 
     def array(self, name: str) -> Array:
         weights = self.weights[name]
-        return weights if self.index is None else jax.lax.dynamic_index_in_dim(weights, self.index, keepdims=False)
+        return weights if self.number is None else jax.lax.dynamic_index_in_dim(weights, self.number, keepdims=False)
 
     def norm(self, name: str, x: Array, epsilon: float | None = None) -> Array:
         return ops.rms_norm(x, self.array(name), epsilon or self.config.rms_norm_eps)
 
     def linear(self, name: str, x: Array, sizes: Array | None = None) -> Array:
         with jax.named_scope(name):
-            y = quant.matmul(x, self.weights[name], index=self.index, group_sizes=sizes, backend=self.backend)
+            y = quant.matmul(x, self.weights[name], index=self.number, group_sizes=sizes, backend=self.backend)
         if f"{name}_bias" in self.weights:
             y += jnp.broadcast_to(self.array(f"{name}_bias").astype(y.dtype), y.shape)
         if f"{name}_lora_a" in self.weights:

@@ -129,7 +129,7 @@ def _quantize(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _read(slot: Slot, entries: dict[str, Entry], dtype: np.dtype, bits: int) -> Any:
-    bits = max(bits, slot.min_bits if slot.columns else 16)
+    bits = slot.bits(bits)
     chunks = (
         (index, *chunk) for index, parts in slot.tensors() for chunk in _chunks([entries[name] for name in parts])
     )
@@ -144,7 +144,8 @@ def _read(slot: Slot, entries: dict[str, Entry], dtype: np.dtype, bits: int) -> 
     for index, top, rows in chunks:
         for array, tiles in zip(packed, _quantize(rows, bits), strict=True):
             array[index][top // COLUMNS :][: len(tiles)] = tiles
-    return QuantizedWeights(*jax.device_put(packed, may_alias=True), (out, inner))
+    values, scales = jax.device_put(packed, may_alias=True)
+    return QuantizedWeights(values, scales, (out, inner))
 
 
 def load(

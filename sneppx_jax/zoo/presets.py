@@ -12,7 +12,8 @@ _SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attentio
 
 
 def _sized(*sizes: int, **fields: Any) -> LLMConfig:
-    return LLMConfig(**dict(zip(_SIZES, sizes, strict=True)) | fields)
+    fields.update(zip(_SIZES, sizes, strict=True))
+    return LLMConfig(**fields)
 
 
 def _family(vocab: int, context: int, theta: float, bos: int, eos: int, **fields: Any) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class RopeScaling:
         check_choice(ROPE_TYPES, rope_type=self.rope_type)
         check_range(1, factor=self.factor)
         optional = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim")
-        check_range(0, **{name: getattr(self, name) or 0 for name in optional})
+        check_range(0, open_low=False, **{name: getattr(self, name) or 0 for name in optional})
         if self.rope_type != "linear":
             check_int(1, original_max_position_embeddings=self.original_max_position_embeddings)
         if self.rope_type == "llama3":

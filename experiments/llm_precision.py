@@ -1,0 +1,103 @@
+"""What each precision costs a pretrained model: perplexity, memory and decoding speed.
+
+    python -m experiments.llm_precision
+
+The text is the language reference that ships with Python. Photonic results are emulated.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import tyro
+
+from sneppx_jax import photonic, tensor, zoo
+from sneppx_jax.train.data import python_reference
+
+LENGTH = 512
+_loss = jax.jit(tensor.cross_entropy)
+
+
+def windows(name: str, count: int) -> np.ndarray:
+    """Evenly spread over the text, each with one more token as its last target."""
+    tokens = np.array(zoo.Tokenizer(name).encode(python_reference().decode()))
+    starts = np.linspace(0, len(tokens) - LENGTH - 1, count).astype(int)
+    return tokens[starts[:, None] + np.arange(LENGTH + 1)]
+
+
+def perplexity(logits: Callable[[np.ndarray], Any], text: np.ndarray) -> float:
+    return float(np.exp(np.mean([float(_loss(logits(row[None, :-1]), row[None, 1:])) for row in text])))
+
+
+def perplexity_through_cache(model: zoo.Decoder, text: np.ndarray, dtype: str) -> float:
+    """One token at a time, so that every earlier key and value is read from the cache."""
+    extend, cache = jax.jit(zoo.Decoder.extend, donate_argnums=2), model.init_cache(len(text), LENGTH, dtype)
+    losses = []
+    for t in range(LENGTH):
+        logits, cache = extend(model, text[:, t : t + 1], cache)
+        losses.append(float(_loss(logits, text[:, t + 1 : t + 2])))
+    return float(np.exp(np.mean(losses)))
+
+
+def tokens_per_second(model: zoo.Decoder, prompt: np.ndarray, cache_dtype: str | None) -> float:
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        zoo.generate(model, [prompt[:32].tolist()], 128, stop_tokens=(), cache_dtype=cache_dtype)
+        seconds.append(time.perf_counter() - start)
+    return 128 / min(seconds)
+
+
+@jax.jit
+def _on_chip(model: zoo.Decoder, device: photonic.Device, tokens: np.ndarray) -> jax.Array:
+    def is_linear_layer(product: photonic.Product) -> bool:
+        return any(name in product.scope.split("/") for name in ("qkv", "out", "mlp_up", "mlp_down"))
+
+    return photonic.offload(model, device, where=is_linear_layer)(tokens)
+
+
+def _rows(name: str, text: np.ndarray, bits: tuple[int, ...], peer: bool) -> Iterator[tuple[str, float, str]]:
+    floats = zoo.load(name, dtype="float32")
+    models = {"float32": floats, "bfloat16": zoo.load(name, dtype="bfloat16")}
+    models |= {"INT8": zoo.load(name, quantize="int8"), "INT4": zoo.load(name, quantize="int4")}
+    for label, model in models.items():
+        speed = tokens_per_second(model, text[0], None)
+        yield label, perplexity(model, text), f"{model.nbytes / 1e6:.0f} MB, {speed:.0f} tokens/s"
+    sizes = [sum(x.nbytes for x in jax.tree.leaves(floats.init_cache(1, 1, d).stores)) for d in ("int8", "float32")]
+    note = f"{sizes[0]} bytes a token, not {sizes[1]}; {tokens_per_second(floats, text[0], 'int8'):.0f} tokens/s"
+    yield "float32, INT8 cache", perplexity_through_cache(floats, text, "int8"), note
+    if peer:
+        from experiments.benchmarks import llamacpp
+
+        for kind in ("Q8_0", "Q4_0"):
+            logits = llamacpp.Model(llamacpp.convert(name, kind)).logits
+            yield f"llama.cpp {kind}", perplexity(lambda row, f=logits: f(row[0].tolist())[None], text), ""  # type: ignore[misc]
+    for count in bits:
+        device, start = photonic.Device(dac_bits=count, adc_bits=count), time.perf_counter()
+        value = perplexity(lambda row, device=device: _on_chip(floats, device, row), text)  # type: ignore[misc]
+        yield f"photonic, {count} bits", value, f"scores {text.size / (time.perf_counter() - start):.0f} tokens/s"
+
+
+def main(
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    count: int = 12,
+    bits: tuple[int, ...] = (16, 12, 10, 8),
+    llama_cpp: bool = False,
+) -> None:
+    """Print a line for each precision.
+
+    Args:
+        count: Windows of 512 tokens.
+        bits: Of the photonic DAC and ADC.
+        llama_cpp: Add llama.cpp's quantised models.
+    """
+    baseline = None
+    for label, value, note in _rows(model, windows(model, count), bits, llama_cpp):
+        baseline = baseline or value
+        print(f"{label:<22} perplexity {value:9.3f} ({value / baseline - 1:+.2%})  {note}", flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

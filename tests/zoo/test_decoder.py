@@ -1,0 +1,124 @@
+import dataclasses
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+from sneppx_jax import tensor, zoo
+from sneppx_jax.zoo import generation
+from sneppx_jax.zoo.sampling import Sampler
+from tests.zoo import tiny
+from tests.zoo.tiny import TOKENS
+
+
+@pytest.mark.parametrize("family", ["qwen2", "deepseek"])
+def test_cached_decoding_equals_the_full_pass(family):
+    model = tiny.model(family)
+    expected = np.asarray(model(TOKENS))
+    logits, cache = model.extend(TOKENS[:, :12], model.init_cache(2, 16), np.array([12, 7]))
+    np.testing.assert_allclose(logits[0], expected[0, :12], atol=2e-4)
+    for step in range(4):
+        place = [0, 1], [12 + step, 7 + step]
+        logits, cache = model.extend(TOKENS[place][:, None], cache)
+        np.testing.assert_allclose(logits[:, 0], expected[place], atol=2e-4)
+    with pytest.raises(ValueError, match="cache is full"):
+        model.extend(TOKENS[:, :1], cache)
+    traced, _ = jax.jit(zoo.Decoder.extend)(model, TOKENS[:, :1], cache)
+    assert np.isnan(traced).all((1, 2)).tolist() == [True, False]
+
+
+def greedy(model, prompt, new):
+    """What the full pass would choose after the prompt and each of the new tokens."""
+    tokens = np.pad(prompt + new, (0, 640 - len(prompt + new)))
+    return np.asarray(model(tokens[None]))[0].argmax(-1)[len(prompt) - 1 :][: len(new)].tolist()
+
+
+def test_generation_is_greedy_for_unequal_prompts_of_several_chunks():
+    model, prompts = tiny.model("llama"), [np.resize(TOKENS, 530).tolist(), [5, 6]]
+    results = zoo.generate(model, prompts, 40, stop_tokens=())
+    assert [len(new) for new in results] == [40, 40]
+    assert results == [greedy(model, prompt, new) for prompt, new in zip(prompts, results, strict=True)]
+    stop = results[1][3]
+    stopped = [new[: new.index(stop) + 1] if stop in new else new for new in results]
+    assert zoo.generate(model, prompts, 40, stop_tokens=[stop]) == stopped
+    streamed = list(zoo.stream(model, prompts, 40, stop_tokens=()))
+    assert np.array(streamed).T.tolist() == results
+
+    compiled = [function._cache_size() for function in (generation._prefill, generation._decode)]
+    zoo.generate(model, [[1] * 541, [2] * 9], 77)
+    assert [function._cache_size() for function in (generation._prefill, generation._decode)] == compiled
+
+
+@pytest.mark.parametrize(
+    ("sampler", "expected"),
+    [
+        (Sampler(None, None, None), [0, 1, 0, 0]),
+        (Sampler(0.5, None, None), [0.04, 0.16, 0.01, 0.09]),
+        (Sampler(1.0, 2, None), [0, 4, 0, 3]),
+        (Sampler(1.0, None, 0.75), [2, 4, 0, 3]),
+        (Sampler(1.0, 3, 0.75), [0, 4, 0, 3]),
+    ],
+)
+def test_samples_follow_the_narrowed_distribution(sampler, expected):
+    logits = np.tile(np.log([0.2, 0.4, 0.1, 0.3]), (20000, 1))
+    shares = np.bincount(jax.jit(Sampler.__call__)(sampler, logits, jax.random.key(0)), minlength=4) / len(logits)
+    np.testing.assert_allclose(shares, np.array(expected) / sum(expected), rtol=0.15)
+
+
+def test_the_program_does_not_grow_with_depth():
+    def length(layers):
+        config = dataclasses.replace(tiny.config("llama"), num_hidden_layers=layers)
+        model = jax.eval_shape(lambda: zoo.Decoder(config, rngs=nnx.Rngs(0)))
+        both = jax.make_jaxpr(lambda m: (m(TOKENS), m.extend(TOKENS, m.init_cache(2, 32))))
+        return str(both(model)).count("\n")
+
+    assert length(11) == length(99)
+
+
+def test_int8_weights_and_cache_stay_near_the_floats():
+    model = tiny.model("llama")
+    rounded = model.quantized("int8")
+    logits, cache = rounded.extend(TOKENS[:, :19], rounded.init_cache(2, 32, "int8"))
+    last, _ = rounded.extend(TOKENS[:, 19:], cache)
+    expected = model(TOKENS)
+    assert 0 < jnp.linalg.norm(jnp.concatenate([logits, last], 1) - expected) < 0.08 * jnp.linalg.norm(expected)
+
+
+def test_adapters_start_as_no_change_and_learn_over_quantised_weights():
+    model = tiny.model("llama").quantized("int4")
+    adapters = zoo.init_lora(model, 2, jax.random.key(0))
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(adapters):
+        return tensor.cross_entropy(model.with_lora(adapters)(TOKENS[:, :-1]), TOKENS[:, 1:])
+
+    before, grads = loss(adapters)
+    chex.assert_trees_all_close(before, tensor.cross_entropy(model(TOKENS[:, :-1]), TOKENS[:, 1:]), rtol=1e-3)
+    assert np.abs(grads[0]["qkv_lora_b"][0]).max() > 0
+    assert loss(jax.tree.map(lambda x, g: x - 0.05 * g, adapters, grads))[0] < before - 0.05
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda m: m([[1, 99]]), ValueError, "token id 99"),
+        (lambda m: m(np.array([[2**32 + 1]])), ValueError, "token id 4294967297"),
+        (lambda m: m(np.ones((1, 65), int)), ValueError, "the context"),
+        (lambda m: m(np.ones((1, 2))), TypeError, "tokens"),
+        (lambda m: zoo.generate(m, [[-1]], 1), ValueError, "token id -1"),
+        (lambda m: zoo.generate(m, [1, 2], 1), TypeError, "lists of token ids"),
+        (lambda m: zoo.generate(m, [[1], []], 1), ValueError, "at least one token"),
+        (lambda m: zoo.generate(m, [[1] * 60], 5), ValueError, "context of 64"),
+        (lambda m: zoo.generate(m, [[1]], 1, top_p=0), ValueError, "top_p"),
+        (lambda m: zoo.generate(m, [[1]], 1, stop_tokens=[100]), ValueError, "stop_tokens"),
+        (lambda m: m.init_cache(1, 8, "int32"), ValueError, "dtype"),
+        (lambda m: m.quantized("int2"), ValueError, "precision"),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(tiny.model("mistral"))

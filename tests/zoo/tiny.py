@@ -1,0 +1,57 @@
+"""Small models of every family and rope type, as Hugging Face's config fields."""
+
+import functools
+import json
+
+import jax
+import numpy as np
+import tokenizers
+
+from sneppx_jax import zoo
+
+SIZES = {"vocab_size": 99, "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA_3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LATENT = {"model_type": "deepseek_v2", "num_key_value_heads": 4, "kv_lora_rank": 20, "v_head_dim": 10}
+LATENT |= {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "first_k_dense_replace": 1, "moe_intermediate_size": 24}
+LATENT |= {"n_routed_experts": 8, "num_experts_per_tok": 3}
+FAMILIES = {
+    "llama": {"model_type": "llama", "tie_word_embeddings": True, "max_position_embeddings": 1024},
+    "biased": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "head_dim": 16}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 3.0}},
+    "llama3": {"model_type": "llama", "rope_theta": 500.0, "rope_scaling": LLAMA_3},
+    "mistral": {"model_type": "mistral", "sliding_window": 5},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+    | {"rope_scaling": YARN},
+    "deepseek_lite": LATENT | {"q_lora_rank": None, "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
+    "deepseek": LATENT
+    | {"q_lora_rank": 16, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+    | {"routed_scaling_factor": 2.5},
+}
+TOKENS = np.random.default_rng(0).integers(0, 99, (2, 20))
+TEMPLATE = "{% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}{{ eos_token }}"
+
+
+def config(family, **changes):
+    return zoo.config_from_json(json.dumps(SIZES | FAMILIES[family] | changes))
+
+
+@functools.cache
+def model(family):
+    """Weights large enough that every part of a layer shows in the logits."""
+    rng = np.random.default_rng(1)
+
+    def make(name, slot):
+        return jax.device_put(np.float32(name.endswith("norm") + 0.2 * rng.standard_normal(slot.shape)))
+
+    return zoo.Decoder(config(family), make=make)
+
+
+def add_tokenizer(folder, template=TEMPLATE):
+    """Words w0 to w95, and three more."""
+    words = [*(f"w{i}" for i in range(96)), "user", "end", "\x1b[2J"]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "end"}))
