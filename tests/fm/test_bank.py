@@ -35,6 +35,14 @@ def test_the_kernel_finds_the_nearest_allowed_key(rows, slots, dim, backend, mon
     np.testing.assert_array_equal(found, np.where(np.isinf(distances).all(1), -1, distances.argmin(1)))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_large_keys_that_lie_close_together_are_told_apart(backend):
+    search, present = jax.jit(functools.partial(nearest, backend=backend)), np.arange(200) != 7
+    for offset in (9, 1e4):
+        keys = np.float32(offset + np.arange(200)[:, None] / 30 * np.ones(5))
+        np.testing.assert_array_equal(search(keys, keys, present) == np.arange(200), present)
+
+
 def test_queries_follow_the_definition_under_vmap():
     keys, values, queries = normal(2, 30, 8), normal(2, 30, 3), 1.3 * normal(5, 10, 8)
     matches = jax.jit(jax.vmap(lambda k, v: MemoryBank.create(40, 8, 3).write(k, v).query(queries)))(keys, values)

@@ -30,9 +30,19 @@ def _any_present(bias: np.ndarray) -> bool:
     return count > 0
 
 
+@inlined
+def _minus_distances(scores: np.ndarray, keys: np.ndarray, panel: np.ndarray) -> None:
+    for k in range(len(scores)):
+        total = splat(0.0, PANEL)
+        for j in range(len(panel)):
+            difference = load(panel, (j, 0), PANEL) - keys[k, j]
+            total -= difference * difference
+        store(scores, (k, 0), total)
+
+
 @compiled
 def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tuple[()]) -> None:
-    (queries, keys, bias, first), (panel, scores, lanes) = operands, scratch
+    (queries, keys, bias, first, subtract), (panel, scores, lanes) = operands, scratch
     start, earliest = task * PANEL, len(keys)
     rows = queries[start : start + PANEL]
     transpose(panel, rows)
@@ -46,7 +56,10 @@ def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tu
     for i in range(earliest, len(keys), KEYS):
         if _any_present(bias[i : i + KEYS]):
             block = scores[: len(keys) - i, : len(rows)]
-            matmul(block, keys[i:], panel, False)
+            if subtract[0]:
+                _minus_distances(scores[: len(block)], keys[i:], panel)
+            else:
+                matmul(block, keys[i:], panel, False)
             for k in range(len(block)):
                 score, number = load(scores, (k, 0), PANEL) + bias[i + k], splat(np.float32(i + k), PANEL)
                 better = (score > top) & (allowed <= number)
@@ -57,7 +70,7 @@ def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tu
         slots[start + j] = np.int32(lanes[0, j])
 
 
-def best(queries: Array, keys: Array, bias: Array, first: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+def best(queries: Array, keys: Array, *rest: Array, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, dim), slots = queries.shape[-2:], keys.shape[-2]
     return [
         launch(
@@ -65,7 +78,7 @@ def best(queries: Array, keys: Array, bias: Array, first: Array, *, batch: tuple
             batch=batch,
             tasks=ceil(rows / PANEL),
             cost=2 * rows * slots * (dim + 8),
-            operands=(queries, keys, bias, first),
+            operands=(queries, keys, *rest),
             results=ints(rows),
             scratch=(floats(dim, PANEL), floats(KEYS, PANEL), floats(1, PANEL)),
         )

@@ -1,4 +1,7 @@
-"""|q - k| ** 2 is least where q . k - |k| ** 2 / 2 is greatest. The result is an index, so it has no derivative."""
+"""|q - k| ** 2 is least where q . k - |k| ** 2 / 2 is greatest. The result is an index, so it has no derivative.
+
+For large keys those two terms cancel in float32, so the search then takes the slower differences themselves.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +14,13 @@ from sneppx_kernels.runtime.kernel import Kernel
 MAX_KEYS = 2**24
 """The CPU kernel counts keys in float32."""
 
+LARGE = 16
+"""The RMS of a large key. Below it, the product ranks mean squared distances to about 1e-4."""
+
 _best = Kernel(
     "nearest",
-    ranks=(2, 2, 1, 1),
-    results=lambda queries, keys, bias, first: [first],
+    ranks=(2, 2, 1, 1, 1),
+    results=lambda queries, keys, bias, first, subtract: [first],
     xla=xla.best,
     tuned={"cpu": Implementation("sneppx_kernels.nearest.cpu", "best")},
     xla_if_partitioned=True,
@@ -36,4 +42,7 @@ def nearest(
     if not len(keys):
         return jnp.full_like(first, -1)
     queries, keys = jax.lax.stop_gradient((queries.astype(keys.dtype), keys))
-    return _best(queries, keys, jnp.where(present, -(keys**2).sum(1) / 2, -jnp.inf), first, backend=backend)[0]
+    squares = (keys**2).sum(1)
+    subtract = (present & (squares > LARGE**2 * keys.shape[1])).any(keepdims=True)
+    bias = jnp.where(present, jnp.where(subtract, 0, -squares / 2), -jnp.inf)
+    return _best(queries, keys, bias, first, subtract.astype(jnp.int32), backend=backend)[0]

@@ -1,4 +1,7 @@
-"""The definition: the first key, from `first` on, with the highest `query . key + bias`, or -1. NaN never wins."""
+"""The definition: the first key, from `first` on, with the highest `query . key + bias`, or -1. NaN never wins.
+
+With `subtract`, minus the squared distance takes the product's place.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +16,14 @@ def best(
     keys: Float[Array, "slots dim"],
     bias: Float[Array, " slots"],
     first: Int[Array, " rows"],
+    subtract: Int[Array, " 1"],
 ) -> tuple[Int[Array, " rows"]]:
     def one(row: tuple[Array, Array]) -> Array:
-        scores = jnp.dot(row[0], keys.T, precision="highest") + bias
+        scores = bias + jax.lax.cond(
+            subtract[0] > 0,
+            lambda: -((row[0][None] - keys) ** 2).sum(1),
+            lambda: jnp.dot(row[0], keys.T, precision="highest"),
+        )
         eligible = (jnp.arange(len(keys)) >= row[1]) & (scores > -jnp.inf)
         return jnp.where(eligible.any(), jnp.where(eligible, scores, -jnp.inf).argmax(), -1).astype(jnp.int32)
 
