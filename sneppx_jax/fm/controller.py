@@ -57,11 +57,12 @@ class Controller:
         """Empty nodes and a whole budget.
 
         `anchors` are the keys under which a private sync shares values. They are published as they are, so they must
-        not derive from private entries, and they are found again only if they lie near the real keys.
+        not derive from private entries, and they are found again only if they lie near the real keys. By default they
+        are random unit vectors, which sort keys coarsely by direction and which keys with an RMS up to 1 can hit.
         """
         if anchors is None:
-            count = min(config.num_anchors, config.capacity)
-            anchors = jnp.asarray(np.random.RandomState(0).standard_normal((count, config.dim)), jnp.float32)
+            normal = np.random.RandomState(0).standard_normal((min(config.num_anchors, config.capacity), config.dim))
+            anchors = jnp.asarray(normal / np.linalg.norm(normal, axis=1, keepdims=True), jnp.float32)
         count, _ = check_array("anchors", anchors, "anchors dim", dim=config.dim)
         if not 0 < count <= config.capacity or not known(finite=jnp.isfinite(anchors).all()).get("finite", True):
             raise ValueError(f"anchors must be 1 to capacity={config.capacity} finite rows, got shape {anchors.shape}")

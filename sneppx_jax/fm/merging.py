@@ -14,7 +14,7 @@ from sneppx_kernels.runtime.dispatch import BackendName
 COUNT_WEIGHT = 0.5
 """What an entry adds to its anchor's count, in clips."""
 
-SIGNIFICANCE = 3.0
+SIGNIFICANCE = 4.0
 """An anchor is shared only if its count is this many standard deviations of the noise above 0."""
 
 Sums = Float[Array, "anchors value_dim+1"]

@@ -19,7 +19,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.special import log_ndtr, ndtri
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._checks import check_array, check_int, check_range, known
 
 UNITS = 2**30
 """A whole budget. It is counted in integers, so rounding never buys another round."""
@@ -95,22 +95,24 @@ def gaussian_mechanism(
     """`total` plus Gaussian noise with standard deviation `multiplier * sensitivity`.
 
     Without a `key`, the noise comes from the operating system each time the call runs, under `jit` too. Within one
-    compiled program, calls on the very same `total` may share a draw, which reveals no more than one of them does.
+    compiled program, calls on the very same arguments may share a draw, which reveals no more than one of them does.
     """
-    return total + multiplier * sensitivity * standard_noise(total, key)
+    check_array("total", total, "*batch", jnp.number)
+    check_range(0, open_low=True, **known(sensitivity=sensitivity, multiplier=multiplier))
+    return total + noise_for(total, multiplier * sensitivity, key)
 
 
-def standard_noise(total: Float[Array, "*shape"], key: PRNGKeyArray | None, number: int | Array = 0) -> Array:
-    """Noise for `total`, new for each `number` even with the same key: equal noise on two sums would cancel."""
+def noise_for(total: Array, std: float | Array, key: PRNGKeyArray | None, number: int | Array = 0) -> Array:
+    """Noise that is new for each `number`, even with the same key: equal noise on two sums would cancel."""
     dtype = jnp.promote_types(total.dtype, jnp.float32)
     if key is not None:
-        return jax.random.normal(jax.random.fold_in(key, number), total.shape, dtype)
+        return std * jax.random.normal(jax.random.fold_in(key, number), total.shape, dtype)
     shape = total.shape
 
     def draw(*_: Array) -> np.ndarray:
         bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
         return ndtri((bits + 0.5) / 2**52).astype(dtype).reshape(shape)
 
-    # The operand ties the draw to the data, so neither XLA nor `vmap` can share it between different totals.
-    operand = jax.lax.stop_gradient(total).sum()
-    return jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, dtype), operand, number, vmap_method="sequential")
+    # The operands keep XLA and `vmap` from sharing a draw between two totals, or two scales, where it would cancel.
+    operands = jax.lax.stop_gradient((total.sum(), std, number))
+    return std * jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, dtype), *operands, vmap_method="sequential")

@@ -22,7 +22,7 @@ from sneppx_jax.fm import merging
 from sneppx_jax.fm.bank import MemoryBank
 from sneppx_jax.fm.config import FMConfig, check_private
 from sneppx_jax.fm.controller import Controller, Node
-from sneppx_jax.fm.privacy import UNITS, Budget, noise_multiplier, standard_noise
+from sneppx_jax.fm.privacy import UNITS, Budget, noise_for, noise_multiplier
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -144,7 +144,7 @@ def _release(
     config, budget = controller.config, controller.budget
     cost = budget.cost if price is None else jnp.int32(price)
     noise_std = budget.multiplier(cost) * merging.sensitivity(config)
-    noise = noise_std * standard_noise(sums, key, budget.used)
+    noise = noise_for(sums, noise_std, key, budget.used)
     noisy = sums + noise if axis is None else jax.lax.psum(sums + (jax.lax.axis_index(axis) == 0) * noise, axis)
     after = merging.from_sums(noisy, noise_std, controller.anchors, config), budget._replace(used=budget.used + cost)
     return jax.tree.map(functools.partial(jnp.where, cost <= UNITS - budget.used), after, (controller.shared, budget))

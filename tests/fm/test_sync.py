@@ -56,6 +56,11 @@ def test_the_mean_of_four_contributions_has_a_quarter_of_the_noise(key):
     assert scipy.stats.kstest(mean, "norm", (0, 0.25)).statistic < 0.018  # Fails by chance once in 10 ** 11 runs.
 
 
+def test_a_sweep_over_multipliers_never_shares_noise_that_would_cancel():
+    sweep = jax.vmap(lambda multiplier: fm.gaussian_mechanism(np.zeros(4000, np.float32), 1.0, multiplier))
+    assert abs(np.corrcoef(jax.jit(sweep)(np.float32([1, 2])))[0, 1]) < 0.12
+
+
 def test_the_noise_in_a_sync_matches_the_multiplier():
     config = FMConfig(dim=1, value_dim=4000, capacity=512, clip=3.0, epsilon=30.0, rounds=4)
     zeros = np.zeros((4, 512, 4000), np.float32)
@@ -81,6 +86,13 @@ def test_a_sync_is_private_by_default_and_shares_only_means_under_anchors():
     np.testing.assert_allclose(query(after, 0, ANCHORS).value[1:], np.eye(8)[1:4], atol=0.1)
     assert query(before, 0, ANCHORS).hit.tolist() == [True, False, False, False]
     chex.assert_trees_all_equal(after.banks, before.banks)
+
+
+def test_the_default_anchors_share_what_other_nodes_can_find_and_nothing_from_empty_nodes():
+    empty, keys = Controller.create(dataclasses.replace(CONFIG, dim=64)), np.float32(RNG.choice([-1, 1], (4, 1, 64)))
+    before = holding(keys.repeat(64, 1), keys.repeat(64, 1) / 8, np.arange(4)[:, None] == 1, empty)
+    assert query(fm.sync_all_reduce(before, key=KEY), 0, keys[1]).value[0] @ keys[1, 0] / 8 > 0.9
+    assert not fm.sync_all_reduce(empty, key=KEY).shared.filled.any()
 
 
 def test_the_budget_composes_and_then_stops_the_sync():
@@ -198,6 +210,8 @@ def nodes(*sizes, ids=range(4)):
         (lambda: fm.noise_multiplier(math.inf, 1e-5), ValueError, "epsilon"),
         (lambda: fm.noise_multiplier(1, 0), ValueError, "delta"),
         (lambda: fm.noise_multiplier(1, 1e-5, 0), ValueError, "rounds"),
+        (lambda: fm.gaussian_mechanism(ANCHORS, 1.0, 0.0), ValueError, "multiplier"),
+        (lambda: fm.gaussian_mechanism(ANCHORS, -1.0, 1.0), ValueError, "sensitivity"),
         (lambda: FMConfig(delta=1), ValueError, "delta"),
         (lambda: FMConfig(epsilon=-1), ValueError, "epsilon"),
         (lambda: FMConfig(private=None), TypeError, "private"),
