@@ -97,7 +97,12 @@ def _prepare(loss_fn: LossFn, x: Examples, eps: float, norm: Norm, bounds: Bound
 @functools.partial(jax.jit, static_argnames="norm")
 def _fgsm(probe: Callable, x: Array, eps: Array, bounds: tuple | None, *, norm: Norm) -> Array:
     x, eps, bounds = jax.lax.stop_gradient((x, jnp.asarray(eps, widen(x).dtype), bounds))
-    return BALLS[norm](x, eps, bounds).ascend(x, probe(x)[1], eps)
+    return _unless_empty(BALLS[norm](x, eps, bounds).ascend(x, probe(x)[1], eps), x, eps)
+
+
+def _unless_empty(attacked: Array, x: Array, eps: Array) -> Array:
+    """A traced radius cannot raise. At 0, where sweeps start, the ball is `x`; below that there is no right answer."""
+    return jnp.where(eps > 0, attacked, jnp.where(eps == 0, x, jnp.nan))
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "restarts", "norm"))
@@ -133,6 +138,8 @@ def _pgd(
 
     clean = jnp.full_like(jax.eval_shape(probe, x)[0], -jnp.inf), x
     if key is None:
-        return climb(clean, x)[1]
-    keys, clean = jax.random.split(key, restarts), keep(clean, probe(x)[0], x)
-    return jax.lax.scan(lambda best, key: (climb(best, ball.start(key)), None), clean, keys)[0][1]
+        best = climb(clean, x)
+    else:
+        keys, clean = jax.random.split(key, restarts), keep(clean, probe(x)[0], x)
+        best, _ = jax.lax.scan(lambda best, key: (climb(best, ball.start(key)), None), clean, keys)
+    return _unless_empty(best[1], x, eps)

@@ -12,7 +12,8 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_range, known
@@ -41,10 +42,10 @@ class Guard(NamedTuple):
 
     @classmethod
     def calibrate(cls, clean: Rows, false_positive_rate: float = 0.01) -> Self:
-        """Fit the statistics to the even rows, and the threshold to the odd ones.
+        """Fit the statistics to a fixed random half of the rows, and the threshold to the other half.
 
         The threshold is their conformal quantile: a new row from the same source is flagged with a probability of
-        at most `false_positive_rate`, and within 1 / (odd rows + 1) of it, whatever the distribution.
+        at most `false_positive_rate`, and within 2 / rows of it, whatever the distribution.
         """
         *batch, dim = check_array("clean", clean, "*batch dim")
         check_range(0, 1, open_low=True, false_positive_rate=false_positive_rate)
@@ -54,7 +55,8 @@ class Guard(NamedTuple):
         if not known(finite=jnp.isfinite(clean).all()).get("finite", True):
             raise ValueError("clean must be finite, but has NaN or infinite values")
         flagged = max(1, math.floor((rows // 2 + 1) * false_positive_rate))
-        return cls(*_calibrate(clean.reshape(rows, dim), flagged))
+        order = np.random.RandomState(0).permutation(rows)  # Rows may come sorted, or with their kinds in turn.
+        return cls(*_calibrate(clean.reshape(rows, dim), order, flagged))
 
     @classmethod
     def from_moments(cls, mean: Float[Array, " dim"], covariance: Float[Array, "dim dim"], threshold: Array) -> Self:
@@ -115,8 +117,8 @@ class Guard(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnames="flagged")
-def _calibrate(clean: Float[Array, "rows dim"], flagged: int) -> Guard:
-    fitted, held_out = widen(clean[::2]), clean[1::2]
+def _calibrate(clean: Float[Array, "rows dim"], order: Int[Array, " rows"], flagged: int) -> Guard:
+    fitted, held_out = widen(clean[order[::2]]), clean[order[1::2]]
     mean = fitted[0] + (fitted - fitted[:1]).mean(0)  # Exact for a constant feature.
     offset = fitted - mean[None]
     covariance = jnp.matmul(offset.T, offset, precision="highest") / (len(fitted) - 1)

@@ -104,6 +104,15 @@ def test_a_sweep_over_radii_and_models_is_one_vmap():
     np.testing.assert_allclose(gains, np.abs(W).sum() * np.repeat([[0.1], [0.4]], 16, 1), rtol=1e-4)
 
 
+def test_a_traced_radius_of_zero_changes_nothing_and_a_negative_one_gives_nan():
+    def both(eps):
+        return jnp.stack([arc.fgsm(linear(W), X, eps=eps, norm="l2"), arc.pgd(linear(W), X, eps=eps, steps=2)])
+
+    zero, negative = np.asarray(jax.jit(jax.vmap(both))(np.float32([0, -0.1])))
+    np.testing.assert_array_equal(zero, [X, X])
+    assert np.isnan(negative).all()
+
+
 @pytest.mark.parametrize(("scale", "size"), [(1.0, 1.0), (1e-20, 1.0), (1.0, 1e4)])
 def test_carlini_wagner_finds_a_linear_models_margin(scale, size):
     x, w = np.float32(size) * X, np.float32(scale) * CLASSES

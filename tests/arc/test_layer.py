@@ -12,6 +12,7 @@ RNG = np.random.default_rng(0)
 MIXING = (np.eye(8) + 0.2 * RNG.normal(size=(8, 8))) * np.logspace(-2, 2, 8)
 DATA = (RNG.standard_t(4, size=(40000, 8)) @ MIXING + 3).astype(np.float32)
 CLEAN, X = DATA[:20000], DATA[-6:] * np.float32([[1], [1], [1], [1], [30], [-30]])
+FITTED = CLEAN[np.random.RandomState(0).permutation(len(CLEAN))[::2]]
 project = jax.jit(Guard.project)
 
 
@@ -26,13 +27,19 @@ def guard(layer):
 
 
 def test_the_score_is_the_mahalanobis_distance(layer, guard):
-    fitted = np.float64(CLEAN[::2])
+    fitted = np.float64(FITTED)
     expected = scipy.spatial.distance.cdist(X, [fitted.mean(0)], "mahalanobis", VI=np.linalg.inv(np.cov(fitted.T)))
     np.testing.assert_allclose(jax.jit(ARC.guard_score)(layer, X, guard), expected[:, 0], rtol=2e-3)
 
 
 def test_unseen_heavy_tailed_data_is_flagged_at_the_rate(guard):
     assert project(guard, DATA[20000:])[1].mean() == pytest.approx(0.01, abs=0.003)
+
+
+@pytest.mark.parametrize("kinds", [np.arange(20000) % 2, np.arange(20000) < 10000], ids=["in turn", "sorted"])
+def test_the_rate_holds_in_any_order_of_the_rows(layer, kinds):
+    clean, unseen = DATA.reshape(2, -1, 8) * np.float32(5 - 4 * kinds)[:, None]
+    assert project(layer.calibrate(clean), unseen)[1].mean() == pytest.approx(0.01, abs=0.003)
 
 
 def test_the_rate_holds_with_few_rows_and_constant_features():
@@ -74,7 +81,7 @@ def test_a_running_guard_settles_at_the_rate_with_small_batches(guard):
 def test_metrics_and_verifier_follow_their_definitions(layer, guard):
     key, call = jax.random.key(1), jax.jit(ARC.__call__)
     y, metrics = jax.jit(ARC.forward)(layer, X, guard, key=key)
-    noise = 0.05 * CLEAN[::2].std(0, ddof=1) * np.asarray(jax.random.normal(key, (8, 8)))
+    noise = 0.05 * FITTED.std(0, ddof=1) * np.asarray(jax.random.normal(key, (8, 8)))
     mean = np.mean([call(layer, X + draw, guard) for draw in noise], axis=0)
     scores = np.array([1 - scipy.spatial.distance.cosine(a, b) / 2 for a, b in zip(y, mean, strict=True)])
     np.testing.assert_allclose(metrics, [1 / 3, scores.mean(), 1 / 3, np.sqrt(np.mean(np.square(y)))], rtol=1e-5)
