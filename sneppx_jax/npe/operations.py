@@ -87,9 +87,9 @@ def _conv2d(
     return ops.conv2d(x, w, bias, ops.ConvGeometry(*window) if g is None else g, backend=backend)
 
 
-def _pool2d(x: Array, *, g: ops.ConvGeometry, mode: str = "max") -> Array:
+def _pool2d(x: Array, *, g: ops.ConvGeometry, mode: str = "max", backend: BackendName | None) -> Array:
     check_choice(("max", "avg"), mode=mode)
-    return ops.maxpool2d(x, g).output if mode == "max" else ops.avgpool2d(x, g)
+    return ops.maxpool2d(x, g, backend=backend).output if mode == "max" else ops.avgpool2d(x, g)
 
 
 def _batchnorm(x: Array, gamma: Array, beta: Array, **options: Any) -> Array:
@@ -115,8 +115,8 @@ OPERATIONS: dict[Opcode, Operation] = {
     Opcode.ATTENTION: Operation(_attention, [3], ("scale", "causal"), context=("backend",)),
     Opcode.DROPOUT: Operation(_dropout, [1], ("rate", "stream"), 1, ("key",)),
     Opcode.CONV2D: Operation(_conv2d, [2, 3], ("g",), context=("backend",)),
-    Opcode.POOL2D: Operation(_pool2d, [1], ("g", "mode"), 1),
-    Opcode.BATCHNORM: Operation(_batchnorm, [3], ("epsilon",)),
+    Opcode.POOL2D: Operation(_pool2d, [1], ("g", "mode"), 1, ("backend",)),
+    Opcode.BATCHNORM: Operation(_batchnorm, [3], ("epsilon",), context=("backend",)),
     Opcode.EMBEDDING: Operation(ops.embedding, [2]),
     Opcode.CROSSENTROPY: Operation(ops.cross_entropy, [2]),
     Opcode.MSE: Operation(ops.mse_loss, [2]),

@@ -1,6 +1,7 @@
 """Operations along the channels: layouts, joins, affine maps and normalisation."""
 
 import enum
+import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -14,10 +15,11 @@ from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
 from sneppx_jax.ops._windows import IMAGE, Image
+from sneppx_kernels.channels import rules
+from sneppx_kernels.channels.xla import PIXELS, PerChannel
+from sneppx_kernels.runtime.dispatch import BackendName
 
 T = TypeVar("T")
-PerChannel = Float[Array, " channels"]
-PIXELS = 0, 1, 2
 
 
 class TensorLayout(enum.StrEnum):
@@ -72,10 +74,12 @@ def sum_channels(x: Image) -> PerChannel:
 def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
     """`gamma * x + beta` in each channel, in the dtype of `x`."""
     _check_channels(x, gamma=gamma, beta=beta)
-    return (jnp.expand_dims(gamma, PIXELS) * x + jnp.expand_dims(beta, PIXELS)).astype(jnp.result_type(x))
+    return _affine(x, jnp.zeros_like(gamma), gamma, beta, None)
 
 
-def batchnorm2d(x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float = 1e-5) -> BatchNormResult[Array]:
+def batchnorm2d(
+    x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float = 1e-5, *, backend: BackendName | None = None
+) -> BatchNormResult[Array]:
     """Standardise each channel over the batch and the pixels, then scale and shift it (Ioffe and Szegedy 2015).
 
     The statistics are computed and returned in float32 or better.
@@ -86,14 +90,22 @@ def batchnorm2d(x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float = 
     """
     _check_channels(x, gamma=gamma, beta=beta)
     check_range(0, open_low=True, **known(epsilon=epsilon))
-    return _batchnorm(x, gamma, beta, epsilon)
+    return _batchnorm(x, gamma, beta, epsilon, backend)
 
 
-def _batchnorm(x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array) -> BatchNormResult[Array]:
-    mean = widen(x).mean(PIXELS)
-    centered = x - jnp.expand_dims(mean, PIXELS)
-    inv_std = jax.lax.rsqrt(jnp.mean(centered**2, PIXELS) + epsilon)
-    return BatchNormResult(channel_affine(centered, gamma * inv_std, beta).astype(jnp.result_type(x)), mean, inv_std)
+@functools.partial(jax.jit, static_argnames="backend", inline=True)
+def _batchnorm(
+    x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array, backend: BackendName | None = None
+) -> BatchNormResult[Array]:
+    mean, variance = rules.moments(widen(x), backend=backend)
+    inv_std = jax.lax.rsqrt(variance + epsilon)
+    return BatchNormResult(_affine(x, mean, gamma * inv_std, beta, backend), mean, inv_std)
+
+
+def _affine(x: Image, center: PerChannel, gain: PerChannel, shift: PerChannel, backend: BackendName | None) -> Image:
+    wide = widen(x)
+    y = rules.affine(wide, *(jnp.asarray(each, wide.dtype) for each in (center, gain, shift)), backend=backend)
+    return y.astype(jnp.result_type(x))
 
 
 def batchnorm2d_backward(
@@ -102,7 +114,8 @@ def batchnorm2d_backward(
     """The gradients of `batchnorm2d`, at the epsilon that gave these statistics."""
     _check_channels(x, gamma=gamma, saved_mean=saved_mean, saved_inv_std=saved_inv_std)
     check_alike(x=x, dy=dy)
-    epsilon = widen(saved_inv_std) ** -2 - jnp.mean((widen(x) - jnp.expand_dims(saved_mean, PIXELS)) ** 2, PIXELS)
+    mean, variance = rules.moments(widen(x), backend=None)
+    epsilon = widen(saved_inv_std) ** -2 - variance - (mean - saved_mean) ** 2
     _, pullback = jax.vjp(lambda x, gamma, beta: _batchnorm(x, gamma, beta, epsilon).output, x, gamma, 0 * gamma)
     return BatchNormGrads(*pullback(jnp.asarray(dy)))
 

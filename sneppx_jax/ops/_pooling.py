@@ -12,8 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from sneppx_jax._checks import check_array, check_int
 from sneppx_jax._numerics import widen
-from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, taps, windows
+from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, windows
 from sneppx_kernels.convolution.windows import Window
+from sneppx_kernels.maxpool import rules
+from sneppx_kernels.runtime.dispatch import BackendName
 
 T = TypeVar("T")
 Indices = Int[Array, "batch height width channels"]
@@ -24,7 +26,9 @@ class PoolResult(NamedTuple, Generic[T]):
     indices: T  # Where each maximum lies in the flattened input.
 
 
-def maxpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> PoolResult[Array]:
+def maxpool2d(
+    x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None, *, backend: BackendName | None = None
+) -> PoolResult[Array]:
     """The maximum of each window, and its index in `x.ravel()`. The first maximum or NaN wins; padding never does.
 
     >>> y, indices = maxpool2d(jnp.array([1.0, 5.0, 5.0]).reshape(1, 1, 3, 1), ConvGeometry(kernel_w=2))
@@ -35,28 +39,34 @@ def maxpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | 
     rows, columns = windows(g, x.shape, out_h, out_w)
     if x.size > jnp.iinfo(index_type := jax.dtypes.canonicalize_dtype(int)).max:
         raise ValueError(f"x has {x.size} elements, too many for {index_type} indices; split the batch or enable x64")
+    if rows.taps * columns.taps > rules.MAX_TAPS:
+        raise ValueError(f"a window may have at most {rules.MAX_TAPS} taps, got {rows.taps} x {columns.taps}")
     if not (_every_window_has_a_pixel(rows) and _every_window_has_a_pixel(columns)):
         raise ValueError(
             f"one of the {rows.count} x {columns.count} windows of {g} holds only padding for an image of "
             f"{x.shape[1]} x {x.shape[2]}; use less padding or fewer windows"
         )
-    best = jnp.asarray(x), jnp.arange(x.size).reshape(x.shape)
-    for axis, window in ((2, columns), (1, rows)):
-        candidates = zip(taps(best[0], axis, window, -jnp.inf), taps(best[1], axis, window, -1), strict=True)
-        best = functools.reduce(_first_maximum, candidates)
-    return PoolResult(*best)
+    return _maxpool2d(x, rows, columns, backend)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
+def _maxpool2d(x: Image, rows: Window, columns: Window, backend: BackendName | None) -> PoolResult[Array]:
+    y, taps = rules.maxpool2d(x, (rows, columns), backend=backend)
+    index_type = jax.dtypes.canonicalize_dtype(int)
+    image, *origin, channel = (jax.lax.broadcasted_iota(index_type, y.shape, axis) for axis in range(4))
+    row, column = (
+        window.stride * place + window.dilation * tap - window.pad
+        for window, place, tap in zip(
+            (rows, columns), origin, jnp.divmod(taps.astype(index_type), columns.taps), strict=True
+        )
+    )
+    return PoolResult(y, ((image * rows.size + row) * columns.size + column) * x.shape[3] + channel)
 
 
 def _every_window_has_a_pixel(window: Window) -> bool:
-    starts = np.arange(window.count)[:, None] * window.stride - window.pad
-    pixels = starts + np.arange(window.taps) * window.dilation
-    return bool(((pixels >= 0) & (pixels < window.size)).any(1).all())
-
-
-def _first_maximum(first: tuple[Array, Array], second: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Of two (value, index) pairs, in which an index of -1 marks padding."""
-    later = (first[1] < 0) | ~((second[0] <= first[0]) | jnp.isnan(first[0]))
-    return jnp.where(later, second[0], first[0]), jnp.where(later, second[1], first[1])
+    origins = np.arange(window.count) * window.stride - window.pad
+    first_taps = np.maximum(0, -(origins // window.dilation))  # The first that are not before the image.
+    return bool(np.all((first_taps < window.taps) & (origins + first_taps * window.dilation < window.size)))
 
 
 def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], g: ConvGeometry) -> Image:
@@ -73,7 +83,7 @@ def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | 
     check_array("x", x, IMAGE)
     total = widen(x)
     for axis, window in enumerate(windows(g, x.shape, out_h, out_w), 1):
-        total = functools.reduce(operator.add, taps(total, axis, window))
+        total = functools.reduce(operator.add, window.read(total, axis))
     return (total / (g.kernel_h * g.kernel_w)).astype(jnp.result_type(x))
 
 

@@ -64,14 +64,6 @@ def windows(g: ConvGeometry, shape: Sequence[int], out_h: int | None, out_w: int
     )
 
 
-def taps(x: Array, axis: int, window: Window, fill: float = 0) -> list[Array]:
-    """For each tap, what it reads in every window along one axis."""
-    padding = [(*window.padding, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
-    x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding)
-    starts = range(0, window.taps * window.dilation, window.dilation)
-    return [jax.lax.slice_in_dim(x, start, start + window.span, window.stride, axis) for start in starts]
-
-
 def check_image_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
     if len(sizes := tensor.as_shape(shape, name)) != 4:
         raise ValueError(f"{name} must be [batch, height, width, channels], got {sizes}")
@@ -94,7 +86,7 @@ def im2col(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | Non
     """
     batch, _, _, channels = check_array("x", x, IMAGE)
     rows, columns = windows(g, x.shape, out_h, out_w)
-    patches = jnp.stack(taps(jnp.stack(taps(x, 1, rows), 3), 2, columns), 4)
+    patches = jnp.stack(columns.read(jnp.stack(rows.read(x, 1), 3), 2), 4)
     return patches.reshape(batch * rows.count * columns.count, rows.taps * columns.taps * channels)
 
 

@@ -1,5 +1,6 @@
 """What the conformance suite runs: calls of each public kernel, beside a direct formula for the same result."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,6 +107,54 @@ def sparse(name, pattern, layout="csr", width=None, transposed=False, kernel=Non
     return Case(f"sparse-{name}", function, reference, shapes, (0.3, 1.0))
 
 
+def _patches(x, g, extents, fill):
+    """[batch, out_h, out_w, taps, channels], by indexing."""
+    sizes = dataclasses.astuple(g)
+    rows, columns = (
+        np.arange(count)[:, None] * stride + np.arange(taps) * dilation - pad
+        for count, (taps, stride, dilation, pad) in zip(extents, (sizes[::2], sizes[1::2]), strict=True)
+    )
+    picked = x.at[:, rows[:, None, :, None], columns[None, :, None, :]]
+    patches = picked.get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+    return patches.reshape(len(x), *extents, g.kernel_h * g.kernel_w, x.shape[-1])
+
+
+def convolution(name, shape, out, extents, *geometry):
+    g, inner = sx.ops.ConvGeometry(*geometry), geometry[0] * geometry[1] * shape[-1]
+
+    def reference(x, w):
+        return _patches(x, g, extents, 0).reshape(len(x), *extents, inner) @ w.reshape(out, inner).T
+
+    def function(x, w, backend=None):
+        return sx.ops.conv2d(x, w, None, g, *extents, backend=backend)
+
+    shapes = shape, (out, *geometry[:2], shape[-1])
+    return Case(f"conv2d-{name}", function, reference, shapes, (1.0, max(inner, 1) ** -0.5))
+
+
+def maxpool(name, shape, extents, *geometry):
+    g = sx.ops.ConvGeometry(*geometry)
+
+    def reference(x):
+        patches = _patches(x, g, extents, -np.inf)
+        return jnp.take_along_axis(patches, patches.argmax(3, keepdims=True), 3)[:, :, :, 0]
+
+    def function(x, backend=None):
+        return sx.ops.maxpool2d(x, g, *extents, backend=backend).output
+
+    return Case(f"maxpool2d-{name}", function, reference, (shape,))
+
+
+def batchnorm(name, *shape):
+    def reference(x, gamma, beta):
+        return gamma * (x - x.mean((0, 1, 2))) / jnp.sqrt(x.var((0, 1, 2)) + 1e-5) + beta
+
+    def function(*arrays, backend=None):
+        return sx.ops.batchnorm2d(*arrays, backend=backend).output
+
+    return Case(f"batchnorm2d-{name}", function, reference, (shape, shape[-1:], shape[-1:]))
+
+
 def _mask(*shape, share=0.7):
     return np.random.default_rng(1).random(shape) < share
 
@@ -142,6 +191,9 @@ TYPICAL = [
     sparse("vector", _SKEWED, kernel="vector_csr"),
     sparse("matrix", _SKEWED, width=19),
     sparse("diagonals", _BANDED, "diagonals"),
+    convolution("ragged", (3, 13, 11, 19), 70, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
+    maxpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
+    batchnorm("ragged", 3, 13, 11, 19),
 ]
 
 EDGES = [
@@ -205,4 +257,15 @@ EDGES = [
     sparse("no-rows", np.zeros((0, 3), bool)),
     sparse("no-columns", np.zeros((3, 0), bool), "ell"),
     sparse("no-width", _SKEWED, width=0),
+    convolution("strips", (1, 45, 40, 3), 20, (45, 40), 3, 3, 1, 1, 1, 1, 1, 1),
+    convolution("deep", (9, 4, 4, 150), 5, (2, 2), 3, 3),
+    convolution("unread-pixels", (2, 12, 12, 2), 3, (2, 3), 2, 1, 3, 2, 3, 1),
+    convolution("only-padding", (2, 3, 3, 2), 3, (9, 9), 2, 2, 2, 2, 1, 1, 6, 7),
+    convolution("no-images", (0, 3, 3, 2), 3, (2, 2), 2, 2),
+    convolution("no-channels", (2, 3, 3, 0), 3, (2, 2), 2, 2),
+    convolution("no-filters", (2, 3, 3, 2), 0, (2, 2), 2, 2),
+    maxpool("dilated-padding", (2, 7, 7, 1), (4, 3), 3, 3, 2, 3, 3, 2, 4, 3),
+    maxpool("no-channels", (2, 3, 3, 0), (2, 2), 2, 2),
+    batchnorm("many-parts", 2, 100, 101, 1),
+    batchnorm("no-channels", 2, 3, 3, 0),
 ]

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
+from jax import Array
+
 
 @dataclass(frozen=True)
 class Window:
@@ -29,6 +33,13 @@ class Window:
     def padding(self) -> tuple[int, int]:
         """The zeros before and after the image. The second is negative if the last pixels go unread."""
         return self.pad, self.span + (self.taps - 1) * self.dilation - self.pad - self.size
+
+    def read(self, x: Array, axis: int, fill: float = 0) -> list[Array]:
+        """For each tap, what it reads in every window along one axis of `x`, with `fill` for the padding."""
+        padding = [(*self.padding, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), padding)
+        starts = range(0, self.taps * self.dilation, self.dilation)
+        return [jax.lax.slice_in_dim(x, start, start + self.span, self.stride, axis) for start in starts]
 
 
 Windows = tuple[Window, Window]

@@ -1,0 +1,140 @@
+"""Max pooling on a CPU: a task for each image, and a vector of channels at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from sneppx_kernels.convolution.cpu_tasks import Axis, axis
+from sneppx_kernels.convolution.windows import Windows
+from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.matrix import fill
+from sneppx_kernels.runtime.simd import load_within, splat, store_within, where
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
+
+__all__ = ["backward", "forward", "tangent", "unsupported"]
+
+Arrays = tuple[np.ndarray, ...]
+
+
+@inlined
+def _inside(along: Axis, window: int, size: int) -> tuple[int, range]:
+    """The pixel under a window's first tap, and the taps that lie in the image."""
+    origin = window * along.stride - along.pad
+    if origin >= 0 and origin + (along.taps - 1) * along.dilation < size:
+        return origin, range(along.taps)
+    return origin, range(max(0, -(origin // along.dilation)), min(along.taps, -((origin - size) // along.dilation)))
+
+
+def _sweep(begin: Any, visit: Any, end: Any) -> Any:
+    """A task that folds `visit` over the taps of every window, for each vector of channels."""
+
+    @inlined
+    def sweep(image: np.ndarray, pooled: Arrays, down: Axis, across: Axis) -> None:
+        for y in range(down.windows):
+            top, rows = _inside(down, y, image.shape[0])
+            for x in range(across.windows):
+                left, columns = _inside(across, x, image.shape[1])
+                for c in range(0, image.shape[2], LANES):
+                    state = begin(pooled, (y, x, c), float(rows.start * across.taps + columns.start))
+                    for i in rows:
+                        for j in columns:
+                            pixel = top + i * down.dilation, left + j * across.dilation, c
+                            state = visit(state, image, pixel, float(i * across.taps + j))
+                    end(pooled, (y, x, c), state)
+
+    return sweep
+
+
+@inlined
+def _lowest(pooled: Arrays, at: Any, first_tap: float) -> Any:
+    return splat(-math.inf, LANES), splat(first_tap, LANES)
+
+
+@inlined
+def _compete(state: Any, x: np.ndarray, pixel: Any, tap: float) -> Any:
+    (best, winner), value = state, load_within(x, pixel, LANES)
+    is_number, stays = best == best, value <= best
+    return where(is_number, where(stays, best, value), best), where(is_number, where(stays, winner, tap), winner)
+
+
+@inlined
+def _store_both(pooled: Arrays, at: Any, state: Any) -> None:
+    store_within(pooled[0], at, state[0])
+    store_within(pooled[1], at, state[1])
+
+
+@inlined
+def _load_winner(pooled: Arrays, at: Any, _: float) -> Any:
+    return splat(0.0, LANES), load_within(pooled[1], at, LANES)
+
+
+@inlined
+def _pick(state: Any, dx: np.ndarray, pixel: Any, tap: float) -> Any:
+    return where(state[1] == tap, load_within(dx, pixel, LANES), state[0]), state[1]
+
+
+@inlined
+def _store_value(pooled: Arrays, at: Any, state: Any) -> None:
+    store_within(pooled[0], at, state[0])
+
+
+@inlined
+def _load_both(pooled: Arrays, at: Any, _: float) -> Any:
+    return load_within(pooled[0], at, LANES), load_within(pooled[1], at, LANES)
+
+
+@inlined
+def _give(state: Any, dx: np.ndarray, pixel: Any, tap: float) -> Any:
+    store_within(dx, pixel, load_within(dx, pixel, LANES) + where(state[1] == tap, state[0], 0.0))
+    return state
+
+
+@inlined
+def _store_nothing(pooled: Arrays, at: Any, state: Any) -> None:
+    pass
+
+
+_maxima = _sweep(_lowest, _compete, _store_both)
+_picked = _sweep(_load_winner, _pick, _store_value)
+_given = _sweep(_load_both, _give, _store_nothing)
+
+
+@compiled
+def _forward(task: int, x: np.ndarray, results: Arrays, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
+    _maxima(x, results, *settings)
+
+
+@compiled
+def _tangent(task: int, operands: Arrays, dy: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
+    _picked(operands[0], (dy, operands[1]), *settings)
+
+
+@compiled
+def _backward(task: int, operands: Arrays, dx: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
+    for row in range(len(dx)):
+        fill(dx[row], 0.0)
+    _given(dx, operands, *settings)
+
+
+def _launch(task: Any, operands: Any, results: Any, channels: int, windows: Windows, batch: tuple[int, ...]) -> Any:
+    cost = 20 * math.prod(window.count * window.taps for window in windows) * max(channels, LANES)
+    axes = tuple(map(axis, windows))
+    return launch(task, batch=batch, tasks=1, cost=cost, operands=operands, results=results, settings=axes)
+
+
+def forward(x: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
+    shape = windows[0].count, windows[1].count, x.shape[-1]
+    return _launch(_forward, x, (ShapeDtypeStruct(shape, x.dtype), floats(*shape)), x.shape[-1], windows, batch)
+
+
+def tangent(x: Array, y: Array, taps: Array, dx: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
+    return [_launch(_tangent, (dx, taps), ShapeDtypeStruct(y.shape[-3:], y.dtype), x.shape[-1], windows, batch)]
+
+
+def backward(
+    x: Array, y: Array, taps: Array, dy: Array, *, windows: Windows, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    return [_launch(_backward, (dy, taps), floats(*x.shape[-3:]), x.shape[-1], windows, batch).astype(x.dtype)]

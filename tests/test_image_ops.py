@@ -1,0 +1,83 @@
+"""Corner cases of the image operations. The conformance suite and the tests against PyTorch have the ordinary ones."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from sneppx_jax import ops
+from sneppx_jax.ops import ConvGeometry
+
+both_backends = pytest.mark.parametrize("backend", ["xla", "cpu"])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@both_backends
+def test_the_first_maximum_or_nan_wins_and_padding_never(backend):
+    x = np.float32([[-np.inf, -np.inf, -3, -3], [1, np.nan, np.nan, 2]]).reshape(2, 1, 4, 1)
+    y, indices = jax.jit(lambda x: ops.maxpool2d(x, ConvGeometry(kernel_w=2, pad_left=1), backend=backend))(x)
+    assert indices.reshape(2, 5).tolist() == [[0, 0, 2, 2, 3], [4, 5, 5, 6, 7]]
+    np.testing.assert_array_equal(y, x.ravel()[indices])
+
+
+def test_a_window_of_nothing_but_padding_has_no_maximum():
+    with pytest.raises(ValueError, match="only padding"):
+        ops.maxpool2d(normal(1, 2, 2, 1), ConvGeometry.square(2, dilation=3, pad=1))
+
+
+def test_conv2d_is_the_product_with_im2col_whose_adjoint_is_col2im():
+    g, x, w, dy = ConvGeometry(2, 3, 2, 1, 1, 2, 1, 0), normal(2, 5, 6, 3), normal(4, 2, 3, 3, seed=1), normal(24, 18)
+    cols, y, dx = jax.jit(
+        lambda x: (ops.im2col(x, g, 4, 3), ops.conv2d(x, w, None, g, 4, 3), ops.col2im(dy, x.shape, g, 4, 3))
+    )(x)
+    np.testing.assert_array_equal(np.asarray(cols)[3], x[0, 1:3, 0:5:2].ravel())
+    np.testing.assert_allclose(y, (np.asarray(cols) @ w.reshape(4, 18).T).reshape(2, 4, 3, 4), atol=1e-5)
+    assert np.vdot(cols, dy) == pytest.approx(np.vdot(x, dx), rel=1e-4)
+
+
+def test_average_pooling_counts_the_padding():
+    y = jax.jit(lambda x: ops.avgpool2d(x, ConvGeometry.square(2, pad=1)))(np.full((1, 1, 1, 1), 8, np.float32))
+    assert y.ravel().tolist() == [2, 2, 2, 2]
+
+
+@both_backends
+@pytest.mark.parametrize(("dtype", "center"), [(jnp.float32, 1e4), (jnp.float16, 300)])
+def test_batch_norm_keeps_the_spread_around_a_large_mean(backend, dtype, center):
+    x, ones = (center + normal(8, 32, 32, 2)).astype(dtype), np.ones(2, dtype)
+    y, mean, inv_std = jax.jit(lambda x: ops.batchnorm2d(x, ones, 0 * ones, backend=backend))(x)
+    assert (y.dtype, mean.dtype) == (dtype, jnp.float32)
+    np.testing.assert_allclose(inv_std, 1 / np.float64(x).std((0, 1, 2)), rtol=1e-3)
+    assert abs(np.float64(y).mean()) < 1e-2
+
+
+def test_batch_norm_of_a_sharded_batch_uses_the_whole_batch():
+    x, ones = normal(4, 2, 2, 3), np.ones(3, np.float32)
+    gradient = jax.jit(jax.grad(lambda x: jnp.sin(ops.batchnorm2d(x, ones, ones).output).sum()))
+    expected = gradient(x)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        with jax.set_mesh(jax.make_mesh((2,), ("data",), (kind,))):
+            sharded = jax.device_put(x, jax.P("data"))
+            program = gradient.lower(sharded).compile()
+            assert "all-gather" not in program.as_text()
+            np.testing.assert_allclose(program(sharded), expected, atol=1e-5)
+
+
+def test_second_derivatives_of_a_mapped_network_equal_those_of_the_definitions():
+    xs, w, gamma, g = normal(2, 2, 3, 3, 1), normal(2, 2, 2, 1, seed=1), normal(2, seed=2), ConvGeometry.square(2)
+
+    def curvature(backend):
+        def loss(x, w):
+            y = ops.batchnorm2d(ops.conv2d(x, w, None, g, backend=backend), gamma, gamma, 0.1, backend=backend).output
+            return jnp.sin(ops.maxpool2d(y, g, backend=backend).output).sum()
+
+        def gradients(w):
+            return jax.vmap(jax.grad(loss, (0, 1)), (0, None))(xs, w)
+
+        return jax.jit(lambda w: jax.jvp(gradients, (w,), (w[::-1],)))(w)
+
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), curvature("cpu"), curvature("xla"))
