@@ -1,0 +1,10 @@
+from experiments import digits_cnn, graph_decoder
+from sneppx_jax.graph import Precision
+
+
+def test_the_residual_cnn_learns_the_digits():
+    assert digits_cnn.held_out_accuracy() >= 0.97
+
+
+def test_the_quantised_decoder_layer_matches_the_zoo():
+    assert graph_decoder.largest_difference(Precision.INT8) < 1e-5
