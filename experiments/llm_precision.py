@@ -83,7 +83,7 @@ def _rows(name: str, text: np.ndarray, bits: tuple[int, ...], peer: bool) -> Ite
 def main(
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
     count: int = 12,
-    bits: tuple[int, ...] = (16, 12, 10, 8),
+    bits: tuple[int, ...] = (12, 10, 8, 6),
     llama_cpp: bool = False,
 ) -> None:
     """Print a line for each precision.

@@ -14,7 +14,12 @@ EXAMPLES = {
 }
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+def marked(name):
+    """An example that downloads a model runs with the other tests that do."""
+    return pytest.param(name, marks=[pytest.mark.peers] * ("HuggingFaceTB/" in EXAMPLES[name]))
+
+
+@pytest.mark.parametrize("name", [marked(name) for name in EXAMPLES])
 def test_example_runs(name):
     with jax.numpy_rank_promotion("allow"):
         exec(compile(EXAMPLES[name], name, "exec"), {})
