@@ -1,11 +1,14 @@
-"""Let model code, which never mentions a mesh, take explicitly sharded arrays."""
+"""What lets model code, which never mentions a mesh, run on one."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from sneppx_kernels.runtime.sharding import is_explicit
 
@@ -39,3 +42,55 @@ def automatically_sharded(method: Callable[P, T]) -> Callable[P, T]:
             return jax.sharding.auto_axes(run, out_sharding=specs)(arrays)
 
     return wrapped
+
+
+@dataclass(frozen=True)
+class Place:
+    """The mesh axis along which something is divided. The mesh's other axes are left to the batch."""
+
+    mesh: Mesh
+    axis: str
+
+    @property
+    def devices(self) -> int:
+        return self.mesh.shape[self.axis]
+
+    def size(self, axes: Sequence[str] | None) -> int:
+        return math.prod(self.mesh.shape[name] for name in axes or ())
+
+    def along(self, dimension: int | None) -> PartitionSpec:
+        """Divides this dimension of an array, or with None puts it whole on every device."""
+        return jax.P() if dimension is None else jax.P(*[None] * dimension, self.axis)
+
+    def put(self, tree: T, spec: PartitionSpec) -> T:
+        return jax.device_put(tree, NamedSharding(self.mesh, spec))
+
+    def batch_axes(self, size: int, like: Any = None) -> tuple[str, ...] | None:
+        """The other axes that divide a batch: the explicit ones of `like`, then the automatic ones that fit."""
+        mesh, given = self._current_mesh(), () if like is None else jax.typeof(like).sharding.spec[:1]
+        axes = [name for name in jax.tree.leaves(given) if name != self.axis]
+        for name in mesh.auto_axes:
+            if name != self.axis and size % self.size([*axes, name]) == 0:
+                axes.append(name)
+        return tuple(axes) or None
+
+    def run(self, function: Callable[..., T], args: tuple[Any, ...], in_specs: tuple[Any, ...], out_specs: Any) -> T:
+        """`jax.shard_map` over the whole mesh, so that each device runs the tuned kernels on its own share."""
+        mesh = self._current_mesh()
+
+        def typed(spec: PartitionSpec, tree: Any) -> Any:
+            explicit = [tuple(name for name in jax.tree.leaves(axes) if name in mesh.explicit_axes) for axes in spec]
+            return jax.sharding.reshard(tree, NamedSharding(mesh, jax.P(*(axes or None for axes in explicit))))
+
+        args = jax.tree.map(typed, in_specs, args) if mesh.explicit_axes else args
+        free = set(mesh.axis_names) - set(mesh.manual_axes)
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=free)(*args)
+
+    def _current_mesh(self) -> Mesh | AbstractMesh:
+        """The axes may have other types here, as inside `automatically_sharded` or the user's `shard_map`."""
+        context = jax.sharding.get_abstract_mesh()
+        if context.empty:
+            return self.mesh
+        if context.shape != self.mesh.shape:
+            raise ValueError(f"this was sharded on {dict(self.mesh.shape)}, but the mesh is {dict(context.shape)}")
+        return context

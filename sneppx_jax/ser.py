@@ -9,6 +9,7 @@ and the cost follows the routed tokens (Shazeer et al. 2017; Gale et al. 2023).
 ((2, 5, 8), ())
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -24,6 +25,7 @@ from sneppx_jax._numerics import subkey, widen
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.runtime.sharding import possible_shards
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
@@ -95,6 +97,34 @@ class Expert(nnx.Module):
     def __call__(self, x: Tokens, product: Callable[[Array, Array], Array] = jnp.matmul) -> Tokens:
         return product(ACTIVATIONS[self.activation](product(x, self.w_in[...])), self.w_out[...])
 
+    def mix(
+        self,
+        x: Float[Array, "tokens width"],
+        chosen: Int[Array, "tokens active"],
+        weights: Float[Array, "tokens active"],
+        backend: BackendName | None,
+    ) -> Float[Array, "tokens width"]:
+        """For stacked experts, each token's weighted sum over its chosen ones. Their number stands for none."""
+        parts = possible_shards(x)
+        if parts == 1:
+            return self._mix(x, chosen, weights, backend)
+        # Each part is sorted by itself, so tokens stay on the device that has them.
+        operands = (array.reshape(parts, -1, array.shape[1]) for array in (x, chosen, weights))
+        return jax.vmap(functools.partial(self._mix, backend=backend))(*operands).reshape(x.shape)
+
+    def _mix(self, x: Array, chosen: Array, weights: Array, backend: BackendName | None) -> Array:
+        """A counting sort groups the assignments by expert. Those to none go last, where no expert reads."""
+        places, sizes = _count(chosen.ravel(), len(self.w_in[...]) + 1)
+        slots = ((sizes.cumsum() - sizes)[chosen.ravel()] + places).reshape(chosen.shape)
+        tokens = jnp.broadcast_to(jnp.arange(len(x), dtype=slots.dtype)[:, None], slots.shape)
+        sources = jnp.zeros(slots.size, slots.dtype).at[slots].set(tokens, unique_indices=True)
+        outputs = self(
+            x.at[sources].get(mode="promise_in_bounds"),
+            lambda rows, w: ops.grouped_matmul(rows, w.astype(rows.dtype), sizes[:-1], backend=backend),
+        )
+        outputs = outputs.at[slots].get(mode="promise_in_bounds", unique_indices=True)
+        return functools.reduce(jnp.add, (weights[:, i, None] * outputs[:, i] for i in range(chosen.shape[1])))
+
 
 class MLPGater(nnx.Module):
     """Scores the experts with a two-layer ReLU network."""
@@ -136,6 +166,7 @@ class SERLayer(nnx.Module):
         keys = jax.random.split(rngs.params(), config.num_experts)
         self.experts = jax.vmap(lambda key: Expert(config, rngs=nnx.Rngs(key)))(keys)
 
+    @automatically_sharded
     def expert(self, index: int) -> Expert:
         """One expert, as a module of its own."""
         check_int(0, index=index)
@@ -160,18 +191,9 @@ class SERLayer(nnx.Module):
         real = _real_tokens(mask, check_array("x", x, "*batch width")[:-1])
         u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0)).reshape(-1, x.shape[-1])
         routing = self._route(u, key, backend)
-        slots, sizes = self._sort(routing.experts, real)
-
-        tokens = jnp.broadcast_to(jnp.arange(len(u), dtype=slots.dtype)[:, None], slots.shape)
-        sources = jnp.zeros(slots.size, slots.dtype).at[slots].set(tokens, unique_indices=True)
-        outputs = self.experts(
-            u.at[sources].get(mode="promise_in_bounds"),
-            lambda rows, w: ops.grouped_matmul(rows, w.astype(rows.dtype), sizes, backend=backend),
-        )
-        outputs = outputs.at[slots].get(mode="promise_in_bounds", unique_indices=True)
-        mixed = sum(routing.weights[:, i, None] * outputs[:, i] for i in range(self.config.num_active))
+        mixed = self.experts.mix(u, self._admit(routing.experts, real), routing.weights, backend)
         loss = self.config.balance_coefficient * load_balance_loss(routing, real)
-        return x + jnp.reshape(mixed, x.shape).astype(u.dtype), loss
+        return x + mixed.reshape(x.shape).astype(u.dtype), loss
 
     def _normalize(self, x: Tokens) -> Tokens:
         check_array("x", x, "*batch width", width=self.config.width)
@@ -182,29 +204,20 @@ class SERLayer(nnx.Module):
         if key is not None and self.config.noise_std:
             scores += self.config.noise_std * jax.random.normal(key, scores.shape, scores.dtype)
         probabilities = jax.nn.softmax(scores)
-        best, experts = jax.lax.top_k(probabilities, self.config.num_active)
+        best, experts = _top_k(probabilities, self.config.num_active)
         return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))
 
-    def _sort(
-        self, experts: Int[Array, "tokens active"], real: Bool[Array, " tokens"]
-    ) -> tuple[Int[Array, "tokens active"], Int[Array, " experts"]]:
-        """A counting sort: each assignment's row once they are grouped by expert, and the groups' sizes.
-
-        Padding, and the latest tokens of an expert that is over capacity, go last, where no expert reads.
-        """
+    def _admit(self, experts: Int[Array, "tokens active"], real: Bool[Array, " tokens"]) -> Array:
+        """Padding, and the latest tokens of an expert that is over capacity, go to no expert."""
         nobody = self.config.num_experts
-
-        def count(groups: Array) -> tuple[Array, Array]:
-            members = jax.nn.one_hot(groups, nobody + 1, dtype=jnp.int32)
-            return (members.cumsum(0) * members).sum(1, dtype=jnp.int32) - 1, members.sum(0, dtype=jnp.int32)
-
-        groups = jnp.where(real[:, None], experts, nobody).ravel()
-        places, sizes = count(groups)
-        if self.config.capacity_factor is not None:
-            capacity = jnp.ceil(self.config.capacity_factor * sizes[:nobody].sum() / nobody)
-            groups = jnp.where(places < capacity, groups, nobody)
-            places, sizes = count(groups)
-        return ((sizes.cumsum() - sizes)[groups] + places).reshape(experts.shape), sizes[:nobody]
+        experts = jnp.where(real[:, None], experts, nobody)
+        if self.config.capacity_factor is None:
+            return experts
+        parts = experts.reshape(shards := possible_shards(experts), experts.size // shards)
+        places, sizes = jax.vmap(functools.partial(_count, count=nobody + 1))(parts)
+        places += jnp.take_along_axis(sizes.cumsum(0) - sizes, parts, 1)
+        capacity = jnp.ceil(self.config.capacity_factor * sizes[:, :nobody].sum() / nobody)
+        return jnp.where(places < capacity, parts, nobody).reshape(experts.shape)
 
 
 class SER(nnx.Module):
@@ -227,6 +240,24 @@ class SER(nnx.Module):
             x, loss = layer(x, mask=mask, key=subkey(key, number), backend=backend)
             losses.append(loss)
         return x, jnp.stack(losses).sum()
+
+
+def _top_k(probabilities: Array, k: int) -> tuple[Array, Array]:
+    """XLA gathers the operand of its own top-k from all devices, so on a mesh this takes one maximum after another."""
+    if possible_shards(probabilities) == 1:
+        return jax.lax.top_k(probabilities, k)
+    left, chosen = probabilities, []
+    for _ in range(k):
+        chosen.append(jax.lax.argmax(left, left.ndim - 1, jnp.int32))
+        left = jnp.where(jax.nn.one_hot(chosen[-1], left.shape[-1], dtype=bool), -1, left)
+    experts = jnp.stack(chosen, -1)
+    return jnp.take_along_axis(probabilities, experts, -1), experts
+
+
+def _count(groups: Int[Array, " items"], count: int) -> tuple[Int[Array, " items"], Int[Array, " count"]]:
+    """How many earlier items each one's group has, and the groups' sizes."""
+    members = jax.nn.one_hot(groups, count, dtype=jnp.int32)
+    return (members.cumsum(0) * members).sum(1, dtype=jnp.int32) - 1, members.sum(0, dtype=jnp.int32)
 
 
 def _real_tokens(mask: Mask | None, shape: tuple[int, ...]) -> Bool[Array, " tokens"]:

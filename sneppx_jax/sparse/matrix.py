@@ -91,10 +91,13 @@ class SparseMatrix(abc.ABC):
             raise TypeError(f"x must be a dense array, got a {type(x).__name__}")
         if len(shape) not in (1, 2) or shape[0] != inner:
             raise ValueError(f"x must have shape [{inner}] or [{inner}, columns], got {shape}")
-        values, layout = self.storage()
         chosen = rules.Strategy(strategy or self.strategy, strategy or self.gpu_strategy)
+        return self._product(x, transposed, chosen, backend)
+
+    def _product(self, x: Any, transposed: bool, strategy: rules.Strategy, backend: str | None) -> Array:
+        values, layout = self.storage()
         return rules.multiply(
-            values, layout, x, shape=self.shape, transposed=transposed, strategy=chosen, backend=backend
+            values, layout, x, shape=self.shape, transposed=transposed, strategy=strategy, backend=backend
         )
 
     def __matmul__(self, x: ArrayLike) -> Array:

@@ -1,5 +1,6 @@
 """Keep a sharded batch sharded, in each of JAX's three modes: automatic, explicit and manual."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -84,6 +85,17 @@ def _batch_specs(batch: Sequence[Any], operands: Sequence[Array]) -> tuple[Parti
 def is_explicit(x: Array) -> bool:
     """Whether an array's type says that it is sharded."""
     return any(jax.typeof(x).sharding.spec)
+
+
+def possible_shards(x: Array, axis: int = 0) -> int:
+    """The most equal parts into which the mesh may cut an axis. Which automatic axes do is known only later.
+
+    Work that mixes the items of an axis, such as a sort, stays on its device if it takes these parts as a batch.
+    """
+    sharding = jax.typeof(x).sharding
+    mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+    names = *jax.tree.leaves(sharding.spec[axis : axis + 1]), *mesh.auto_axes
+    return math.gcd(x.shape[axis], math.prod(mesh.shape[name] for name in names)) if x.size else 1
 
 
 def on_shards(function: Callable[..., Any], operands: Sequence[Array], batch_rank: int) -> Any:

@@ -75,16 +75,19 @@ def _product_kernel(index_arrays: int) -> Kernel:
         return None, *product(cts[0], y, *rest, transposed=True, strategy=Strategy(), **params), *nothing
 
     def widen(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-        """One matrix times many vectors is one product with more columns, unless the vectors are sharded."""
+        """One matrix times many vectors is one product with more columns, for each shard of the vectors."""
         values, x, *rest = operands
-        if (
-            params["strategy"].cpu == "precise"
-            or axes[1] is None
-            or sum(axis is not None for axis in axes) > 1
-            or sharding.is_explicit(x)
-        ):
+        if params["strategy"].cpu == "precise" or axes[1] is None or sum(axis is not None for axis in axes) > 1:
             return None
-        x = jnp.moveaxis(x, axes[1], -2)
+        if (parts := sharding.possible_shards(x, axes[1])) == 1:
+            return as_columns(values, x, axes[1], *rest, **params)
+        x, shared = jnp.moveaxis(x, axes[1], 0), (array[None] for array in rest)
+        (y,), (axis,) = as_columns(values[None], x.reshape(parts, -1, *x.shape[1:]), 1, *shared, **params)
+        y = jnp.moveaxis(y, axis, 1)
+        return [y.reshape(len(x), *y.shape[2:])], [0]
+
+    def as_columns(values: Array, x: Array, axis: int, *rest: Array, **params: Any) -> Any:
+        x = jnp.moveaxis(x, axis, -2)
         (y,) = product(values, x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1]), *rest, **params)
         return [y.reshape(*y.shape[:-1], *x.shape[-2:])], [y.ndim - 1]
 
