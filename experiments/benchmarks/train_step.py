@@ -14,7 +14,10 @@ import torch
 
 from experiments.benchmarks import torch_model
 from experiments.benchmarks.harness import Contender, race, report
-from sneppx_jax.train import Batch, Corpus, TrainConfig, python_reference, trainer
+from sneppx_jax.train import Batch, Corpus, TrainConfig, python_reference
+from sneppx_jax.train.language import Jobs, learning_rate, traced_numbers
+from sneppx_jax.train.layout import Alone
+from sneppx_jax.train.trainer import Trainer
 
 STEPS = 16
 COMPARED = 4
@@ -26,19 +29,19 @@ def _batches(config: TrainConfig) -> Iterator[Batch]:
     return (corpus.training_batch(config.seed, step, config.batch_size) for step in itertools.count())
 
 
+def _started(config: TrainConfig) -> Trainer:
+    trainer = Trainer([Jobs().create(config)], Alone.create(None))
+    trainer.start([None])
+    return trainer
+
+
 def ours(config: TrainConfig) -> Contender:
-    state, batches = trainer.initial_state(config), _batches(config)
-
-    def run() -> np.ndarray:
-        nonlocal state
-        state, metrics = trainer.advance(config, state, list(itertools.islice(batches, STEPS)))
-        return np.asarray(metrics.loss)[:COMPARED]
-
-    return run
+    trainer, batches = _started(config), _batches(config)
+    return lambda: np.asarray(trainer.advance([list(itertools.islice(batches, STEPS))]).loss)[0, :COMPARED]
 
 
 def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Contender:
-    weights, batches = (torch_model.weights_of(trainer.initial_state(config).average), enumerate(_batches(config)))
+    weights, batches = (torch_model.weights_of(_started(config).state.average), enumerate(_batches(config)))
     named = {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(weights)}
     decays = {name: x.ndim > 1 and "log_rate" not in name and "dt_bias" not in name for name, x in named.items()}
     groups = [
@@ -51,7 +54,7 @@ def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Conten
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     parameters = list(named.values())
     averages = [x.detach().clone() for x in parameters]
-    rates = np.asarray(config.learning_rate(jnp.arange(config.steps)))
+    rates, average = np.asarray(learning_rate(traced_numbers(config), jnp.arange(config.steps))), config.average or 0
 
     def step(number: int, batch: Batch) -> float:
         for group in optimizer.param_groups:
@@ -62,15 +65,17 @@ def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Conten
         torch.nn.utils.clip_grad_norm_(parameters, config.clip_norm, foreach=True)
         optimizer.step()
         with torch.no_grad():
-            torch._foreach_lerp_(averages, parameters, 1 / (1 + config.average * number))
+            torch._foreach_lerp_(averages, parameters, 1 / (1 + average * number))
         return loss.item()
 
     return lambda: np.array(list(itertools.starmap(step, itertools.islice(batches, STEPS))))[:COMPARED]
 
 
 def main() -> None:
-    default = TrainConfig()
-    larger = TrainConfig(batch_size=2, context=1024, model=dataclasses.replace(default.model, width=256))
+    default = TrainConfig().resolved()
+    larger = dataclasses.replace(
+        default, batch_size=2, context=1024, model=dataclasses.replace(default.model, width=256)
+    )
     for name, config in (("default step", default), ("width 256, 2 x 1024 tokens", larger)):
         contenders = {
             "ours": ours(config),

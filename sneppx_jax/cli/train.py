@@ -1,39 +1,52 @@
 """`sneppx train`"""
 
-import signal
 import sys
-import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
 
+import jax
 import tyro
 
-from sneppx_jax.model import continue_text
-from sneppx_jax.train import TrainConfig, fit
+from sneppx_jax import zoo
+from sneppx_jax._text import harmless
+from sneppx_jax.cli._options import parse, patient_interrupt
+from sneppx_jax.model import Sneppx, continue_text
+from sneppx_jax.train import Hosts, TrainConfig, fit
+
+
+@dataclass(frozen=True)
+class Options:
+    """Train a SNEPPX model on the bytes of a text, or fine-tune a pretrained one. The same command resumes."""
+
+    config: Annotated[TrainConfig, tyro.conf.arg(name="")]
+    hosts: Annotated[Hosts, tyro.conf.arg(name="")]
 
 
 def run(arguments: Sequence[str]) -> None:
-    config = tyro.cli(TrainConfig, args=arguments, prog="sneppx train")
-    interrupted = threading.Event()
-
-    def finish_soon(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, previous)  # A second Ctrl-C does not wait.
-
-    previous = signal.signal(signal.SIGINT, finish_soon)
-    try:
-        model, step, bits, corpus = fit(config, stop=interrupted.is_set)
-    finally:
-        signal.signal(signal.SIGINT, previous)
-    if interrupted.is_set():
+    options = parse(Options, arguments, "sneppx train")
+    options.hosts.connect()
+    config = options.config
+    with patient_interrupt() as interrupted:
+        model, step, bits, corpus = fit(config, stop=interrupted)
+    if interrupted() or step < config.steps:
         print(f"Saved step {step} in {config.out}; the same command resumes.", file=sys.stderr)
         raise KeyboardInterrupt
+    if jax.process_index():
+        return
     if step > config.steps:
         print(f"The run is already past --steps {config.steps}, so nothing was trained.", file=sys.stderr)
     print(
         f"After {step} steps: {bits:.3f} bits per byte on held-out text; xz -9 needs {corpus.xz_bits_per_byte():.3f}."
     )
-    if model.memory and "fm" in config.model.stages:
-        spent = model.memory[0]["fm"].budget.epsilon_spent()
+    if isinstance(model, Sneppx) and model.memory and "fm" in config.model.stages:
+        spent = jax.device_get(model.memory[0]["fm"].budget).epsilon_spent()
         print(f"Each block's memory syncs have spent epsilon {spent:.3g}. The weights and checkpoints are not private.")
+    if config.sharding or jax.process_count() > 1:  # The model may not fit one device.
+        print(f"Metrics, a loss plot and checkpoints are in {config.out}.")
+        return
     print(f"Metrics, a loss plot and checkpoints are in {config.out}. A sample:\n")
-    print(continue_text(model, "The ", seed=config.seed))
+    if isinstance(model, Sneppx):
+        print(continue_text(model, "The ", seed=config.seed))
+    else:
+        print(harmless("".join(["The", *zoo.reply(model, "The", 64, chat=False)])))

@@ -5,27 +5,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import jax
-import jax.numpy as jnp
-import optax
-from jax import Array
-
 from sneppx_jax import optim
 from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax.model import Sneppx, SneppxConfig
+from sneppx_jax.model import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
-_MAY_CHANGE = ("data", "out", "steps", "checkpoint_every", "eval_every")
+MAY_CHANGE = ("data", "out", "steps", "checkpoint_every", "eval_every", "sharding", "tensorboard")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    """Train a SNEPPX language model on the bytes of a text. Running the same command again resumes."""
+    """Train a SNEPPX model on the bytes of a text, or fine-tune a pretrained one. The same command resumes."""
 
     data: Path | None = None
     """A text file. By default, the language reference that ships with Python."""
     out: Path = Path("runs/default")
     """The run's folder."""
+    pretrained: str | None = None
+    """Fine-tune this model, given by its folder or its name on the Hugging Face hub."""
+    lora_rank: int | None = None
+    """Freeze the pretrained weights, and train adapters of this rank."""
+    quantize: Literal["int8", "int4"] | None = None
+    """Keep the frozen weights in this precision."""
     steps: int = 750
     """Updates in all. Raise it to continue a finished run."""
     seed: int = 0
@@ -35,27 +36,31 @@ class TrainConfig:
     batch_size: int = 8
     """Windows of text in one update."""
     context: int = 256
-    """Bytes in a window."""
+    """Bytes in a window, or a pretrained model's tokens."""
     micro_batches: int = 1
     """Accumulate each update over this many parts of the batch."""
     optimizer: Literal["sgd", "adam", "adamw", "rmsprop", "adagrad"] = "adamw"
     """The update rule."""
-    lr: float = 5e-3
-    """Learning rate after the warm-up."""
-    warmup_steps: int = 50
-    """Steps over which the learning rate rises."""
+    lr: float | None = None
+    """Learning rate after the warm-up. By default 5e-3; 3e-5 for a pretrained model, and 3e-4 for its adapters."""
+    warmup_steps: int | None = None
+    """Steps over which the learning rate rises. By default 50, and 10 for a pretrained model."""
     decay_steps: int | None = None
     """Lower the learning rate along a cosine, to a tenth at this step. None keeps it constant."""
     weight_decay: float | None = None
-    """By default 0.1 for AdamW, which decays only the matrices, and 0 for the other optimizers."""
+    """By default 0.1 for AdamW, which decays only the matrices, and 0 for other optimizers or pretrained models."""
     clip_norm: float | None = 1.0
     """Largest gradient norm."""
-    average: float = 0.1
-    """Evaluate and sample a running mean of the weights over about this share of the steps; 0 takes the last."""
+    average: float | None = None
+    """Use a running mean of the weights over about this share of the steps. By default 0.1, and 0 if pretrained."""
     compute_dtype: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 gives mixed precision."""
     backend: BackendName | None = None
     """Force a backend for every kernel; xla runs the same model on stock JAX operations."""
+    sharding: Literal["data", "full"] | None = None
+    """Use every device: data divides the batch, and full also the weights and the optimizer's state."""
+    tensorboard: bool = False
+    """Also log for TensorBoard."""
     checkpoint_every: int = 250
     """Steps between checkpoints."""
     eval_every: int = 250
@@ -63,50 +68,57 @@ class TrainConfig:
     model: SneppxConfig = field(default_factory=SneppxConfig)
 
     def __post_init__(self) -> None:
+        def given(*names: str) -> dict[str, Any]:
+            return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
         counts = ("steps", "batch_size", "context", "micro_batches", "checkpoint_every", "eval_every")
-        check_int(1, **{name: getattr(self, name) for name in counts})
-        check_int(0, seed=self.seed, warmup_steps=self.warmup_steps)
-        check_range(0, 2**31, seed=self.seed, steps=self.steps, warmup_steps=self.warmup_steps)
-        if self.privacy_seed is not None:
-            check_int(0, privacy_seed=self.privacy_seed)
-            check_range(0, 2**31, privacy_seed=self.privacy_seed)
-        check_range(0, open_low=True, lr=self.lr)
-        if self.weight_decay is None:
-            object.__setattr__(self, "weight_decay", 0.1 if self.optimizer == "adamw" else 0.0)
-        check_range(0, weight_decay=self.weight_decay)
-        check_range(0, 1, average=self.average)
+        positive = {name: getattr(self, name) for name in counts} | given("decay_steps", "lora_rank")
+        natural: dict[str, Any] = {"seed": self.seed} | given("privacy_seed", "warmup_steps")
+        check_int(1, **positive)
+        check_int(0, **natural)
+        check_range(0, 2**31, **positive, **natural)
+        check_range(0, open_low=True, **given("lr", "clip_norm"))
+        check_range(0, **given("weight_decay"))
+        check_range(0, 1, **given("average"))
         check_choice([kind.value for kind in optim.OptimizerType], optimizer=self.optimizer)
         check_choice(("float32", "bfloat16"), compute_dtype=self.compute_dtype)
+        check_choice((None, "data", "full"), sharding=self.sharding)
+        check_choice((None, "int8", "int4"), quantize=self.quantize)
         check_backend(self.backend)
-        if self.clip_norm is not None:
-            check_range(0, open_low=True, clip_norm=self.clip_norm)
-        if self.decay_steps is not None:
-            check_int(1, decay_steps=self.decay_steps)
-            check_range(1, 2**31, decay_steps=self.decay_steps)
         if self.batch_size % self.micro_batches:
             raise ValueError(f"micro_batches must divide batch_size={self.batch_size}, got {self.micro_batches}")
         if self.model.vocab_size != 256:
             raise ValueError(f"model.vocab_size must be 256 to model bytes, got {self.model.vocab_size}")
+        if self.pretrained is None and (options := given("lora_rank", "quantize")):
+            raise ValueError(f"{next(iter(options))} applies only to a pretrained model; name one with pretrained")
+        if self.pretrained is not None and not str(self.pretrained):
+            raise ValueError("pretrained must be a folder or a name on the hub, got an empty text")
+        if self.pretrained is not None and self.model != SneppxConfig():
+            raise ValueError("the model options shape a new SNEPPX model, and cannot change a pretrained one")
+        if self.quantize and not self.lora_rank:
+            raise ValueError("quantised weights cannot be trained; give lora_rank to train adapters over them")
+
+    def resolved(self) -> Self:
+        """With the defaults that depend on other settings filled in."""
+        new = self.pretrained is None
+        defaults = {
+            "lr": 5e-3 if new else 3e-4 if self.lora_rank else 3e-5,
+            "warmup_steps": 50 if new else 10,
+            "weight_decay": 0.1 if new and self.optimizer == "adamw" else 0.0,
+            "average": 0.1 if new else 0.0,
+        }
+        unset: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return dataclasses.replace(self, **unset)
 
     def model_config(self) -> SneppxConfig:
         """The model, with attention that never looks further back than it did in training."""
         window = min(self.model.attention.window or self.context, self.context)
         return dataclasses.replace(self.model, attention=dataclasses.replace(self.model.attention, window=window))
 
-    def learning_rate(self, step: Array) -> Array:
-        """It does not depend on `steps`, so a run that is continued equals one that was longer from the start."""
-        rate = self.lr if self.decay_steps is None else optim.cosine(self.lr / 10, self.lr, self.decay_steps)(step)
-        return rate * jnp.minimum((step + 1) / max(self.warmup_steps, 1), 1).astype(jnp.float32)
-
-    def build_optimizer(self) -> optax.GradientTransformation:
-        config = optim.OptimizerConfig(
-            optim.OptimizerType(self.optimizer), weight_decay=self.weight_decay or 0, beta2=0.99
-        )
-        return config.build(lr=self.learning_rate, **({"mask": _matrices} if self.optimizer == "adamw" else {}))
-
     def identity(self) -> dict[str, Any]:
         """The settings that decide the weights at each step, as JSON data."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _MAY_CHANGE}
+        left_out = (*MAY_CHANGE, *(["pretrained", "lora_rank", "quantize"] if self.pretrained is None else ["model"]))
+        return {name: value for name, value in dataclasses.asdict(self.resolved()).items() if name not in left_out}
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any]) -> Self:
@@ -116,10 +128,3 @@ class TrainConfig:
 def _build(kind: Any, values: dict[str, Any]) -> Any:
     kinds = {item.name: item.type for item in dataclasses.fields(kind)}
     return kind(**{name: _build(kinds[name], x) if isinstance(x, dict) else x for name, x in values.items()})
-
-
-def _matrices(model: Sneppx) -> Sneppx:
-    def is_matrix(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
-        return leaf.ndim > 1 and not jax.tree_util.keystr(path).endswith((".log_rate.value", ".dt_bias.value"))
-
-    return jax.tree.map_with_path(is_matrix, model)

@@ -1,9 +1,10 @@
-"""Text as bytes: a training part, a held-out part, and batches that depend only on the seed and the step."""
+"""Text as tokens: a training part, a held-out part, and batches that depend only on the seed and the step."""
 
 import functools
 import hashlib
 import lzma
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,6 +16,10 @@ from sneppx_jax.train.step import Batch
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 1 << 18
+ALL = slice(None)
+
+_PIECES = re.compile(r"(?s:.{1,262144})[^\n]{0,262144}")
+"""A tokenizer needs a hundred times a text's size in memory, so it gets pieces that end with a line."""
 
 
 def read_text(path: Path) -> bytes:
@@ -38,26 +43,57 @@ def python_reference() -> bytes:
 
 @dataclass(frozen=True)
 class Corpus:
-    """Bytes to model in windows of `context`. The last tenth, up to 256 KiB, is held out."""
+    """A text to model in windows of `context` tokens. The last tenth of its bytes, up to 256 KiB, is held out.
+
+    Attributes:
+        encode: Gives the token ids of a text. By default each byte is a token.
+        start: A token that takes the place of each window's first input, for models that expect one.
+    """
 
     data: bytes
     context: int
+    encode: Callable[[str], Sequence[int]] | None = None
+    start: int | None = None
 
     def __post_init__(self) -> None:
         check_int(1, context=self.context)
-        needed = max(round(1 / HELD_OUT_SHARE), int((self.context + 1) / (1 - HELD_OUT_SHARE)) + 1)
-        if len(self.data) < needed:
+        tokens, boundary = self._tokens
+        if boundary <= self.context or boundary == len(tokens):
+            needed = max(round(1 / HELD_OUT_SHARE), int((self.context + 1) / (1 - HELD_OUT_SHARE)) + 1)
+            unit = "tokens" if self.encode else "bytes"
             raise ValueError(
-                f"the data is too short: it has {len(self.data)} bytes, and context={self.context} needs {needed}"
+                f"the data is too short: it has {len(tokens)} {unit}, and context={self.context} needs about {needed}"
             )
 
-    @property
+    @functools.cached_property
     def split(self) -> int:
-        return len(self.data) - min(int(len(self.data) * HELD_OUT_SHARE), MAX_HELD_OUT)
+        """Where the held-out bytes start. For a tokenizer, that is between two characters."""
+        split = len(self.data) - min(int(len(self.data) * HELD_OUT_SHARE), MAX_HELD_OUT)
+        while self.encode and 0 < split < len(self.data) and self.data[split] & 0xC0 == 0x80:
+            split -= 1
+        return split
+
+    @functools.cached_property
+    def _tokens(self) -> tuple[np.ndarray, int]:
+        """All of them, and how many are for training."""
+        if self.encode is None:
+            return np.frombuffer(self.data, np.uint8), self.split
+        try:
+            texts = self.data[: self.split].decode(), self.held_out.decode()
+        except UnicodeDecodeError:
+            raise ValueError("the data must be UTF-8 text for a pretrained model; save it as UTF-8") from None
+        training, held_out = ([np.array(self.encode(x), np.int32) for x in _PIECES.findall(text)] for text in texts)
+        return np.concatenate([np.empty(0, np.int32), *training, *held_out]), sum(map(len, training))
 
     @property
     def held_out(self) -> bytes:
         return self.data[self.split :]
+
+    @property
+    def tokens_per_byte(self) -> float:
+        """In the held-out text."""
+        tokens, boundary = self._tokens
+        return (len(tokens) - boundary) / len(self.held_out)
 
     def digest(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
@@ -66,27 +102,34 @@ class Corpus:
         """What `xz -9` needs for the held-out text."""
         return 8 * len(lzma.compress(self.held_out, preset=9)) / len(self.held_out)
 
-    def training_batch(self, seed: int, step: int, batch_size: int) -> Batch:
-        """Each epoch cuts the training text into windows at a new offset, and visits them in a new order."""
-        windows = max(1, (self.split - self.context) // self.context)
-        slack = self.split - windows * self.context
-        places = (divmod(number, windows) for number in range(step * batch_size, (step + 1) * batch_size))
+    def training_batch(self, seed: int, step: int, batch_size: int, rows: slice = ALL) -> Batch:
+        """Each epoch cuts the training text into windows at a new offset, and visits them in a new order.
+
+        On many hosts, each takes only its own `rows` of the batch.
+        """
+        _, boundary = self._tokens
+        windows = max(1, (boundary - self.context) // self.context)
+        slack = boundary - windows * self.context
+        places = (divmod(number, windows) for number in range(step * batch_size, (step + 1) * batch_size)[rows])
         starts = np.array([_epoch(seed, epoch, windows, self.context, slack)[place] for epoch, place in places])
         return self._batch(starts, masked=False)
 
-    def held_out_batches(self, batch_size: int) -> Iterator[Batch]:
-        """Every held-out byte once as a target, in batches of one shape."""
-        for first in range(self.split - 1, len(self.data) - 1, batch_size * self.context):
-            yield self._batch(first + self.context * np.arange(batch_size), masked=True)
+    def held_out_batches(self, batch_size: int, rows: slice = ALL) -> Iterator[Batch]:
+        """Every held-out token once as a target, in batches of one shape."""
+        tokens, boundary = self._tokens
+        for first in range(boundary - 1, len(tokens) - 1, batch_size * self.context):
+            yield self._batch(first + self.context * np.arange(batch_size)[rows], masked=True)
 
     def _batch(self, starts: np.ndarray, masked: bool) -> Batch:
         positions = starts[:, None] + np.arange(self.context + 1)
-        tokens = np.frombuffer(self.data, np.uint8).take(positions, mode="clip").astype(np.int32)
-        mask = positions[:, 1:] < len(self.data) if masked else None
+        tokens = self._tokens[0].take(positions, mode="clip").astype(np.int32)
+        if self.start is not None:
+            tokens[:, 0] = self.start
+        mask = positions[:, 1:] < len(self._tokens[0]) if masked else None
         return Batch(tokens[:, :-1], tokens[:, 1:], mask)
 
 
-@functools.lru_cache(maxsize=2)
+@functools.lru_cache(maxsize=64)  # A sweep goes through its seeds in turn.
 def _epoch(seed: int, epoch: int, windows: int, context: int, slack: int) -> np.ndarray:
     # RandomState, unlike Generator, gives the same numbers in every NumPy release.
     random = np.random.RandomState([seed, epoch])

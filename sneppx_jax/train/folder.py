@@ -1,8 +1,9 @@
 """A run's folder. Whenever a process is killed, what it leaves here can be resumed.
 
-run.json        format version, settings and a digest of the data; written once
+run.json        format version, settings, and digests of the data and of any base model
 metrics.jsonl   one object for each step
-checkpoints/N/  Orbax: a flat mapping from names to arrays, after N steps
+checkpoints/N/  the state after N steps
+damaged/        checkpoints that could not be read, each with the metrics as they stood
 loss.png        drawn from metrics.jsonl
 """
 
@@ -10,144 +11,167 @@ import contextlib
 import json
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import filelock
-import jax
-import orbax.checkpoint as ocp
+from jaxtyping import PyTree
 
+from sneppx_jax.train import hosts
+from sneppx_jax.train.checkpoints import Checkpoints, Tree, by_name
 from sneppx_jax.train.config import TrainConfig
+from sneppx_jax.train.files import replace_file, write
+from sneppx_jax.train.step import TrainState
+from sneppx_jax.train.trainer import RunState
 
 FORMAT_VERSION = 1
-KEPT_CHECKPOINTS = 2
 
-Tree = TypeVar("Tree")
-
-
-def _no_merge_warning(record: logging.LogRecord) -> bool:
-    """Orbax's default OCDBT format is unreadable under a path such as `runs/a[1]`, which it takes for a glob.
-
-    Without that format, every save warns that there is nothing to merge.
-    """
-    return "Skipping merge of OCDBT" not in str(record.msg)
+Record = dict[str, float]
 
 
-logging.getLogger("absl").addFilter(_no_merge_warning)
+class Manifest:
+    """The JSON file that says whose a folder is, and the lock that keeps a second writer out."""
+
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.folder, self.kind, self.path = folder, kind, folder / f"{kind}.json"
+
+    def read(self) -> dict[str, Any]:
+        """Settings that a later release added get their defaults."""
+        if not self.path.is_file():
+            raise ValueError(f"{self.folder} is not the folder of a training {self.kind}: it has no {self.path.name}")
+        try:
+            manifest = json.loads(self.path.read_bytes())
+            version = manifest["format_version"]
+            if version == FORMAT_VERSION:
+                if self.kind == "run" and "settings" not in manifest:
+                    manifest["config"] = TrainConfig.from_identity(manifest["config"]).identity()
+                return manifest
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{self.path} does not describe a sneppx {self.kind}: {error!r}") from None
+        raise ValueError(f"{self.folder} has format version {version}, and this sneppx-jax reads {FORMAT_VERSION}")
+
+    def check(self, manifest: dict[str, Any]) -> None:
+        """The folder must be new, empty, or the same run's."""
+        if self.path.exists():
+            if changes := _changes(self.read(), manifest):
+                raise ValueError(f"{self.folder} holds a different {self.kind} ({changes}); choose another --out")
+        elif self.folder.exists() and {x.name for x in self.folder.iterdir()} - {".lock", f".{self.path.name}"}:
+            raise ValueError(f"{self.folder} already holds other files; choose another --out")
+
+    @contextlib.contextmanager
+    def claim(self, manifest: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder for this run alone. Of many hosts the first holds it, and the others must agree."""
+        manifest = {"format_version": FORMAT_VERSION} | manifest
+        with contextlib.ExitStack() as held:
+            with hosts.together():
+                if hosts.is_first():
+                    self._take(manifest, held)
+            with hosts.together():
+                if not self.path.exists():
+                    raise ValueError(f"{self.folder} must be on a file system that all hosts share")
+                self.check(manifest)
+            yield
+
+    def _take(self, manifest: dict[str, Any], held: contextlib.ExitStack) -> None:
+        self.check(manifest)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            held.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
+        except filelock.Timeout:
+            raise ValueError(f"another process is training in {self.folder}; wait, or choose another --out") from None
+        self.check(manifest)  # Another run may have come and gone before the lock.
+        if not self.path.exists() or _location(self.read()) != _location(manifest):
+            replace_file(self.path, json.dumps(manifest, indent=2).encode())
+
+
+def _location(manifest: dict[str, Any]) -> tuple[Any, Any]:
+    """A base model is known by its digests, so it may move."""
+    return manifest.get("config", {}).get("pretrained"), manifest.get("base_revision")
+
+
+def _changes(*manifests: dict[str, Any]) -> str:
+    old, new = (by_name(json.loads(json.dumps(x)), is_leaf=lambda x: not isinstance(x, dict)) for x in manifests)
+    changes = []
+    for name in old | new:
+        section, _, rest = name.partition(".")
+        both = None not in (old.get(name), new.get(name))
+        if old.get(name) == new.get(name) or (name == "config.pretrained" and both):
+            continue
+        if section in ("config", "settings"):
+            changes.append(f"{rest} was {old.get(name)}, not {new.get(name)}")
+        elif section == "base_sha256":
+            changes.append(f"its base model's {rest} was different")
+        elif section == "data_sha256" or (section == "code_sha256" and both):
+            changes.append(f"its {section.removesuffix('_sha256')} was different")
+    return "; ".join(changes[:4])
 
 
 class RunFolder:
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
-        self._manifest, self._metrics = self.path / "run.json", self.path / "metrics.jsonl"
-        self._checkpoints = self.path.absolute() / "checkpoints"
+        self.manifest, self.checkpoints = Manifest(self.path, "run"), Checkpoints(self.path / "checkpoints")
+        self._metrics = self.path / "metrics.jsonl"
 
-    def manifest(self) -> tuple[TrainConfig, str]:
-        """The run's settings and the digest of its data."""
-        if not self._manifest.is_file():
-            raise ValueError(f"{self.path} is not the folder of a training run: it has no run.json")
-        try:
-            manifest = json.loads(self._manifest.read_bytes())
-            version = manifest["format_version"]
-            if version == FORMAT_VERSION:
-                return TrainConfig.from_identity(manifest["config"]), manifest["data_sha256"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{self._manifest} does not describe a sneppx run: {error!r}") from None
-        raise ValueError(f"{self.path} has format version {version}, and this sneppx-jax reads {FORMAT_VERSION}")
+    def log(self, records: Iterable[Record]) -> None:
+        if hosts.is_first():
+            write(self._metrics, "".join(json.dumps(record) + "\n" for record in records).encode(), "ab")
 
-    @contextlib.contextmanager
-    def claim(self, config: TrainConfig, digest: str) -> Iterator[None]:
-        """Hold the folder for this run alone. It must be new, empty, or the same run's."""
-        lock, draft = filelock.FileLock(self.path / ".lock", timeout=0), self.path / ".run.json"
-        self.path.mkdir(parents=True, exist_ok=True)
-        if self._manifest.exists():
-            self._check_same_run(config, digest)
-        elif {entry.name for entry in self.path.iterdir()} - {".lock", draft.name}:
-            raise ValueError(f"{self.path} already holds other files; choose another --out")
-        try:
-            held = lock.acquire()
-        except filelock.Timeout:
-            raise ValueError(f"another process is training in {self.path}; wait, or choose another --out") from None
-        with held:
-            if not self._manifest.exists():
-                manifest = {"format_version": FORMAT_VERSION, "data_sha256": digest, "config": config.identity()}
-                _append(draft, json.dumps(manifest, indent=2), mode="w")
-                draft.replace(self._manifest)
-            self._check_same_run(config, digest)  # Another run may have come and gone before the lock.
-            yield
+    def records(self, step: int) -> list[Record]:
+        """Those up to `step`."""
+        return [record for record, _ in self._lines(step) if record]
 
-    def _check_same_run(self, config: TrainConfig, digest: str) -> None:
-        stored, stored_digest = self.manifest()
-        old, new = (_by_name(c.identity(), is_leaf=lambda x: not isinstance(x, dict)) for c in (stored, config))
-        changes = [f"{name} was {old[name]}, not {new[name]}" for name in old if old[name] != new[name]]
-        changes += ["its data was different"] * (stored_digest != digest)
-        if changes:
-            raise ValueError(f"{self.path} holds a different run ({'; '.join(changes)}); choose another --out")
+    def latest(self, shapes: Tree) -> tuple[int, Tree | None]:
+        """The latest checkpoint that can be read, or (0, None) if there has never been one."""
+        steps = self.checkpoints.steps()
+        for step in steps:
+            try:
+                with hosts.together():
+                    self.checkpoints.verify(step)
+                with hosts.together():
+                    tree = self.checkpoints.restore(step, shapes)
+                return step, tree
+            except ValueError as error:
+                if step == steps[-1]:
+                    raise ValueError(f"{error}, and there is no other to use") from error
+                logging.getLogger(__name__).warning("%s; trying the one before.", error)
+        return 0, None
 
-    def log(self, records: Iterable[dict[str, float]]) -> None:
-        _append(self._metrics, "".join(json.dumps(record) + "\n" for record in records))
+    def model(self, shapes: RunState) -> PyTree:
+        """The model of the latest checkpoint, without the rest of the state."""
+        train = TrainState(shapes.model if shapes.average is None else None, None, None, None)  # type: ignore[arg-type]
+        _, state = self.latest(RunState(train, shapes.average))
+        if state is None:
+            raise ValueError(f"{self.path} has no checkpoint yet")
+        return state.model
 
-    def rewind_log(self, step: int) -> list[dict[str, float]]:
-        """Drop the records after `step`, which no checkpoint covers, and return the others."""
-        records, kept_bytes = [], 0
-        with self._metrics.open("a+b") as file:
-            file.seek(0)
+    def rewind(self, step: int) -> None:
+        """Drop the records after `step`, which no checkpoint covers, and set aside any later checkpoint."""
+        with hosts.together():
+            if hosts.is_first():
+                self._metrics.touch()
+                for later in (later for later in self.checkpoints.steps() if later > step):
+                    (self.path / "damaged").mkdir(exist_ok=True)
+                    aside = Path(tempfile.mkdtemp(prefix=f"{later}-", dir=self.path / "damaged"))
+                    shutil.copy(self._metrics, aside)
+                    (self.checkpoints.path / str(later)).rename(aside / "checkpoint")
+                os.truncate(self._metrics, sum(size for _, size in self._lines(step)))
+
+    def _lines(self, step: int) -> Iterator[tuple[Record | None, int]]:
+        with contextlib.suppress(FileNotFoundError), self._metrics.open("rb") as file:
             for line in file:
                 record = _parse(line)
                 if not line.endswith(b"\n") or (record and record["step"] > step):
-                    break
-                records += [record] if record else []
-                kept_bytes += len(line)
-            file.truncate(kept_bytes)
-        return records
-
-    def latest_step(self) -> int | None:
-        steps = ocp.utils.checkpoint_steps(self._checkpoints) if self._checkpoints.is_dir() else []
-        return max(steps, default=None)
-
-    def save(self, step: int, tree: Any) -> None:
-        """Orbax writes beside the final name and renames, and only then drops the oldest checkpoint."""
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=KEPT_CHECKPOINTS, cleanup_tmp_directories=True, enable_async_checkpointing=False
-        )
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)  # See `_no_merge_warning`.
-        with ocp.CheckpointManager(self._checkpoints, options=options, item_handlers=handler) as manager:
-            manager.save(step, args=ocp.args.PyTreeSave(_by_name(tree)), force=True)
-
-    def restore(self, step: int, shapes: Tree) -> Tree:
-        """The part of a checkpoint that `shapes` describes, on the default device."""
-        here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        wanted = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in _by_name(shapes).items()}
-        request = ocp.args.PyTreeRestore(
-            wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
-        )
-        path = self._checkpoints / str(step)
-        try:
-            with ocp.PyTreeCheckpointer() as checkpointer:
-                arrays = checkpointer.restore(path / "default", args=request)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
-            raise ValueError(f"the checkpoint {path} is damaged; move it away to use the one before") from error
-        return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
+                    return
+                yield record, len(line)
 
 
-def _by_name(tree: Any, **options: Any) -> dict[str, Any]:
-    """Leaves under dotted names, without the `.value` that an NNX variable adds."""
-    leaves = jax.tree.leaves_with_path(tree, **options)
-    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x for path, x in leaves}
-
-
-def _parse(line: bytes) -> dict[str, float] | None:
+def _parse(line: bytes) -> Record | None:
     """A line's record, or None if an editor has left something else there."""
     try:
         record = json.loads(line)
     except ValueError:
         return None
     return record if isinstance(record, dict) and {"step", "loss"} <= record.keys() else None
-
-
-def _append(path: Path, text: str, mode: str = "a") -> None:
-    with path.open(mode, encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())

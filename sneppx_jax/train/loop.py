@@ -1,125 +1,126 @@
-"""The training loop: resume, step, evaluate, log and save."""
+"""The training loop: resume, step, evaluate, log and save. It drives one run, or a sweep's runs side by side."""
 
+import contextlib
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-import jax
-import numpy as np
-
-from sneppx_jax.model import Sneppx
-from sneppx_jax.train import report, trainer
-from sneppx_jax.train.config import TrainConfig
-from sneppx_jax.train.data import Corpus, python_reference, read_text
-from sneppx_jax.train.folder import RunFolder
-from sneppx_jax.train.step import Batch
-from sneppx_jax.train.trainer import RunState
+from sneppx_jax.train import hosts, report
+from sneppx_jax.train.folder import Record, RunFolder
+from sneppx_jax.train.recipe import Job
+from sneppx_jax.train.trainer import RunState, Trainer
 
 SECONDS_A_CALL = 1.0
 
 
-class Result(NamedTuple):
-    model: Sneppx  # The averaged weights, with the memory.
-    step: int
-    val_bits_per_byte: float
-    corpus: Corpus
+@dataclass(eq=False)
+class Run:
+    """How far a job has come. Without a folder it is kept in memory alone."""
+
+    job: Job
+    folder: RunFolder | None
+    step: int = 0
+    saved_step: int = 0
+    records: list[Record] = field(default_factory=list)
+    failure: str | None = None  # What was not finite, and when.
+
+    @property
+    def active(self) -> bool:
+        return self.step < self.job.steps and self.failure is None
+
+    @property
+    def steps_to_event(self) -> int:
+        intervals = self.job.eval_every, self.job.checkpoint_every
+        return min(self.job.steps - self.step, *(every - self.step % every for every in intervals))
+
+    def is_due(self, every: int, stopping: bool) -> bool:
+        return self.failure is None and (stopping or self.step == self.job.steps or self.step % every == 0)
+
+    def require(self, finite: bool, what: str, step: int) -> None:
+        if not finite and self.failure is None:
+            self.failure = f"{what} is not finite at step {step}"
+
+    @contextlib.contextmanager
+    def opened(self, shapes: RunState) -> Iterator[list[RunState | None]]:
+        """Hold the folder, and yield a list from which to pop the state to resume."""
+        if self.folder is None:
+            yield [None]
+            return
+        with self.folder.manifest.claim(self.job.manifest()):
+            self.step, *restored = self.folder.latest(shapes)
+            self.folder.rewind(self.step)
+            self.saved_step, self.records = self.step, self.folder.records(self.step)
+            try:
+                yield restored
+            finally:
+                if hosts.is_first():
+                    report.plot_losses(self.records, self.job, self.folder.path / "loss.png")
 
 
-def fit(config: TrainConfig, *, progress: bool = True, stop: Callable[[], bool] = lambda: False) -> Result:
-    """Train until `config.steps`, from the last checkpoint in `config.out` if there is one.
+class Loop:
+    """Runs that one trainer steps together. One that has ended or diverged rides along, and is ignored."""
 
-    When `stop()` turns true, the run saves and returns early.
+    def __init__(self, runs: Sequence[Run], trainer: Trainer) -> None:
+        self.runs, self.trainer = runs, trainer
+        self._steps_a_call, self._stopping = 1, False
 
-    Raises:
-        ValueError: The data is unusable, or the folder holds something else.
-        FloatingPointError: The loss is no longer finite. The last good checkpoint is kept.
-    """
-    corpus = Corpus(python_reference() if config.data is None else read_text(Path(config.data)), config.context)
-    folder = RunFolder(config.out)
-    trainer.check_backend(config, corpus.training_batch(config.seed, 0, config.batch_size))
-    with folder.claim(config, corpus.digest()):
-        run = _Run(config, corpus, folder)
-        try:
-            with report.progress_bar(run.step, config.steps, enabled=progress) as show:
-                while run.step < config.steps and not run.stopped:
-                    show(run.advance(stop))
-        finally:
-            report.plot_losses(run.records, folder.path / "loss.png")
-        return Result(run.state.average, run.step, run.validate(), corpus)
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            self.trainer.start([stack.enter_context(run.opened(self.trainer.shapes)).pop() for run in self.runs])
+            self._boards = {run: stack.enter_context(report.board(run.job, run.folder, run.step)) for run in self.runs}
+            yield
 
+    def calls(self, stop: Callable[[], bool]) -> Iterator[None]:
+        """Train, yielding about once a second. When `stop()` turns true, every run is evaluated and saved first."""
+        while not self._stopping and (active := [run for run in self.runs if run.active]):
+            records = self._advance(active, stop)
+            try:
+                self._evaluate(records)
+            finally:
+                for run, new in records.items():
+                    run.records += new
+                    self._boards[run](new)
+                    if run.folder:
+                        run.folder.log(new)
+            self._save([run for run in active if run.is_due(run.job.checkpoint_every, self._stopping)])
+            yield
 
-def load_model(path: Path | str) -> Sneppx:
-    """The averaged weights and the memory of a run's latest checkpoint."""
-    folder = RunFolder(path)
-    config, _ = folder.manifest()
-    step = folder.latest_step()
-    if step is None:
-        raise ValueError(f"{path} has no checkpoint yet")
-    return folder.restore(step, {"average": trainer.state_shapes(config).average})["average"]
-
-
-class _Run:
-    def __init__(self, config: TrainConfig, corpus: Corpus, folder: RunFolder) -> None:
-        self.config, self.corpus, self.folder = config, corpus, folder
-        self.step = self.saved_step = folder.latest_step() or 0
-        self.state: RunState = (
-            folder.restore(self.step, trainer.state_shapes(config)) if self.step else trainer.initial_state(config)
-        )
-        self.records = folder.rewind_log(self.step)
-        self.steps_a_call, self.stopped = 1, False
-
-    def validate(self) -> float:
-        if self.records and self.records[-1]["step"] == self.step and "val_bits_per_byte" in self.records[-1]:
-            return self.records[-1]["val_bits_per_byte"]
-        return trainer.bits_per_byte(self.config, self.state.average, self._held_out())
-
-    def advance(self, stop: Callable[[], bool]) -> list[dict[str, float]]:
-        """Take about a second of steps, no further than the next evaluation or checkpoint. Returns their records."""
-        config = self.config
-        to_event = [every - self.step % every for every in (config.eval_every, config.checkpoint_every)]
-        steps = range(self.step, min(config.steps, self.step + min(self.steps_a_call, *to_event)))
-        start = time.perf_counter()
-        batches = [self.corpus.training_batch(config.seed, step, config.batch_size) for step in steps]
-        self.state, metrics = trainer.advance(config, self.state, batches)
-        seconds = (time.perf_counter() - start) / len(steps)
-        self.steps_a_call = min(math.ceil(SECONDS_A_CALL / seconds), trainer.MAX_STEPS_A_CALL)
-        self.step, self.stopped = steps.stop, stop()
-
-        speed = round(config.batch_size * config.context / seconds, 1)
-        everything = [
-            {"step": step + 1, "loss": float(loss), "grad_norm": float(norm), "tokens_per_second": speed}
-            for step, loss, norm in zip(steps, *metrics, strict=True)
-        ]
-        records = list(itertools.takewhile(lambda record: np.isfinite(list(record.values())).all(), everything))
-        last = self.stopped or self.step == config.steps
-        try:
-            self._require(len(records) == len(steps), "the loss or its gradient", steps.start + len(records) + 1)
-            if last or self.step % config.eval_every == 0:
-                bits = self.validate()
-                self._require(math.isfinite(bits), "the held-out loss", self.step)
-                records[-1]["val_bits_per_byte"] = bits
-        finally:
-            self.folder.log(records)
-            self.records += records
-        if last or self.step % config.checkpoint_every == 0:
-            self._save()
+    def _advance(self, active: list[Run], stop: Callable[[], bool]) -> dict[Run, list[Record]]:
+        count, start = min(self._steps_a_call, *(run.steps_to_event for run in active)), time.perf_counter()
+        batches = {run: [run.job.batch(run.step + i) for i in range(count)] for run in active}
+        metrics = self.trainer.advance([batches.get(run, batches[active[0]]) for run in self.runs])
+        seconds = (time.perf_counter() - start) / count
+        wanted = min(math.ceil(SECONDS_A_CALL / seconds), self.trainer.max_steps)
+        self._steps_a_call, stopping = hosts.largest(wanted, bool(stop()))
+        self._stopping, records = bool(stopping), {}
+        for run, losses, norms in zip(self.runs, *(x.tolist() for x in metrics), strict=True):
+            if run in batches:
+                speed = {run.job.speed_name: round(run.job.speed_scale / seconds, 1)}
+                finite = itertools.takewhile(lambda pair: math.isfinite(sum(pair)), zip(losses, norms, strict=True))
+                records[run] = [
+                    {"step": step, "loss": loss, "grad_norm": norm} | speed
+                    for step, (loss, norm) in enumerate(finite, run.step + 1)
+                ]
+                run.step += len(records[run])
+                run.require(len(records[run]) == count, "the loss or its gradient", run.step + 1)
         return records
 
-    def _held_out(self) -> Iterator[Batch]:
-        return self.corpus.held_out_batches(self.config.batch_size // self.config.micro_batches)
+    def _evaluate(self, records: dict[Run, list[Record]]) -> None:
+        if due := [run for run in records if run.is_due(run.job.eval_every, self._stopping) and run.job.held_out()]:
+            for run, score in zip(self.runs, self.trainer.evaluate().tolist(), strict=True):
+                if run in due:
+                    run.require(math.isfinite(score), "the held-out loss", run.step)
+                    records[run][-1] |= {} if run.failure else {run.job.score_name: score}
 
-    def _save(self) -> None:
-        # A step's loss is from before its update, so the weights that would be saved are still untried.
-        trial = trainer.bits_per_byte(self.config, self.state.train.model, itertools.islice(self._held_out(), 1))
-        finite = all(np.isfinite(x).all() for x in jax.tree.leaves(self.state))
-        self._require(finite and math.isfinite(trial), "the model", self.step)
-        self.folder.save(self.step, self.state)
-        self.saved_step = self.step
-
-    def _require(self, finite: bool, what: str, step: int) -> None:
-        if not finite:
-            kept = f"the checkpoint of step {self.saved_step} is kept" if self.saved_step else "nothing was saved"
-            raise FloatingPointError(f"{what} is not finite at step {step}; {kept}. Try a lower --lr in a new --out")
+    def _save(self, due: list[Run]) -> None:
+        if due:
+            sound = self.trainer.is_sound()
+            for run, good, state in zip(self.runs, sound, self.trainer.states(), strict=True):
+                if run in due:
+                    run.require(good, "the model", run.step)
+                    if good and run.folder:
+                        run.folder.checkpoints.save(run.step, self.trainer.layout.single.share(state))
+                        run.saved_step = run.step

@@ -26,8 +26,8 @@ from sneppx_jax.model import Seen, Sneppx
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Loss = tuple[Float[Array, ""], ArrayLike] | tuple[Float[Array, ""], ArrayLike, Seen]
-LossFn = Callable[[Any, Any, PRNGKeyArray], Loss]
-"""`(model, batch, key) -> (mean loss, how many tokens or examples it is the mean of)`
+LossFn = Callable[[Any, Any, PRNGKeyArray], Loss | Float[Array, ""]]
+"""`(model, batch, key) -> (mean loss, how many tokens or examples it is the mean of)`, or the loss alone.
 
 A SNEPPX model's memory learns from a third result, the `Seen` of `model.observe`.
 """
@@ -55,6 +55,10 @@ def split_memory(model: PyTree) -> tuple[PyTree, PyTree]:
 
 def join_memory(weights: PyTree, memory: PyTree) -> PyTree:
     return weights if memory is None else weights.with_memory(memory)
+
+
+def as_weighted(loss: Loss | Array) -> Loss:
+    return loss if isinstance(loss, tuple) else (loss, 1)
 
 
 class Metrics(NamedTuple):
@@ -113,9 +117,8 @@ def train_step(
         return leaf.astype(compute_dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     def loss(weights: PyTree, batch: PyTree, key: Array) -> tuple[Array, tuple[Any, ...]]:
-        result = loss_fn(
-            join_memory(weights if compute_dtype is None else jax.tree.map(cast, weights), memory), batch, key
-        )
+        model = join_memory(weights if compute_dtype is None else jax.tree.map(cast, weights), memory)
+        result = as_weighted(loss_fn(model, batch, key))
         return result[0], result[1:]
 
     def differentiate(batch: PyTree, key: Array) -> tuple[tuple[Array, PyTree], ArrayLike, list[Seen]]:

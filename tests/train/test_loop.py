@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,19 +15,10 @@ import pytest
 import tyro
 
 from sneppx_jax.cli import main
-from sneppx_jax.train import TrainConfig, fit, load_model, trainer
+from sneppx_jax.train import TrainConfig, fit, load_model
 from sneppx_jax.train.folder import RunFolder
-
-TINY = (  # noqa: SIM905
-    "--steps 6 --checkpoint-every 2 --eval-every 4 --batch-size 4 --context 16 --warmup-steps 0 --lr 0.02 "
-    "--model.width 16 --model.num-layers 1 --model.dropout 0.1 --model.ser.noise-std 0.1"
-).split()
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("data") / "text.txt").write_text("the quick brown fox jumps over it\n" * 30)
-    return path
+from sneppx_jax.train.trainer import Trainer
+from tests.train.helpers import TINY, contents, records, refused, stored
 
 
 @pytest.fixture
@@ -46,17 +38,9 @@ def finished(text, tmp_path_factory):
     return config
 
 
-def records(config):
-    return [json.loads(line) for line in (config.out / "metrics.jsonl").read_text().splitlines() if line]
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
 def assert_same_run(config, other):
     assert [(r["step"], r["loss"]) for r in records(config)] == [(r["step"], r["loss"]) for r in records(other)]
-    chex.assert_trees_all_equal(*(RunFolder(c.out).restore(6, trainer.state_shapes(c)) for c in (config, other)))
+    chex.assert_trees_all_equal(*(stored(c, 6) for c in (config, other)))
 
 
 def in_new_process(arguments, prelude=""):
@@ -100,7 +84,7 @@ def hook(event, args):
 sys.addaudithook(hook)
 """
     assert in_new_process(arguments, kill_before_the_rename).returncode == -signal.SIGKILL
-    assert (RunFolder(config.out).latest_step(), len(records(config))) == (2, 4)
+    assert (RunFolder(config.out).checkpoints.steps(), len(records(config))) == ([2], 4)
     with (config.out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
     fit(config, progress=False)
@@ -108,11 +92,11 @@ sys.addaudithook(hook)
 
 
 def test_ctrl_c_saves_and_exits(finished, config, arguments, monkeypatch):
-    advance = trainer.advance
+    advance = Trainer.advance
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "advance", lambda *args: os.kill(os.getpid(), signal.SIGINT) or advance(*args))
+        patch.setattr(Trainer, "advance", lambda *args: os.kill(os.getpid(), signal.SIGINT) or advance(*args))
         assert main(["train", *arguments]) == 130
-    assert RunFolder(config.out).latest_step() == 1
+    assert RunFolder(config.out).checkpoints.steps() == [1]
     fit(config, progress=False)
     assert_same_run(config, finished)
 
@@ -120,17 +104,19 @@ def test_ctrl_c_saves_and_exits(finished, config, arguments, monkeypatch):
 @pytest.mark.parametrize("spoiled", ["loss", "weights"])
 def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(finished, config, monkeypatch, spoiled):
     fit(dataclasses.replace(config, steps=2), progress=False)
-    good, advance = contents(config.out / "checkpoints"), trainer.advance
+    good, advance = contents(config.out / "checkpoints"), Trainer.advance
 
     def spoil(state):
         return state._replace(train=state.train._replace(model=jax.tree.map(lambda x: x * 1e30, state.train.model)))
 
-    def faulty(config, state, batches):
-        state, metrics = advance(config, spoil(state) if spoiled == "loss" else state, batches)
-        return spoil(state), metrics
+    def faulty(trainer, batches):
+        trainer.state = spoil(trainer.state) if spoiled == "loss" else trainer.state
+        metrics = advance(trainer, batches)
+        trainer.state = spoil(trainer.state)
+        return metrics
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "advance", faulty)
+        patch.setattr(Trainer, "advance", faulty)
         with pytest.raises(FloatingPointError, match="not finite at step 3; the checkpoint of step 2 is kept"):
             fit(dataclasses.replace(config, checkpoint_every=1), progress=False)
     assert contents(config.out / "checkpoints") == good
@@ -145,12 +131,6 @@ def test_train_prints_a_sample_that_generate_repeats(finished, text, capsys):
     assert main(["generate", str(finished.out), "The "]) == 0
     assert capsys.readouterr().out == sample
     assert contents(finished.out / "checkpoints") == before
-
-
-def refused(capsys, *arguments):
-    assert main(list(map(str, arguments))) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    return line
 
 
 @pytest.mark.parametrize(
@@ -169,11 +149,27 @@ def test_a_backend_that_cannot_run_is_refused_before_anything_is_written(argumen
     assert not config.out.exists()
 
 
-@pytest.mark.parametrize(("options", "message"), [("--lr 0", "lr must be"), ("--model.width 30", "width must be")])
-def test_bad_settings_are_named(arguments, capsys, options, message):
-    with pytest.raises(SystemExit):
-        main(["train", *arguments, *options.split()])
-    assert message in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--lr 0", "lr must be"),
+        ("--lr nan", "lr must be"),
+        ("--model.width 30", "width must be"),
+        ("--steps many", "--steps"),
+        ("--steps", "--steps"),
+        ("--optimizer lion", "lion"),
+        ("--lrr 1", "--lrr"),
+        ("--sharding data --batch-size 3", "multiple of 2 to divide over 2 devices, got 3"),
+        ("--sharding full --micro-batches 4", "multiple of 8 to divide over 2 devices in 4 micro-batches"),
+        ("--coordinator localhost", "HOST:PORT"),
+        ("--process-id 1", "need coordinator"),
+    ],
+)
+def test_bad_settings_get_one_line(arguments, config, capsys, options, message):
+    line = refused(capsys, "train", *arguments, *options.split())
+    assert message in line
+    assert line.isascii()
+    assert not config.out.exists()
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(finished, arguments, tmp_path, capsys):
@@ -182,7 +178,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(finished, arguments, t
     assert "model.ser.num_experts was 8, not 4" in refused(capsys, *again, "--model.ser.num-experts", 4)
     (other := tmp_path / "other.txt").write_text("other text " * 30)
     assert "its data was different" in refused(capsys, *again, "--data", other)
-    with RunFolder(finished.out).claim(finished, RunFolder(finished.out).manifest()[1]):
+    with (manifest := RunFolder(finished.out).manifest).claim(manifest.read()):
         assert "another process is training" in refused(capsys, *again)
     assert contents(finished.out) == before
 
@@ -204,11 +200,43 @@ def test_an_odd_folder_name_and_an_edited_log_lose_nothing(finished, config):
     assert_same_run(config, finished)
 
 
-def test_a_damaged_checkpoint_is_named(config, capsys):
+def test_a_damaged_only_checkpoint_is_named_and_left_alone(config, arguments, capsys):
     fit(dataclasses.replace(config, steps=2), progress=False)
     for path in contents(config.out / "checkpoints/2/default"):
         path.write_bytes(b"")
+    before = contents(config.out)
     assert "checkpoints/2 is damaged" in refused(capsys, "generate", config.out, "a")
+    assert "checkpoints/2 is damaged" in refused(capsys, "train", *arguments)
+    assert contents(config.out) == before
+
+
+@pytest.mark.parametrize("damage", ["emptied", "one bit", "chunk gone", "all gone, and no sums"])
+def test_a_damaged_latest_checkpoint_falls_back_and_is_kept(finished, config, caplog, damage):
+    shutil.copytree(finished.out, config.out)
+    chunk = next(
+        path for path in (config.out / "checkpoints/6/default/average.embedding").iterdir() if path.name[0] != "."
+    )
+    if damage == "emptied":
+        for path in contents(config.out / "checkpoints/6"):
+            path.write_bytes(b"")
+    elif damage == "one bit":
+        (data := bytearray(chunk.read_bytes()))[len(data) // 2] ^= 1
+        chunk.write_bytes(data)
+    elif damage == "chunk gone":
+        chunk.unlink()
+    else:
+        shutil.rmtree(config.out / "checkpoints/6/default")
+        (config.out / "checkpoints/6/crc32-0.json").unlink()
+    before, remains = contents(config.out), list(contents(config.out / "checkpoints/6").values())
+    chex.assert_trees_all_equal(load_model(config.out), stored(finished, 4).average)
+    assert "checkpoints/6 is damaged" in caplog.text
+    assert contents(config.out) == before
+
+    fit(config, progress=False)
+    assert_same_run(config, finished)
+    (aside,) = (config.out / "damaged").iterdir()
+    assert sorted(contents(aside / "checkpoint").values()) == sorted(remains)
+    assert (aside / "metrics.jsonl").read_bytes() == before[config.out / "metrics.jsonl"]
 
 
 def test_the_names_in_a_version_1_checkpoint(finished):
@@ -222,6 +250,6 @@ def test_the_names_in_a_version_1_checkpoint(finished):
     model += [f"blocks.0.{stage}.{name}" for stage, names in stages.items() for name in names.split()]
     trees = "average", "train.model", "train.opt_state.0.mu", "train.opt_state.0.nu"
     counters = "train.key", "train.step", "train.opt_state.0.count", "train.opt_state.2.count"
-    stored = json.loads((finished.out / "checkpoints/6/default/_METADATA").read_text())["tree_metadata"]
-    names = {entry["key_metadata"][0]["key"] for entry in stored.values()}
+    entries = json.loads((finished.out / "checkpoints/6/default/_METADATA").read_text())["tree_metadata"]
+    names = {entry["key_metadata"][0]["key"] for entry in entries.values()}
     assert names == {f"{tree}.{name}" for tree in trees for name in model} | set(counters)

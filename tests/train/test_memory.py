@@ -15,8 +15,8 @@ from jax.sharding import AxisType
 import sneppx_jax as sx
 from sneppx_jax.cli import main
 from sneppx_jax.model import STAGES, Sneppx
-from sneppx_jax.train import Batch, TrainConfig, TrainState, fit, load_model, train_step, trainer
-from sneppx_jax.train.folder import RunFolder
+from sneppx_jax.train import Batch, TrainConfig, TrainState, fit, load_model, train_step
+from tests.train.helpers import started, stored
 
 TEXT = b"the quick brown fox jumps over it\n" * 30
 TOKENS = np.frombuffer(TEXT, np.uint8)[:64].reshape(4, 16).astype(np.int32)
@@ -54,7 +54,7 @@ def test_a_checkpoint_holds_a_memory_that_is_in_use(config, model):
     assert (controller.step, controller.budget.rounds_left, controller.shared.filled.any()) == (80, 0, True)
     assert controller.budget.epsilon_spent() == pytest.approx(30, rel=1e-3)
     assert sx.tensor.cross_entropy(output.logits[:, :-1], TOKENS[:, 1:]) < 1.5
-    weights = (sx.train.split_memory(m)[0] for m in (model, trainer.initial_state(config).average))
+    weights = (sx.train.split_memory(m)[0] for m in (model, started(config).state.average))
     assert all(np.any(a != b) for a, b in zip(*map(jax.tree.leaves, weights), strict=True))
 
 
@@ -80,7 +80,7 @@ def test_a_resumed_run_has_the_same_memory_and_budget_whenever_it_evaluates(conf
     fit(dataclasses.replace(other, steps=30), progress=False)
     assert load_model(tmp_path).memory[0]["fm"].budget.rounds_left == 2
     fit(other, progress=False)
-    chex.assert_trees_all_equal(*(RunFolder(c.out).restore(80, trainer.state_shapes(c)) for c in (config, other)))
+    chex.assert_trees_all_equal(*(stored(c, 80) for c in (config, other)))
 
 
 def test_the_command_reports_the_budget(config, arguments, capsys, monkeypatch):

@@ -1,0 +1,72 @@
+"""The model that a fine-tuning run starts from: its files, their digests, its weights and its tokens."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sneppx_jax import zoo
+from sneppx_jax.quant.weights import Precision
+from sneppx_jax.train.data import Corpus
+from sneppx_jax.zoo import loading
+from sneppx_jax.zoo.decoder import check_token_ids
+
+TEXT_FILES = ("config.json", "tokenizer.json")
+
+
+class Base:
+    """A pretrained model's folder. The trials of a sweep share one, and so one copy of the frozen weights."""
+
+    def __init__(self, name_or_folder: str | Path, revision: str | None = None) -> None:
+        self.folder = loading.locate(name_or_folder, revision).resolve()
+        on_hub = not Path(name_or_folder).expanduser().is_dir()
+        self.name = str(name_or_folder if on_hub else self.folder)
+        self.revision = self.folder.name if on_hub else None  # The hub's cache names a folder after its commit.
+        self.config = loading.read_config(self.folder)
+        self.frozen = functools.lru_cache(maxsize=1)(self._frozen)
+
+    @functools.cached_property
+    def architecture(self) -> zoo.LLMConfig:
+        """The config as `zoo.load` will find it: checked against the tensors, and untied if they have a head."""
+        entries = loading._entries(self.folder)
+        loading._check_tensors(self.config, entries)
+        tied = self.config.tie_word_embeddings and not loading._has_own_head(entries)
+        return dataclasses.replace(self.config, tie_word_embeddings=tied)
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the files that decide the loss."""
+        names = [*TEXT_FILES, *sorted(path.name for path in self.folder.glob("*.safetensors"))]
+        return {name: self.digest(name) for name in names}
+
+    def digest(self, name: str) -> str:
+        with (self.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def master(self, on_host: bool) -> zoo.Decoder:
+        """Float32 weights, since 16 bits would lose most updates. Each call gives new ones, for a run to consume."""
+        with jax.default_device("cpu" if on_host else None):
+            return zoo.load(self.folder, dtype=jnp.float32)
+
+    def _frozen(self, quantize: Precision | None, on_host: bool) -> zoo.Decoder:
+        with jax.default_device("cpu" if on_host else None):
+            return zoo.load(self.folder, quantize=quantize)
+
+    def corpus(self, data: bytes, context: int) -> Corpus:
+        if context > self.config.context:
+            raise ValueError(f"context must be at most the pretrained model's {self.config.context}, got {context}")
+        tokenizer = zoo.Tokenizer(self.folder)
+        marks = tokenizer.encode("")  # What the tokenizer puts around every text.
+        before = int(bool(marks) and tokenizer.encode("a")[0] == marks[0])
+
+        def encode(text: str) -> Sequence[int]:
+            ids = tokenizer.encode(text)
+            check_token_ids("the tokenised data", np.array(ids), self.config)
+            return ids[before : len(ids) - len(marks) + before]
+
+        return Corpus(data, context, encode, marks[0] if before else None)

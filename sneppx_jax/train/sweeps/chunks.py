@@ -1,0 +1,59 @@
+"""Group a sweep's runs by what they compile, and cut each group into chunks that fit the devices' memory."""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import jax
+import numpy as np
+import psutil
+
+from sneppx_jax.train.layout import Alone, Layout, Sharding, Stacked
+from sneppx_jax.train.loop import Loop, Run
+from sneppx_jax.train.recipe import Job
+from sneppx_jax.train.trainer import Trainer, nbytes, state_shapes
+
+_CPU_BYTES = 1 << 30
+"""A CPU gains nothing from larger chunks."""
+
+
+def free_memory() -> int:
+    """Half of what a device has left. CPU devices share the host's."""
+    if stats := jax.local_devices()[0].memory_stats():
+        return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2
+    return min(psutil.virtual_memory().available // 2, _CPU_BYTES) // jax.local_device_count()
+
+
+def loops(runs: Sequence[Run], memory: int | None, sharding: Sharding | None) -> Iterator[Loop]:
+    """Every chunk of a group has one width, and so one compilation. Sharded runs take all the devices in turn."""
+    groups: dict[Hashable, list[Run]] = {}
+    for run in sorted(runs, key=lambda run: run.job.steps - run.step):  # Chunks of runs that end together.
+        groups.setdefault(_signature(run.job), []).append(run)
+    for group in groups.values():
+        layout: Layout = Alone.create(sharding) if sharding else _widest([run.job for run in group], memory)
+        for first in range(0, len(group), layout.width):
+            chunk = group[first : first + layout.width]
+            yield Loop(chunk, Trainer([run.job for run in chunk], layout))
+
+
+def _signature(job: Job) -> Hashable:
+    batches, structure = jax.tree.flatten((job.batch(0), list(job.held_out())))
+    return job.program, structure, tuple(map(np.shape, batches))
+
+
+def _widest(jobs: Sequence[Job], memory: int | None) -> Stacked:
+    """Guess from the state's size, and narrow the guess if the compiler needs more."""
+    memory = memory or free_memory()
+    each = memory // (2 * nbytes(state_shapes(jobs[0], Alone.create(None))))
+    while True:
+        chunks = -(-len(jobs) // (max(each, 1) * jax.local_device_count()))
+        layout = Stacked.create(-(-len(jobs) // chunks))
+        each = layout.width // layout.mesh.size
+        if each == 1 or (needed := _bytes_on_a_device(Trainer(jobs[: layout.width], layout))) <= memory:
+            return layout
+        each = each * memory // needed
+
+
+def _bytes_on_a_device(trainer: Trainer) -> int:
+    """Beside the frozen weights, which all trials share."""
+    memory = trainer.compiled().memory_analysis()
+    assert memory is not None
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes - nbytes(trainer.frozen)
