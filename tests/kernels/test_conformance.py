@@ -23,7 +23,7 @@ def over(cases):
 def check(transform, case, backend, args, jit=jax.jit):
     """`transform(kernel)` equals `transform(reference)` in float64, relative to each result's largest value."""
     actual = jit(transform(functools.partial(case.function, backend=backend)))(*args)
-    with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
+    with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(transform(case.reference))(*(np.asarray(x, np.float64) for x in args))
     chex.assert_trees_all_equal_shapes(actual, expected)
     for x, y in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):

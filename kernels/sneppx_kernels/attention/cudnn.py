@@ -37,7 +37,7 @@ def _attend(x: Operands, scale: float, pattern: Pattern, batch: tuple[int, ...])
 
     def attention(*qkv: Array) -> Array:
         out = jax.nn.dot_product_attention(
-            *(z.reshape(prod(batch), *z.shape[-3:]) for z in qkv),  # type: ignore[arg-type]
+            *(z.reshape(prod(batch), *z.shape[-3:]) for z in qkv),
             scale=scale,
             is_causal=causal,
             local_window_size=None if window is None or window >= x.k.shape[-3] else (window - 1, 0),

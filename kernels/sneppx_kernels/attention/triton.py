@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
-from jaxtyping import Float, Int, Shaped
 
 from sneppx_kernels.attention import triton_passes as passes
-from sneppx_kernels.attention.blocks import LOWEST, Operands, backward_terms
-from sneppx_kernels.attention.triton_decode import CHANNELS_A_SCALE, split_keys
+from sneppx_kernels.attention.blocks import Operands, backward_terms
+from sneppx_kernels.attention.triton_decode import attention_decode, split_keys
 from sneppx_kernels.attention.triton_steps import Call
 from sneppx_kernels.runtime import gpu
 
@@ -81,8 +80,7 @@ def forward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[
         return x.zeros(batch)
     queries, heads, _ = x.q.shape[-3:]
     if queries <= FEW_QUERIES:
-        out, statistics = split_keys(x, scale, batch)
-        return out.astype(x.q.dtype), statistics
+        return split_keys(attention_decode, x, x, scale, batch)
     out = ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype)
     return _launch(passes.attention, x, scale, batch, (), [out, ShapeDtypeStruct((2, queries, heads), jnp.float32)])
 
@@ -101,42 +99,3 @@ def backward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence
         *_launch(passes.attention_dq, x, scale, batch, more, [dq]),
         *_launch(passes.attention_dkv, x, scale, batch, more, dkv),
     ]
-
-
-def decode(
-    q: Float[Array, "*batch queries heads dim"],
-    k: Shaped[Array, "*batch keys kv_heads dim"],
-    v: Shaped[Array, "*batch keys kv_heads value_dim"],
-    lengths: Int[Array, " *batch"],
-    k_scales: Float[Array, "*batch keys kv_heads dim/32"] | None = None,
-    v_scales: Float[Array, "*batch keys kv_heads value_dim/32"] | None = None,
-    *,
-    scale: float,
-    causal: bool = False,
-) -> tuple[Float[Array, "*batch queries heads value_dim"], Float[Array, "*batch queries heads"]]:
-    """Attend to the first `lengths` keys of each example's cache. The rest of it is never read.
-
-    `k` and `v` have the dtype of `q`, or are int8 with float32 scales. A batch axis of size 1 is shared. With
-    `causal`, the last query has the position of the last valid key; without, every query sees them all.
-
-    Returns the output and the logarithm of each softmax's sum, both in float32, so that attention over further
-    keys can be merged in. A query that sees nothing has zeros, and a logarithm of -1e38. This is a backend's
-    function: derivatives, `vmap` and the choice of platform come from the `Kernel` that calls it.
-    """
-    scales = [x for x in (k_scales, v_scales) if x is not None]
-    wanted = [(*x.shape[-3:-1], x.shape[-1] / CHANNELS_A_SCALE.value) for x in (k, v) if x.dtype == jnp.int8]
-    if [x.shape[-3:] for x in scales] != wanted or k.dtype != v.dtype or k.dtype not in (q.dtype, jnp.int8):
-        raise ValueError(
-            f"k and v must be {q.dtype} without scales, or int8 with one scale for every {CHANNELS_A_SCALE.value} "
-            f"channels; got {k.dtype} {k.shape} and {v.dtype} {v.shape} with scales {[x.shape for x in scales]}"
-        )
-    batch = jnp.broadcast_shapes(lengths.shape, *(x.shape[:-3] for x in (q, k, v, *scales)))
-    queries, keys, shared = q.shape[-3], k.shape[-3], (1,) * len(batch)
-    lengths = jnp.clip(lengths, 0, min(keys, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
-    band = jnp.stack([jnp.full_like(lengths, -queries), lengths - queries * causal], axis=-1)
-    x = Operands(q, k, v, band, jnp.zeros((*shared, 0, 0, 0), bool), *[jnp.zeros((*shared, 0), jnp.int32)] * 2)
-    if obstacle := unsupported(q.dtype) or uncovered(*x):
-        raise ValueError(f"backend='triton' cannot run decode: {obstacle}")
-    out, statistics = x.zeros(batch) if x.empty else split_keys(x, scale, batch, lengths, *scales)
-    top, total = jnp.unstack(statistics, axis=-3)
-    return out.astype(jnp.float32), jnp.where(total == 0, LOWEST, abs(scale) * top + jnp.log(total))

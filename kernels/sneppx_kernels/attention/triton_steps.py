@@ -95,9 +95,8 @@ def store_rows(x: tl.tensor, rows: tl.tensor, present: tl.tensor, DIM: tl.conste
 
 @triton.jit
 def load_keys(k: tl.tensor, v: tl.tensor, rows: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    return load_rows(k, rows, present, C.dim, C.padded_dim), load_rows(
-        v, rows, present, C.value_dim, C.padded_value_dim
-    )
+    keys = load_rows(k, rows, present, C.dim, C.padded_dim)
+    return keys, load_rows(v, rows, present, C.value_dim, C.padded_value_dim)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ _forward = Kernel(
     ranks=(3, 3, 3, 4, 4, 4, 4, 0, 0),
     results=lambda q, k, v, *_, **__: [ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype)],
     xla=xla.forward,
-    tuned={"cpu": Implementation("sneppx_kernels.cached_attention.cpu", "forward")},
+    tuned={name: Implementation(f"sneppx_kernels.cached_attention.{name}", "forward") for name in ("cpu", "triton")},
 )
 
 

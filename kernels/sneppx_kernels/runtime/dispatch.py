@@ -1,6 +1,7 @@
 """Choose the backend of a kernel call, once the platform is known."""
 
 import importlib
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -9,6 +10,7 @@ import jax
 
 BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas"]
 PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu"}
+ADVICE = ". Pass backend=None to let the library choose."
 
 _GPU_EXTRA = ("triton", "jax_triton")
 
@@ -65,6 +67,14 @@ def check_backend(backend: object) -> None:
         raise ValueError(f"backend must be None or one of {get_args(BackendName)}, got {backend!r}")
 
 
+def preferred() -> list[str]:
+    """The backends in `SNEPPX_PREFER`, which the automatic choice tries first, proven or not."""
+    names = os.environ.get("SNEPPX_PREFER", "").replace(",", " ").split()
+    if not set(names) <= set(PLATFORMS):
+        raise ValueError(f"SNEPPX_PREFER must list some of {', '.join(PLATFORMS)}; got {names}")
+    return names
+
+
 def default_platform() -> str:
     """The platform of JAX's default device, under the name that lowering uses."""
     return {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
@@ -88,14 +98,15 @@ def choose(
     backend: str | None,
     **params: Any,
 ) -> Choice:
-    """Take the platform's first proven backend that can run the call, else XLA. A forced backend runs or raises."""
+    """Take the first preferred or proven backend that can run the call, else XLA. A forced one runs or raises."""
+    wanted = [backend] if backend else preferred()
 
     def refusal(name: str) -> str | None:
         if name not in tuned:
             obstacle: str | None = f"the kernel has only {', '.join(['xla', *tuned])}"
         elif PLATFORMS[name] != platform:
             obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
-        elif not (backend or name == "cpu" or tuned[name].proven):
+        elif not (name in wanted or name == "cpu" or tuned[name].proven):
             return f"backend={name!r} has not yet run on hardware, so it is used only on request"
         else:
             obstacle = tuned[name].unsupported(operands, **params)
@@ -104,13 +115,14 @@ def choose(
     if backend == "xla":
         return Choice(kernel, "xla", "requested")
     refusals = []
-    for name in [backend] if backend else [name for name in tuned if PLATFORMS[name] == platform]:
+    local = [name for name in dict.fromkeys([*wanted, *tuned]) if name in tuned and PLATFORMS[name] == platform]
+    for name in wanted if backend else local:
         if reason := refusal(name):
             refusals.append(reason)
         elif tuned[name].function:
-            return Choice(kernel, name, "requested" if backend else f"tuned for {platform}")
+            return Choice(kernel, name, "requested" if name in wanted else f"tuned for {platform}")
         else:
             return Choice(kernel, "xla", f"backend={name!r} leaves {kernel} to XLA")
     if backend:
-        raise ValueError(f"{refusals[0]}. Pass backend=None to let the library choose.")
+        raise ValueError(refusals[0] + ADVICE)
     return Choice(kernel, "xla", "; ".join(refusals) or f"no tuned backend for {platform}")

@@ -67,7 +67,7 @@ def _row(
 def locate(pointers: tl.tuple, PLACES: tl.constexpr) -> tl.tuple:
     """This program's task, and the pointers moved to its example."""
     example = tl.program_id(0) // PLACES.tasks
-    moved = ()
+    moved: tl.tuple = ()
     for i in tl.static_range(len(pointers)):
         moved += (_row(pointers[i], example, PLACES.layouts[i][0], PLACES.layouts[i][1], PLACES.layouts[i][2]),)
     return tl.program_id(0) % PLACES.tasks, moved

@@ -45,7 +45,8 @@ def launch(
     semantics: Any = ("parallel",) * (len(grid) - ordered) + ("arbitrary",) * ordered
     call = pl.pallas_call(
         kernel,
-        out_shape=shapes,
+        # Inside `shard_map`, Pallas wants to be told that the results vary over devices as the operands do.
+        out_shape=[x.update(manual_axis_type=jax.typeof(arrays[0]).manual_axis_type) for x in shapes],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
             grid=grid,

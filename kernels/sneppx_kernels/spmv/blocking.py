@@ -17,5 +17,6 @@ def pack_blocks(row_ptrs: np.ndarray, col_indices: np.ndarray, limit: int) -> tu
     row, column = rows % BLOCK, col_indices % BLOCK
     masks = np.zeros((len(keys), BLOCK // WORD, BLOCK), np.uint32)
     np.bitwise_or.at(masks, (square, row // WORD, column), (1 << row % WORD).astype(np.uint32))
-    places = (part.astype(np.int32) for part in np.divmod(keys, 1 << 32))
-    return Blocks(*places, masks.ravel().view(np.int32)), ((square * BLOCK + row) * BLOCK + column).astype(np.int32)
+    down, across = (part.astype(np.int32) for part in np.divmod(keys, 1 << 32))
+    slots = (square * BLOCK + row) * BLOCK + column
+    return Blocks(down, across, masks.ravel().view(np.int32)), slots.astype(np.int32)

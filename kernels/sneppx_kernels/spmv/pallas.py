@@ -74,7 +74,7 @@ def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transp
         n, step = pl.program_id(0), pl.program_id(2)
 
         @pl.when((step == 0) | (target(n, 0, step, targets) != target(n, 0, jnp.maximum(step - 1, 0), targets)))
-        def _() -> None:
+        def start() -> None:
             y[...] = jnp.zeros(y.shape, y.dtype)
 
         entries = jnp.where(_present(masks), values[...].astype(jnp.float32), 0)
@@ -138,7 +138,7 @@ def sample(
 
     def kernel(_: Any, __: Any, masks: Any, y: Any, x: Any, out: Any) -> None:
         @pl.when(pl.program_id(2) == 0)
-        def _() -> None:
+        def start() -> None:
             out[...] = jnp.zeros(out.shape, out.dtype)
 
         out[...] += jnp.where(_present(masks), tpu.product(y[...], x[...], transpose_b=True), 0)
