@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 COMMANDS = {
     "train": "train a language model on the bytes of a text file",
-    "sweep": "train many settings and seeds side by side, and rank them",
+    "sweep": "train many seeds and hyperparameters at once and rank them",
     "generate": "continue a prompt with a trained run",
     "pagerank": "print the top nodes of the graph in a file",
     "spmv": "time each sparse kernel on the matrix in a file",
+    "doctor": "show versions, devices and each kernel's backend, and check the kernels here",
 }
 INTERRUPTED = 130
 

@@ -1,0 +1,47 @@
+"""`sneppx doctor`"""
+
+import importlib.metadata
+import platform
+import re
+from collections.abc import Sequence
+
+import jax
+import tyro
+
+from sneppx_jax import devices
+from sneppx_jax.cli import printable
+
+_PACKAGES = re.compile(r"sneppx-jax|jax|jaxlib|jax-cuda\d+-plugin|jax-triton|triton|libtpu|flax|optax|numpy|numba")
+_VERDICTS = {True: "passed", False: "FAILED", None: "cannot run"}
+
+
+def doctor(check: bool = True) -> None:
+    """Show versions, devices, and the backend that each kernel gets here.
+
+    Args:
+        check: Also run each kernel's backends on this machine. The first time, this compiles them.
+    """
+    installed = {(x.name or "").lower().replace("_", "-"): x for x in importlib.metadata.distributions()}
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(", ".join(f"{name} {installed[name].version}" for name in sorted(filter(_PACKAGES.fullmatch, installed))))
+
+    print("\nDevices")
+    for device in jax.local_devices():
+        used, limit = devices.memory(device)
+        capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
+        print(f"  {device}: {device.device_kind}{capability}, {used / 2**30:.1f} of {limit / 2**30:.1f} GiB in use")
+
+    print("\nKernels")
+    failed = []
+    for report in devices.check_kernels(check):
+        print(f"  {report.kernel:<18}{report.backend}: {report.reason}", flush=True)
+        for backend, passed, detail in report.checks:
+            print(f"  {'':<18}{backend} {_VERDICTS[passed]}: {printable(detail)}", flush=True)
+            if passed is False:
+                failed.append(f"{report.kernel} on {backend}")
+    if failed:
+        raise ValueError(f"these checks failed: {', '.join(failed)}. Pass backend='xla' to do without them.")
+
+
+def run(arguments: Sequence[str]) -> None:
+    tyro.cli(doctor, args=arguments, prog="sneppx doctor")
