@@ -1,17 +1,22 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
+BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py)))
 
-.PHONY: train test test-peers lint bench
+.PHONY: train test test-peers test-accelerators lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
-	$(BIN)/pytest -m peers tests/peers $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -m peers tests/peers $(ARGS)
+
+test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
+	$(PYTEST) --dist worksteal -m accelerators tests/accelerators $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -19,9 +24,11 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.installed-bench
-	for name in attention grouped_matmul linear_scan train_step footprint spmv spmm pagerank; do \
-		$(BIN)/python -m experiments.benchmarks.$$name || exit; \
-	done
+	for name in $(BENCHMARKS); do JAX_PLATFORMS=cpu $(BIN)/python -m experiments.benchmarks.$$name || exit; done
+
+# PyTorch's CUDA build may bring another Triton, so the gpu extra comes after it.
+gpu: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-gpu
+	$(BIN)/python -m experiments.gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -32,4 +39,11 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# jax-triton needs the plugin's library to lower a call. Its dependency is the GPU runtime, which is large, and which
+# JAX would try to start in every process.
+$(VENV)/.installed-cuda-plugin: $(VENV)/.installed-accelerator-checks
+	$(BIN)/python -m pip install --quiet --no-deps \
+		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
 	touch $@

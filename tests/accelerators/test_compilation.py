@@ -1,0 +1,155 @@
+"""Lower the public functions for GPUs and TPUs, and assemble each Triton kernel for each card."""
+
+import functools
+import importlib
+import re
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import ShapeDtypeStruct
+from jax.sharding import AxisType, NamedSharding
+
+import sneppx_jax as sx
+from sneppx_kernels.cached_attention import rules as cached_attention
+from tests.kernels.cases import SMALL
+from tests.kernels.test_conformance import grad, over
+
+pytestmark = pytest.mark.accelerators
+
+PLATFORMS = {"triton": "cuda", "pallas": "tpu"}
+FAMILIES = 75, 80, 90
+PASSES = {"attention", "attention_dq", "attention_dkv"}
+
+
+def lower(function, *args, backend="triton"):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=(PLATFORMS[backend],)).as_text()
+
+
+@pytest.fixture
+def assemble(card, monkeypatch, tmp_path):
+    """Lower a function for a card, turn the PTX that jax-triton embeds into cubins, and name the kernels."""
+    library, gpu = map(importlib.import_module, ("jax_triton.triton_lib", "sneppx_kernels.runtime.gpu"))
+    ptxas, compile_ = importlib.import_module("triton").knobs.nvidia.ptxas.path, library.compile_ttir_inplace
+    kernels = []
+    monkeypatch.setattr(library, "_COMPILED_KERNEL_CACHE", {})
+    monkeypatch.setattr(library, "compile_ttir_inplace", lambda *args: kernels.append(compile_(*args)) or kernels[-1])
+
+    def run(family, function, *args):
+        card(family)
+        kernels.clear()
+        assert "@triton_kernel_call" in lower(function, *args)
+        for kernel in kernels:
+            assert kernel.shared_mem_bytes <= gpu.SHARED_BYTES[family], kernel.name
+            assert not re.search(r"\b(atom|red)\.(global|shared|relaxed|acq)", kernel.binary), "an atomic operation"
+            source, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
+            source.write_text(kernel.binary)
+            target = re.search(rf"\.target (sm_{family}a?)", kernel.binary)[1]
+            # Optimising takes ten times as long, and decides nothing that is checked here.
+            subprocess.run([ptxas, f"--gpu-name={target}", "--opt-level=0", source, "-o", cubin], check=True)
+            assert cubin.read_bytes().startswith(b"\x7fELF")
+        return {kernel.name for kernel in kernels}
+
+    return run
+
+
+# A row of the table of block sizes each, at its widest heads. The 16-bit rows serve both dtypes.
+ROWS = [(75, "float16", 128), (75, "float32", 128)] + [
+    (family, *row)
+    for family in (80, 90)
+    for row in (("bfloat16", 128), ("float16", 256), ("float32", 128), ("float32", 256))
+]
+
+
+def test_every_row_of_the_table_is_compiled():
+    table = importlib.import_module("sneppx_kernels.attention.triton").TILINGS
+    assert {(family, jnp.dtype(dtype).itemsize, dim) for family, dtype, dim in ROWS} == set(table)
+
+
+@pytest.mark.parametrize(("family", "dtype", "dim"), ROWS)
+def test_attention_compiles(assemble, family, dtype, dim):
+    """A mask and segments take the most shared memory. Without them there is a second loop, for inner blocks."""
+    q, k = ShapeDtypeStruct((2, 1024, 4, dim), dtype), ShapeDtypeStruct((2, 1024, 2, dim), dtype)
+    options = {"mask": ShapeDtypeStruct((1024, 1024), bool), "segment_ids": ShapeDtypeStruct((2, 1024), "int32")}
+
+    def everything(options, q, k, v):
+        attention = functools.partial(sx.ops.attention, causal=True, backend="triton")
+        plain = grad(attention)(q, k, v) if dim == 128 and dtype != "float32" else ()
+        return plain, grad(functools.partial(attention, **options))(q, k, v), attention(q[:, :1], k, v)
+
+    assert assemble(family, everything, options, q, k, k) == {*PASSES, "attention_decode"}
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "stored", "dim"),
+    [
+        (75, "float16", "int8", 128),
+        (80, "float32", "int8", 256),
+        (90, "bfloat16", "int8", 128),
+        (90, "float16", "float32", 256),
+    ],
+)
+def test_decoding_from_a_cache_compiles(assemble, family, dtype, stored, dim):
+    q, k = ShapeDtypeStruct((2, 1, 8, dim), dtype), ShapeDtypeStruct((2, 1, 2, dim), dtype)
+    cache = ShapeDtypeStruct((2, 3, 32768, 2, dim), stored)
+    scales = ShapeDtypeStruct((2, 3, 32768, 2, dim // 32 * (stored == "int8")), "float32")
+    number = ShapeDtypeStruct((2,), "int32")
+    function = functools.partial(cached_attention.attention, scale=0.1, window=None, backend="triton")
+    assert assemble(family, function, (q, k, k, cache, cache, scales, scales, number, number)) == {"cached_attention"}
+
+
+@pytest.mark.parametrize(("family", "dtype"), [(75, "float32"), (80, "float64"), (90, "bfloat16")])
+def test_sparse_products_compile(assemble, family, dtype):
+    def everything(A, ell, x, xs):
+        spmv = functools.partial(sx.sparse.spmv, backend="triton")
+        vectors = [spmv(A, x, kernel=kernel) for kernel in ("scalar_csr", "vector_csr", "merge_path")]
+        gradients = grad(lambda values, xs: spmv(A.with_values(values), xs))(A.values, xs)
+        return vectors, spmv(ell, x), gradients
+
+    with jax.enable_x64(dtype == "float64"):
+        A = sx.sparse.CSR.from_dense(np.tri(100)).astype(dtype)
+        dense = ShapeDtypeStruct((100,), dtype), ShapeDtypeStruct((100, 70), dtype)
+        kernels = assemble(family, everything, A, sx.sparse.ELL.from_csr(A), *dense)
+    assert kernels == {"spmv_rows", "spmv_sample", "spmv_merge_split", "spmv_merge", "spmv_merge_carries"}
+
+
+@pytest.mark.parametrize("backend", PLATFORMS)
+@over([SMALL[0], SMALL[-1]])
+def test_gradients_under_vmap_lower_in_x64_mode(card, case, backend):
+    card(90)
+    first, *rest = case.arrays(jnp.float16)
+    function = jax.vmap(grad(functools.partial(case.function, backend=backend)), (0,) + (None,) * len(rest))
+    with jax.enable_x64():
+        text = lower(function, jnp.stack([first] * 3), *rest, backend=backend)
+    assert text.count("@triton_kernel_call" if backend == "triton" else "@tpu_custom_call") >= 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_pallas_lowers_at_full_size(dtype):
+    q, k = ShapeDtypeStruct((2, 4000, 8, 256), dtype), ShapeDtypeStruct((2, 4000, 2, 256), dtype)
+    mask, ids = ShapeDtypeStruct((4000, 4000), bool), ShapeDtypeStruct((2, 4000), "int32")
+    A = sx.sparse.CSR.from_dense(np.tri(300, dtype=np.float32)).astype(dtype).optimize("pallas")
+
+    def everything(mask, ids, q, k, A, xs):
+        attention = functools.partial(sx.ops.attention, window=999, mask=mask, segment_ids=ids, backend="pallas")
+        product = grad(lambda values, xs: sx.sparse.spmv(A.with_values(values), xs, backend="pallas"))
+        return grad(attention)(q, k, k), product(A.values, xs)
+
+    text = lower(everything, mask, ids, q, k, A, ShapeDtypeStruct((300, 600), dtype), backend="pallas")
+    assert set(re.findall(r'kernel_name = "sneppx_(\w+)"', text)) == {*PASSES, "spmv", "spmv_sample"}
+
+
+@pytest.mark.parametrize("backend", PLATFORMS)
+@pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
+def test_each_device_gets_a_kernel_for_its_own_share(card, backend, mode):
+    card(90)
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit if mode == "explicit" else AxisType.Auto,))
+    q = ShapeDtypeStruct((6, 128, 1, 128), "bfloat16", sharding=NamedSharding(mesh, jax.P("data")))
+    function = functools.partial(sx.ops.attention, backend=backend)
+    if mode == "manual":
+        function = jax.shard_map(function, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    (call,) = re.findall(r"@(?:triton_kernel_call|tpu_custom_call).*", lower(function, q, q, q, backend=backend))
+    assert "tensor<3x" in call
+    assert "tensor<6x" not in call
