@@ -1,19 +1,23 @@
 """The `sneppx` command. Each subcommand is a module with a `run(arguments)`, imported only when it is used."""
 
 import argparse
+import contextlib
 import importlib
+import io
+import os
+import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 COMMANDS = {
-    "train": "train a language model on the bytes of a text file",
+    "train": "train a language model on a text file, or fine-tune a pretrained one",
     "sweep": "train many seeds and hyperparameters at once and rank them",
-    "generate": "continue a prompt with a trained run",
+    "generate": "answer or continue a prompt with a pretrained model or a trained run",
     "pagerank": "print the top nodes of the graph in a file",
     "spmv": "time each sparse kernel on the matrix in a file",
     "doctor": "show versions, devices and each kernel's backend, and check the kernels here",
 }
-INTERRUPTED = 130
+INTERRUPTED, PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 
 def printable(value: object) -> str:
@@ -22,17 +26,59 @@ def printable(value: object) -> str:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="sneppx", description="SNEPPX models and sparse matrices on JAX.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
-    arguments = sys.argv[1:] if arguments is None else arguments
-    command = parser.parse_args(arguments[:1]).command
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        importlib.import_module(f"{__name__}.{command}").run(arguments[1:])
-    except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        print(f"sneppx {command}: {printable(error) or 'out of memory'}", file=sys.stderr)
-        return 1
+        with _prompt_interrupt():
+            _run(command, rest)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits.
+        return PIPE_CLOSED
+    except (ValueError, OSError, FloatingPointError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "Out of memory" not in str(error):  # XLA has no class for that.
+            raise
+        prefix = f"sneppx {command}" if command in COMMANDS else "sneppx"
+        print(f"{prefix}: {printable(error) or 'out of memory'}", file=sys.stderr)
+        return 1
     return 0
+
+
+def _run(command: str, arguments: Sequence[str]) -> None:
+    try:
+        if command in COMMANDS:
+            importlib.import_module(f"{__name__}.{command}").run(arguments)
+        elif command in ("-h", "--help"):
+            print(_help(), end="")
+        else:
+            raise ValueError(f"{command!r} is not a command; choose from {', '.join(COMMANDS)}")
+    finally:
+        sys.stdout.flush()
+
+
+def _help() -> str:
+    parser = argparse.ArgumentParser(
+        prog="sneppx",
+        description="Language models and sparse matrices on JAX.",
+        epilog="sneppx COMMAND --help lists a command's options.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return parser.format_help()
+
+
+@contextlib.contextmanager
+def _prompt_interrupt() -> Iterator[None]:
+    """Ctrl-C ends the process at once, unless a command with work to save takes it over.
+
+    A KeyboardInterrupt would wait for a compilation to end, and JAX's garbage-collector hook can swallow one.
+    """
+    previous = signal.getsignal(signal.SIGINT)
+    signal.signal(signal.SIGINT, signal.SIG_DFL if previous is signal.default_int_handler else previous)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

@@ -1,6 +1,7 @@
 """What the commands share: options whose mistakes take one line, and a Ctrl-C that waits for a save."""
 
 import contextlib
+import functools
 import io
 import re
 import signal
@@ -24,6 +25,16 @@ def parse(target: Any, arguments: Sequence[str], prog: str) -> Any:
         raise ValueError(" ".join(message.split())) from None
 
 
+def call(command: Callable[..., None], arguments: Sequence[str]) -> None:
+    """Run a function that is named after its command, with its parameters as the options."""
+
+    @functools.wraps(command)
+    def bind(*args: Any, **kwargs: Any) -> Callable[[], None]:
+        return functools.partial(command, *args, **kwargs)
+
+    parse(bind, arguments, f"sneppx {command.__name__}")()
+
+
 @contextlib.contextmanager
 def patient_interrupt() -> Iterator[Callable[[], bool]]:
     """Yields a function that tells whether Ctrl-C was pressed. A second one does not wait."""
@@ -31,7 +42,7 @@ def patient_interrupt() -> Iterator[Callable[[], bool]]:
 
     def finish_soon(*_: object) -> None:
         interrupted.set()
-        signal.signal(signal.SIGINT, previous)
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # It unwinds, so the terminal gets its cursor back.
 
     previous = signal.signal(signal.SIGINT, finish_soon)
     try:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Sequence
 
 import jax
-import tyro
 
 from sneppx_jax import devices
 from sneppx_jax.cli import printable
+from sneppx_jax.cli._options import call
 
 _PACKAGES = re.compile(r"sneppx-jax|jax|jaxlib|jax-cuda\d+-plugin|jax-triton|triton|libtpu|flax|optax|numpy|numba")
 _VERDICTS = {True: "passed", False: "FAILED", None: "cannot run"}
@@ -44,4 +44,4 @@ def doctor(check: bool = True) -> None:
 
 
 def run(arguments: Sequence[str]) -> None:
-    tyro.cli(doctor, args=arguments, prog="sneppx doctor")
+    call(doctor, arguments)

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import tyro
 
 import sneppx_jax as sx
 from sneppx_jax._checks import check_range
 from sneppx_jax._text import harmless
+from sneppx_jax.cli._options import call
 
 
 def _load(name: str, quantize: Literal["int8", "int4"] | None) -> Any:
@@ -59,4 +59,4 @@ def generate(
 
 
 def run(arguments: Sequence[str]) -> None:
-    tyro.cli(generate, args=arguments, prog="sneppx generate")
+    call(generate, arguments)

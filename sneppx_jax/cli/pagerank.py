@@ -7,6 +7,7 @@ import tyro
 
 from sneppx_jax import sparse
 from sneppx_jax.cli import printable
+from sneppx_jax.cli._options import call
 
 
 def pagerank(
@@ -35,4 +36,4 @@ def pagerank(
 
 
 def run(arguments: Sequence[str]) -> None:
-    tyro.cli(pagerank, args=arguments, prog="sneppx pagerank")
+    call(pagerank, arguments)

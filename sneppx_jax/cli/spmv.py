@@ -6,6 +6,7 @@ from pathlib import Path
 import tyro
 
 from sneppx_jax import sparse
+from sneppx_jax.cli._options import call
 
 
 def spmv(file: Path, /, reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions], seconds: float = 0.3) -> None:
@@ -23,4 +24,4 @@ def spmv(file: Path, /, reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions], 
 
 
 def run(arguments: Sequence[str]) -> None:
-    tyro.cli(spmv, args=arguments, prog="sneppx spmv")
+    call(spmv, arguments)

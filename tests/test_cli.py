@@ -1,0 +1,87 @@
+"""What all the commands share: help, mistakes, closed pipes and Ctrl-C."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+from sneppx_jax import sparse
+from sneppx_jax.cli import COMMANDS, main
+
+
+def in_new_process(arguments, before="", after="", **options):
+    script = f"import sys\n{before}\nfrom sneppx_jax.cli import main\nstatus = main()\n{after}\nsys.exit(status)"
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.run([sys.executable, "-c", script, *arguments], text=True, check=False, **options)
+
+
+def with_command(body):
+    """Code that makes `sneppx doctor` run these statements, which spares the process an import of JAX."""
+    return f"import signal\ndef run(_): {body}\nsys.modules['sneppx_jax.cli.doctor'] = sys.modules[__name__]"
+
+
+@pytest.mark.parametrize("arguments", [[], ["--help"]])
+def test_help_imports_nothing_slow(arguments):
+    done = in_new_process(arguments, after="assert not {'jax', 'numpy', 'tyro'} & sys.modules.keys()")
+    assert (done.returncode, done.stderr) == (0, "")
+    assert all(command in done.stdout for command in COMMANDS)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert f"sneppx {command}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        ("trian", "'trian' is not a command; choose from train"),
+        ("doctor --nonsense", "--nonsense"),
+        ("train --steps many", "--steps"),
+        ("sweep --seeds many", "--seeds"),
+        ("generate", "Missing|Required|required"),
+        ("generate . hello --quantize int3", "int3"),
+        ("generate . hello", "neither a run nor a model"),
+        ("pagerank a.txt --top many", "--top"),
+        ("pagerank .", "directory"),
+        ("spmv absent.mtx", "absent.mtx"),
+    ],
+)
+def test_a_mistake_is_one_line(words, named, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(words.split()) == 1
+    out, error = capsys.readouterr()
+    assert (out, error.count("\n"), error.isascii()) == ("", 1, True)
+    assert any(word in error for word in named.split("|"))
+
+
+def test_an_array_that_xla_cannot_allocate_is_one_line(monkeypatch, capsys):
+    monkeypatch.setattr(sparse, "read", lambda *_, **__: jnp.zeros((2**29, 2**29)).block_until_ready())
+    assert main(["spmv", "a.mtx"]) == 1
+    assert "Out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("body", ["print('a')", "print('a' * 10**6)", "print('a'); sys.exit()"])
+def test_a_closed_pipe_is_quiet(body):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        done = in_new_process(["doctor"], with_command(body), stdout=pipe)
+    assert (done.returncode, done.stderr) == (141, "")
+
+
+def test_text_that_the_terminal_cannot_encode_is_escaped():
+    done = in_new_process(["doctor"], with_command(r"print('Zo\xeb')"), env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, done.stdout) == (0, "Zo\\xeb\n")
+
+
+def test_ctrl_c_is_not_lost_in_a_hook_of_the_garbage_collector():
+    body = "import gc; gc.callbacks.append(lambda *_: signal.raise_signal(signal.SIGINT)); gc.collect(); print('on')"
+    before = with_command(body) + "\nsignal.signal(signal.SIGINT, signal.default_int_handler)"
+    done = in_new_process(["doctor"], before)
+    assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "", "")
