@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py)))
 
-.PHONY: train test test-peers test-accelerators lint bench gpu
+.PHONY: train test test-peers test-accelerators test-install lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
@@ -17,6 +17,9 @@ test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
 	$(PYTEST) --dist worksteal -m accelerators tests/accelerators $(ARGS)
+
+test-install: $(VENV)/.installed-dev
+	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
