@@ -16,7 +16,8 @@ test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 	JAX_PLATFORMS=cpu $(BIN)/pytest -m peers tests/peers $(ARGS)
 
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
-	$(PYTEST) --dist worksteal -m accelerators tests/accelerators $(ARGS)
+	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \
+		-m accelerators tests/accelerators $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)

@@ -104,7 +104,9 @@ def pallas(monkeypatch):
         program, results = jax.make_jaxpr(function, return_shape=True)(*args)
         with monkeypatch.context() as patch:
             patch.setattr(Kernel, "bind", expand)
-            return jax.tree.structure(results).unflatten(jax.jit(jaxpr_as_fun(program))(*jax.tree.leaves(args)))
+            # The interpreter's callbacks use JAX themselves, so no other program may take its threads meanwhile.
+            leaves = jax.block_until_ready(jax.jit(jaxpr_as_fun(program))(*jax.tree.leaves(args)))
+        return jax.tree.structure(results).unflatten(leaves)
 
     return lambda function: functools.partial(run, function)
 

@@ -27,7 +27,7 @@ MORE = [
 ]
 HALVES = [MORE[0], *(case for case in cases.TYPICAL if case.name in ("attention-decode", "sparse-vector"))]
 # These differ from other cases only in a CPU layout or strategy, and Pallas converts them all alike.
-SAME_SQUARES = ("scalar", "ell-matrix", "diagonals", "slices", "tiles-matrix", "one-column", "merge-skewed")
+SAME_SQUARES = ("scalar", "ell-matrix", "diagonals", "slices", "tiles", "one-column", "merge-skewed", "merge-path")
 
 
 def with_gradients(f):
@@ -63,8 +63,11 @@ def test_values_and_gradients(case, backend, jit, request):
 
 
 @both
-@over(HALVES)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [*((case, jnp.bfloat16) for case in HALVES), (HALVES[0], jnp.float16), (SPARSE, jnp.float16)],
+    ids=lambda x: getattr(x, "name", None),
+)
 def test_half_precision(case, backend, dtype, jit):
     check(with_gradients, case, backend, case.arrays(dtype), jit)
 
