@@ -14,6 +14,8 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from sneppx_jax.arc._rerouting import evaluate
+
 
 @dataclass(frozen=True)
 class _Program:
@@ -22,7 +24,7 @@ class _Program:
     jaxpr: Any = field(compare=False)
 
     def __call__(self, constants: list[Array], *args: Array) -> Any:
-        return jax.tree.unflatten(self.results, jax.core.eval_jaxpr(self.jaxpr, constants, *args))
+        return jax.tree.unflatten(self.results, evaluate(self.jaxpr, constants, *args))
 
 
 def stage(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,8 +6,9 @@ import pytest
 import scipy.optimize
 import scipy.stats
 
-from sneppx_jax import arc
+from sneppx_jax import arc, ops
 from sneppx_jax.arc import attacks
+from sneppx_jax.arc._staging import stage
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(size=(16, 6)).astype(np.float32)
@@ -94,6 +96,33 @@ def test_new_weights_are_attacked_without_compiling_again():
     assert compiled[0] == compiled[1]
     for w in (W, -W):  # Here the weights hide inside a compiled function.
         np.testing.assert_allclose(arc.fgsm(jax.jit(linear(w)), X, eps=0.1), X + 0.1 * np.sign(w), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "options", "rerouted"),
+    [
+        (("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 3), "padding": "SAME"}, 1),
+        (("NCHW", "OIHW", "HCNW"), {"window_strides": (1, 1), "padding": [(2, 0), (0, 1)], "rhs_dilation": (2, 1)}, 1),
+        (("NHWC", "OHWI", "NCHW"), {"window_strides": (1, 1), "padding": [(1, 3), (0, 0)], "lhs_dilation": (1, 2)}, 1),
+        (("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 2), "padding": [(-1, 0), (0, 0)]}, 0),
+    ],
+)
+def test_convolutions_on_our_kernel_give_the_same_loss_and_gradient(layout, options, rerouted):
+    x = RNG.normal(size=[{"N": 2, "H": 7, "W": 8, "C": 3}[axis] for axis in layout[0]]).astype(np.float32)
+    w = RNG.normal(size=[{"H": 3, "W": 2, "I": 3, "O": 5}[axis] for axis in layout[1]]).astype(np.float32)
+    check_rerouting(lambda x: jax.lax.conv_general_dilated(x, w, dimension_numbers=layout, **options), x, rerouted)
+
+
+def test_dense_layers_on_our_kernel_give_the_same_loss_and_gradient():
+    x, w = (np.float32(0.2 * RNG.normal(size=shape)) for shape in ((2, 35, 65), (65, 65)))
+    check_rerouting(lambda x: jnp.einsum("bti,oi->bto", x @ w, w), x, True)
+
+
+def check_rerouting(layer, x, rerouted):
+    probe = jax.jit(jax.value_and_grad(lambda x: jnp.sin(layer(x)).sum()))
+    staged = stage(probe, x)
+    assert bool(ops.which_backend(staged, x)) == rerouted
+    chex.assert_trees_all_close(jax.jit(staged)(x), probe(x), rtol=1e-5, atol=1e-4)
 
 
 def test_a_sweep_over_radii_and_models_is_one_vmap():
