@@ -75,11 +75,11 @@ class Executor(Memory):
 
         Quantised weights come back as the floats that they stand for.
         """
-        graph = self._graph
+        graph, run = self._graph, self._run
+        if run and isinstance(node_id, Value) and node_id in run.results:
+            return run.results[node_id]
         with blaming("get_output", {}):
             value = self._leaf(node_id) if isinstance(node_id, str) else graph.check("node_id", node_id)
-            if self._run and value in self._run.results:
-                return self._run.results[value]
             if value in graph.producers:
                 return self._lasting[value] if value in self._lasting else self._recompute(value)
             (data,) = self._gather([value])

@@ -261,6 +261,12 @@ def test_the_compiled_function_trains_under_jit_grad_and_vmap(squared_error):
     assert loss < 1e-4
 
 
+def test_the_compiled_function_leaves_no_trace_of_the_graph(squared_error):
+    arguments = {"w": DATA["row"]}, {"x": DATA["row"], "y": np.float32(1)}
+    operations = re.findall(r"stablehlo\.(\w+)", squared_error.lower(*arguments).as_text())
+    assert operations == ["multiply", "constant", "reduce", "add", "subtract", "multiply"]
+
+
 def test_the_compiled_function_checks_its_arguments(squared_error):
     row = DATA["row"]
     assert squared_error({"w": 0 * row}, {"x": row, "y": 3}) == 9
