@@ -4,6 +4,7 @@ Run `python -m experiments.graph_decoder`.
 """
 
 import tempfile
+from typing import Literal
 
 import jax
 import numpy as np
@@ -78,7 +79,7 @@ def logits_of_the_zoo(model: sx.zoo.Decoder, tokens: np.ndarray) -> np.ndarray:
     return np.stack(rows)
 
 
-def largest_difference(precision: Precision) -> float:
+def largest_difference(quantize: Literal["int8", "int4"]) -> float:
     """Between the two sets of logits, as a share of the largest one, for a model with random weights."""
     rng = np.random.default_rng(0)
     floats = sx.zoo.Decoder(
@@ -86,11 +87,11 @@ def largest_difference(precision: Precision) -> float:
     )
     with tempfile.TemporaryDirectory() as folder:
         sx.zoo.save(floats, folder)
-        model, tokens = sx.zoo.load(folder, quantize=precision.value), rng.integers(CONFIG.vocab_size, size=12)
-        ours, theirs = logits_of_the_graph(model, tokens, precision), logits_of_the_zoo(model, tokens)
+        model, tokens = sx.zoo.load(folder, quantize=quantize), rng.integers(CONFIG.vocab_size, size=12)
+        ours, theirs = logits_of_the_graph(model, tokens, Precision(quantize)), logits_of_the_zoo(model, tokens)
     return float(np.abs(ours - theirs).max() / np.abs(theirs).max())
 
 
 if __name__ == "__main__":
-    for each in (Precision.INT8, Precision.INT4):
-        print(f"{each.name}: the logits differ by {largest_difference(each):.1e} of the largest")
+    for each in ("int8", "int4"):
+        print(f"{each}: the logits differ by {largest_difference(each):.1e} of the largest")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,8 @@ def compare(rows: int, width: int) -> None:
     forward = {name: jitted(function, program.weights, {"x": x}) for name, function in functions.items()}
     seconds = race(forward | {"execute": execute}, rounds=5)
     report(f"MLP, {work}", seconds, f"execute adds {1e6 * (seconds['execute'] - seconds['JAX']):.1f} µs")
-    both = {name: with_backward(function, x, program.weights, {"x": x}) for name, function in functions.items()}
+    arguments: list[Any] = [program.weights, {"x": x}]
+    both = {name: with_backward(function, x, *arguments) for name, function in functions.items()}
     report(f"MLP, {work}, with backward", race(both, rounds=5))
 
 

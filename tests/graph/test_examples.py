@@ -1,5 +1,4 @@
 from experiments import digits_cnn, graph_decoder
-from sneppx_jax.graph import Precision
 
 
 def test_the_residual_cnn_learns_the_digits():
@@ -7,4 +6,4 @@ def test_the_residual_cnn_learns_the_digits():
 
 
 def test_the_quantised_decoder_layer_matches_the_zoo():
-    assert graph_decoder.largest_difference(Precision.INT8) < 1e-5
+    assert graph_decoder.largest_difference("int8") < 1e-5
