@@ -10,7 +10,6 @@ import dataclasses
 import math
 import re
 import sys
-import unicodedata
 from collections.abc import Sequence
 from typing import Literal
 
@@ -18,13 +17,15 @@ import numpy as np
 import scipy.sparse
 
 from sneppx_jax._checks import check_choice, check_int
+from sneppx_jax.sparse import node_ids
+from sneppx_jax.sparse.node_ids import INTEGER
 
 # Column titles, in lower case and with nothing but their letters and digits.
 SOURCE = re.compile(r"(source|src|from|start|origin)(node)?(id)?|(node|id|vertex)1")
 TARGET = re.compile(r"(target|dst|dest|destination|to|end)(node)?(id)?|(node|id|vertex)2")
 WEIGHT = re.compile(r"(edge)?weights?|value|count|w")
 
-INTEGER = re.compile(r"[+-]?[0-9]+")
+COMMENT = re.compile(r"\s*(%|#(?!N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL)!))")  # But not a spreadsheet's error.
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 EARLIEST_TIMESTAMP = 10**8  # 1973 in Unix seconds.
 
@@ -37,6 +38,8 @@ class ReadOptions:
     """Whether the first row holds column titles. None decides where that is clear."""
     weighted: bool | None = None
     """True takes the column titled as a weight, or else the third; False gives every edge weight 1."""
+    names: bool = False
+    """Take all ids as text. Otherwise a name in a column of mostly integers is an error."""
     delimiter: str | None = None
     """The character between fields; a space stands for any white space. None goes by the first row."""
     decimal: Literal[".", ","] = "."
@@ -48,6 +51,7 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         check_choice((None, True, False), header=self.header, weighted=self.weighted)
+        check_choice((True, False), names=self.names)
         check_choice((".", ","), decimal=self.decimal)
         check_int(0, skip_lines=self.skip_lines)
         if self.delimiter is not None and len(self.delimiter) != 1:
@@ -78,7 +82,13 @@ def parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.n
     weight = _weight_column(lines[0], columns, others, titles, options.weighted)
     weights = np.ones(len(lines)) if weight is None else _weights(lines, columns[weight], options.decimal)
 
-    index, ids = _nodes({*columns[source], *columns[target]})
+    index, ids = node_ids.number({*columns[source], *columns[target]}, options.names)
+    for end in (source, target) if ids.dtype == object and not options.names else ():
+        if (row := node_ids.stray_name(columns[end])) is not None:
+            raise ValueError(
+                f"line {lines[row]}: the id {columns[end][row][:60]!r} is not an integer, as most in its column are; "
+                f"mend it, or pass {option('names', True)}"
+            )
     ends = tuple(np.fromiter(map(index.__getitem__, columns[end]), np.int32) for end in (source, target))
     return scipy.sparse.coo_array((weights, ends), shape=(len(ids), len(ids))), ids
 
@@ -89,11 +99,16 @@ def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]]]
     cells: list[str] = []
     delimiter, width = options.delimiter, 0
     for number, line in enumerate(text.split("\n")[options.skip_lines :], options.skip_lines + 1):
-        if not line.strip(' \t,;"') or line.lstrip()[:1] in "#%":
+        if not line.strip().strip(' \t,;"') or COMMENT.match(line):
             continue
         delimiter = delimiter or _delimiter(line)
         fields = _split(number, line, delimiter)
         width = width or len(fields)
+        if width < 2:
+            raise ValueError(
+                f"line {number}: {line[:60]!r} is not two nodes; pass its delimiter (--delimiter), "
+                f"or {option('skip_lines', number)} if it is a title"
+            )
         if len(fields) != width:
             raise ValueError(
                 f"line {number}: {line[:60]!r} has {len(fields)} fields when split at {delimiter!r}, but line "
@@ -106,7 +121,7 @@ def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]]]
         raise ValueError("there are no edges")
     columns = [column for place in range(width) if any(column := cells[place::width])]
     if len(columns) < 2:
-        raise ValueError(f"line {lines[0]}: {cells[0][:60]!r} is not two nodes; pass its delimiter (--delimiter)")
+        raise ValueError(f"line {lines[0]}: {cells[0][:60]!r} is not two nodes, and the other columns are empty")
     return lines, columns
 
 
@@ -189,19 +204,7 @@ def _weights(lines: list[int], cells: list[str], decimal: str) -> np.ndarray:
         if numeric and other_mark not in cell and math.isfinite(value := float(cell.replace(",", "."))):
             return value
         remedy = option("decimal", other_mark) if numeric and other_mark in cell else option("weighted", False)
-        raise ValueError(f"line {line}: the weight {cell!r} is not a finite number; mend it, or pass {remedy}")
+        fault = "a finite number without thousands marks" if re.search(r"\d\D\d{3}", cell) else "a finite number"
+        raise ValueError(f"line {line}: the weight {cell!r} is not {fault}; mend it, or pass {remedy}")
 
     return np.fromiter(map(weight, lines, cells), np.float64)
-
-
-def _nodes(spellings: set[str]) -> tuple[dict[str, int], np.ndarray]:
-    """Each spelling's node, and the ids in order. They are integers where that loses nothing: 7.0 is 7, 007 is not."""
-    whole = all(INTEGER.fullmatch(spelling.removesuffix(".0")) for spelling in spellings)
-    name_of = {s: s.removesuffix(".0") if whole else unicodedata.normalize("NFC", s) for s in spellings}
-    names = sorted(set(name_of.values()))
-    ids = np.array(sorted(names, key=int) if whole else names, object)
-    places = {name: place for place, name in enumerate(ids)}
-    if whole and all(str(int(name)) == name for name in names):
-        numbers = list(map(int, ids))
-        ids = np.array(numbers, np.int64 if max(map(abs, numbers)) < 2**63 else object)
-    return {spelling: places[name] for spelling, name in name_of.items()}, ids

@@ -125,7 +125,7 @@ def _npz(path: Path) -> CSR:
 
 def _matrix_market(text: str) -> CSR:
     """SciPy reads 1,5 as 1, pads a short symmetric array and allocates what the header claims, so check first."""
-    text = text.lower() + "\n"
+    text = text.lower().replace("\xa0", " ") + "\n"
     if not (head := re.match(r"\s*%+matrixmarket(.*)\n(?:\s*+%.*\n)*+\s*+(.+)\n", text)):
         raise ValueError("it must start with a %%MatrixMarket line and a line of sizes")
     start = head.end()
