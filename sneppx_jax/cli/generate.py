@@ -19,9 +19,11 @@ def _load(name: str, quantize: Literal["int8", "int4"] | None) -> Any:
     if not (folder / "run.json").exists():
         raise ValueError(f"{name} has no run.json and no config.json, so it is neither a run nor a model")
     model = sx.train.load_model(folder)
-    if quantize and not isinstance(model, sx.zoo.Decoder):
+    if not quantize:
+        return model
+    if not isinstance(model, sx.zoo.Decoder):
         raise ValueError("--quantize needs a pretrained or fine-tuned model")
-    return model.quantized(quantize) if quantize else model  # type: ignore[attr-defined]
+    return model.quantized(quantize)
 
 
 def generate(

@@ -50,8 +50,9 @@ class Manifest:
                     manifest["config"] = TrainConfig.from_identity(manifest["config"]).identity()
                 return manifest
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{self.path} does not describe a sneppx {self.kind}: {error!r}") from None
-        raise ValueError(f"{self.folder} has format version {version}, and this sneppx-jax reads {FORMAT_VERSION}")
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{self.path} does not describe a sneppx {self.kind}: {cause}") from None
+        raise ValueError(f"{self.folder} has format version {version!r}, and this sneppx-jax reads {FORMAT_VERSION}")
 
     def check(self, manifest: dict[str, Any]) -> None:
         """The folder must be new, empty, or the same run's."""

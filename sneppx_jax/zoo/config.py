@@ -219,7 +219,7 @@ def token_ids(value: Any) -> tuple[int, ...]:
 def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
     try:
         data = json.loads(text.encode() if isinstance(text, str) else text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise ValueError(f"{name} must hold a JSON object, got {type(data).__name__}")

@@ -55,7 +55,10 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_config(folder: Path) -> LLMConfig:
     config = config_from_json((folder / "config.json").read_bytes())
     stops = token_ids(read_json(folder / "generation_config.json").get("eos_token_id"))
-    return dataclasses.replace(config, eos_token_id=stops or config.eos_token_id)
+    try:
+        return dataclasses.replace(config, eos_token_id=stops or config.eos_token_id)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"in {folder / 'generation_config.json'}, {error}") from None
 
 
 def _entries(folder: Path) -> dict[str, Entry]:

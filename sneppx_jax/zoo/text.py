@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -31,12 +32,39 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{path}: {error}; save it as UTF-8") from None
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    """Such as `eos_token`. A flag such as `add_bos_token` is none."""
+    tokens: dict[str, Any] = {}
+    for name, value in settings.items():
+        if name.endswith("_token") and not isinstance(value, bool | None):
+            tokens[name] = value.get("content") if isinstance(value, dict) else value
+            if not isinstance(tokens[name], str):
+                raise ValueError(f"the tokenizer's {name} must be text, or an object with a content; got {value!r}")
+    return tokens
+
+
+def _template(setting: Any) -> str | None:
+    """The only template, or the default one of several."""
+    if isinstance(setting, list) and all(isinstance(entry, dict) for entry in setting):
+        setting = next((entry.get("template", entry) for entry in setting if entry.get("name") == "default"), None)
+    if not isinstance(setting, str | None):
+        raise ValueError(f"the tokenizer's chat_template must be text, or a list of named ones; got {setting!r:.60}")
+    return setting
+
+
 class Tokenizer:
     """The tokenizer of a model's folder or name on the hub."""
 
     def __init__(self, name_or_folder: str | Path) -> None:
         folder = locate(name_or_folder, weights=False)
-        text = (folder / "tokenizer.json").read_text("utf-8-sig")
+        text = _read_text(folder / "tokenizer.json")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
@@ -44,16 +72,12 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        named = {name: value for name, value in settings.items() if name.endswith("_token") and value is not None}
-        self._special = {name: x["content"] if isinstance(x, dict) else x for name, x in named.items()}
-        template, own_file = settings.get("chat_template"), folder / "chat_template.jinja"
-        if isinstance(template, list):
-            template = {entry["name"]: entry["template"] for entry in template}.get("default")
-        self.chat_template: str | None = own_file.read_text("utf-8-sig") if own_file.exists() else template
+        self._special, own_file = _special_tokens(settings), folder / "chat_template.jinja"
+        self.chat_template = _read_text(own_file) if own_file.exists() else _template(settings.get("chat_template"))
 
     def encode(self, text: str) -> list[int]:
         """Plain text, after any start token that the model expects."""
-        return self._tokenizer.encode(text).ids
+        return self._encode(text, add_special_tokens=True)
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """Messages with a "role" and a "content", followed by the start of the assistant's turn."""
@@ -62,9 +86,16 @@ class Tokenizer:
         try:
             template = _environment().from_string(self.chat_template)
             text = template.render(messages=messages, add_generation_prompt=True, **self._special)
-        except (jinja2.TemplateError, OverflowError) as error:
+        except (jinja2.TemplateError, ArithmeticError, TypeError) as error:
             raise ValueError(f"the chat template failed: {error}") from None
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
+        if not text:
+            raise ValueError("the chat template gave no text; mend it, or do without it (--no-chat)")
+        return self._encode(text, add_special_tokens=False)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if bad := re.search(r"[\ud800-\udfff]", text):  # What Python makes of an argument that is not UTF-8.
+            raise ValueError(f"the text is not valid Unicode: it has {bad[0]!r}; pass it as UTF-8")
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, tokens: Sequence[int]) -> str:
         """The text, without special tokens."""
