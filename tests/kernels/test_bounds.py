@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import mmap
 
 import jax
@@ -11,7 +12,9 @@ import pytest
 
 import sneppx_jax as sx
 from sneppx_kernels.attention import cpu as attention
+from sneppx_kernels.cached_attention import cpu as cached
 from sneppx_kernels.grouped_matmul import cpu as grouped
+from sneppx_kernels.quant_matmul import cpu as stored
 from tests.kernels.cases import TYPICAL
 from tests.kernels.test_conformance import over, with_derivatives
 
@@ -92,3 +95,39 @@ def test_any_sparse_structure(layout):
     for _ in range(60):
         jax.block_until_ready(everything(jax.tree.map(hostile, A), x, xs))
     jax.tree.map(np.testing.assert_array_equal, everything(A, x, xs), before)
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_any_cache_layer_and_length(window):
+    new, cache = fenced(np.ones((2, 2, 40), np.float32)), fenced(np.ones((3, 21, 2, 40), np.int8))
+    scales = fenced(np.ones((3, 21, 2, 2), np.float32))
+    forward = jax.jit(functools.partial(cached.forward, scale=1.0, window=window, batch=()))
+    for layer, length in itertools.product(EXTREMES, EXTREMES):
+        np.testing.assert_allclose(forward(new, new, new, cache, cache, scales, scales, layer, length)[0], 1, 1e-5)
+
+
+@pytest.mark.parametrize("bits", [4, 8, None])
+def test_any_stored_matrix_and_group_ends(bits):
+    rng, x, w = np.random.default_rng(0), fenced(np.ones((53, 40), np.float32)), np.ones((5, 19, 40), np.float32)
+    if bits:
+        weights = sx.quant.quantize(w, f"int{bits}")
+        stack = fenced(np.asarray(weights.values)), fenced(np.asarray(weights.scales))
+    else:
+        stack = fenced(w), jnp.zeros((0, 0, 0))
+    product = jax.jit(functools.partial(stored.product, columns=19, batch=()))
+    for first, *ends in rng.choice(EXTREMES, (100, 4)):
+        assert set(np.unique(np.round(product(x, *stack, np.int32(ends), first)[0]))) <= {0, 40}
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_window_geometry(seed):
+    """Strides, dilations and padding far beyond the image. With ones, each output counts the taps inside it."""
+    rng = np.random.default_rng(seed)
+    taps, stride, dilation, pad = rng.integers(1, 4, 2), *rng.choice([1, 2, 7, 40], (3, 2))
+    g = sx.ops.ConvGeometry(*np.concatenate([taps, stride, dilation, pad]).tolist())
+    x, w = fenced(np.ones((2, 9, 9, 3), np.float32)), fenced(np.ones((5, *taps, 3), np.float32))
+    pixels = (np.arange(8)[:, None] * stride[i] + np.arange(taps[i]) * dilation[i] - pad[i] for i in (0, 1))
+    inside = np.outer(*(((along >= 0) & (along < 9)).sum(1) for along in pixels))
+    total = jax.value_and_grad(lambda x, w: sx.ops.conv2d(x, w, None, g, 8, 8, backend="cpu").sum(), (0, 1))
+    value, (dx, dw) = jax.device_get(jax.jit(total)(x, w))
+    assert value == dx.sum() == dw.sum() == 2 * 3 * 5 * inside.sum()
