@@ -19,17 +19,23 @@ _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 2e-2}
 
 
 class Memory(NamedTuple):
+    """A device's bytes."""
+
     used: int
     limit: int
 
 
 class Check(NamedTuple):
+    """How one backend of a kernel compared with the definition."""
+
     backend: str
     passed: bool | None  # None if the backend cannot run here.
     detail: str
 
 
 class KernelReport(NamedTuple):
+    """The backend that a kernel gets here, why, and how its backends fared."""
+
     kernel: str
     backend: str  # What `backend=None` takes for a small call.
     reason: str

@@ -67,6 +67,8 @@ class HSSOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class HSSConfig(HSSOptions):
+    """`HSSOptions` with a width and a depth."""
+
     width: int = 512
     num_layers: int = 2
 

@@ -71,6 +71,8 @@ class SEROptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SERConfig(SEROptions):
+    """`SEROptions` with a width and a depth."""
+
     width: int = 512
     num_layers: int = 1
 
@@ -80,6 +82,8 @@ class SERConfig(SEROptions):
 
 
 class Routing(NamedTuple):
+    """Where the router sends each token."""
+
     probabilities: Float[Array, "*batch experts"]
     experts: Int[Array, "*batch active"]  # The most probable, best first.
     weights: Float[Array, "*batch active"]  # Their probabilities, renormalised.

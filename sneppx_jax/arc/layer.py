@@ -49,6 +49,8 @@ class ARCOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ARCConfig(ARCOptions):
+    """The sizes of an `ARC` layer, and the noise behind its verify score."""
+
     input_dim: int = 512
     output_dim: int | None = None  # None means `input_dim`.
     verify_samples: int = 8
@@ -63,6 +65,8 @@ class ARCConfig(ARCOptions):
 
 
 class Metrics(NamedTuple):
+    """What the guard and the network did in one call."""
+
     flagged: Float[Array, ""]  # Share of the rows.
     verify_score: Float[Array, ""]  # Mean over the rows.
     changed: Float[Array, ""]  # Share of the input's values that the guard changed.

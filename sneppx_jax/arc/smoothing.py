@@ -31,6 +31,8 @@ MAX_SAMPLES = 10**7
 
 
 class Certificate(NamedTuple):
+    """Each example's smoothed prediction, and the L2 radius within which it holds."""
+
     prediction: Int[Array, " batch"]  # The smoothed classifier's, or ABSTAIN.
     radius: Float[Array, " batch"]  # 0 where it abstains.
 

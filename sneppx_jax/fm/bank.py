@@ -25,6 +25,8 @@ _MAX_COUNT = 2**30
 
 
 class Match(NamedTuple):
+    """The nearest entry to each key of a query."""
+
     value: Float[Array, "*batch value_dim"]  # Zeros on a miss.
     similarity: Float[Array, " *batch"]  # Of the nearest key, even on a miss; 0 if there is none.
     slot: Int[Array, " *batch"]  # -1 on a miss.
@@ -35,6 +37,8 @@ class Match(NamedTuple):
 
 
 class MemoryBank(NamedTuple):
+    """A fixed number of slots for keys and values. A write returns a new bank."""
+
     keys: Float[Array, "capacity dim"]
     values: Float[Array, "capacity value_dim"]
     hits: Int[Array, " capacity"]

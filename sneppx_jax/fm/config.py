@@ -57,6 +57,8 @@ class FMOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class FMConfig(FMOptions):
+    """`FMOptions` with the sizes of keys and values, and the share of a gradient that compression keeps."""
+
     dim: int = 512
     value_dim: int | None = None  # None means `dim`.
     compression_ratio: float = 0.1

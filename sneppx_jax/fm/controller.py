@@ -28,6 +28,8 @@ Mask = Bool[Array, " *batch"]
 
 
 class Node(NamedTuple):
+    """One member of the federation, with its own bank."""
+
     node_id: int
     bank: MemoryBank
 

@@ -26,6 +26,8 @@ ByBlock = tuple[ByStage, ...]
 
 
 class Output(NamedTuple):
+    """What `Sneppx.forward` gives."""
+
     logits: Float[Array, "batch time vocab"]
     aux_loss: Float[Array, ""]  # To add to the training loss: SER's weighted balance losses.
     state: ByBlock | None

@@ -35,6 +35,8 @@ class NPEOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class NPEConfig(NPEOptions):
+    """`NPEOptions` with a width and a depth."""
+
     width: int = 512
     num_layers: int = 1
 

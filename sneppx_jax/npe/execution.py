@@ -27,6 +27,8 @@ HALTED = -1
 
 
 class Result(NamedTuple):
+    """The outcome of a run."""
+
     output: Array  # NaN, with NaN gradients, unless the run halted.
     steps: Int[ArrayLike, ""]
     halted: Bool[ArrayLike, ""]  # False if the run stopped at the step limit.

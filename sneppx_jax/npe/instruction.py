@@ -17,6 +17,8 @@ Slot = int | str
 
 
 class Opcode(enum.IntEnum):
+    """What an instruction does."""
+
     NOP = 0
     LOAD = enum.auto()
     STORE = enum.auto()

@@ -30,12 +30,16 @@ class TensorLayout(enum.StrEnum):
 
 
 class BatchNormResult(NamedTuple, Generic[T]):
+    """The normalised images, and the statistics that the backward pass needs."""
+
     output: T
     saved_mean: T
     saved_inv_std: T  # 1 / sqrt(biased variance + epsilon)
 
 
 class BatchNormGrads(NamedTuple, Generic[T]):
+    """The gradients in batch norm's input, scale and shift."""
+
     dx: T
     dgamma: T
     dbeta: T

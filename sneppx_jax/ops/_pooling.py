@@ -22,6 +22,8 @@ Indices = Int[Array, "batch height width channels"]
 
 
 class PoolResult(NamedTuple, Generic[T]):
+    """The maximum of each window, and its place."""
+
     output: T
     indices: T  # Where each maximum lies in the flattened input.
 

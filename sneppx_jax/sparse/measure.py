@@ -18,6 +18,8 @@ from sneppx_jax.sparse.strategies import spmv
 
 
 class Timing(NamedTuple):
+    """One kernel's speed on one matrix."""
+
     kernel: str
     time_ms: float
     bandwidth_gbps: float  # The bytes of CSR, x and y over the time, whatever the layout.

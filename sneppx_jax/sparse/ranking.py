@@ -28,6 +28,8 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 class PageRank(NamedTuple):
+    """The ranks, and how the iteration ended."""
+
     ranks: Float[Array, " nodes"]  # They sum to 1.
     iterations: Int[Array, ""]
     residual: Float[Array, ""]  # The L1 change of the last iteration.

@@ -17,6 +17,8 @@ KernelName = Literal["scalar_csr", "vector_csr", "merge_path", "ell"]
 
 
 class SpMVConfig(NamedTuple):
+    """A choice of kernel, which `spmv` takes as `kernel=`."""
+
     kernel: KernelName
 
 

@@ -21,6 +21,8 @@ from sneppx_jax.zoo import Decoder
 
 
 class Result(NamedTuple):
+    """Where `fit` ended."""
+
     model: Sneppx | Decoder  # As `load_model` gives it, but where the run left it on the devices.
     step: int
     val_bits_per_byte: float

@@ -34,6 +34,8 @@ A SNEPPX model's memory learns from a third result, the `Seen` of `model.observe
 
 
 class TrainState(NamedTuple):
+    """All that `train_step` carries from one update to the next."""
+
     model: PyTree  # The weights and, in a SNEPPX model with ARC or FM, `model.memory`.
     opt_state: optax.OptState  # For the weights alone.
     step: Int[Array, ""]  # Updates so far.
@@ -54,6 +56,7 @@ def split_memory(model: PyTree) -> tuple[PyTree, PyTree]:
 
 
 def join_memory(weights: PyTree, memory: PyTree) -> PyTree:
+    """The inverse of `split_memory`."""
     return weights if memory is None else weights.with_memory(memory)
 
 
@@ -62,6 +65,8 @@ def as_weighted(loss: Loss | Array) -> Loss:
 
 
 class Metrics(NamedTuple):
+    """What one update measured."""
+
     loss: Float[Array, ""]
     grad_norm: Float[Array, ""]  # Before clipping.
 

@@ -37,6 +37,8 @@ Store = tuple[Entries, ...]
 
 
 class Cache(NamedTuple):
+    """A decoder's keys and values, and how many tokens each row holds."""
+
     lengths: Int[Array, " batch"]
     stores: tuple[Store, ...]
 

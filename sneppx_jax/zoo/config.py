@@ -11,6 +11,8 @@ from sneppx_jax.zoo.rope import ROPE_TYPES, RopeScaling
 
 
 class ModelFamily(enum.StrEnum):
+    """The families that have presets."""
+
     LLAMA_2 = "llama2"
     LLAMA_3 = "llama3"
     MISTRAL = "mistral"

@@ -25,6 +25,8 @@ _PLOTTED = 10
 
 @dataclass(frozen=True)
 class Trial:
+    """One setting of a sweep, trained with one seed."""
+
     settings: Settings
     seed: int
     score: float  # NaN if it diverged or was stopped.
