@@ -61,10 +61,19 @@ def test_any_group_ends():
 def test_any_band(queries):
     q, k = (fenced(np.ones((length, 2, 8), np.float32)) for length in (queries, 140))
     options = jnp.zeros((0, 0, 0), bool), jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32)
-    forward = jax.jit(lambda q, k, band: attention.forward(q, k, k, band, *options, scale=1.0, batch=()))
+
+    @jax.jit
+    def passes(q, k, band):
+        operands, settings = (q, k, k, band, *options), {"scale": 1.0, "batch": ()}
+        results = attention.forward(*operands, **settings)
+        dq, _, _ = attention.backward(*operands, *results, q, **settings)
+        return results[0], attention.tangent(*operands, *results, q, k, k, **settings)[0], dq
+
     for first in EXTREMES:
         for last in EXTREMES:
-            assert set(np.unique(forward(q, k, np.int32([first, last]))[0].round(3))) <= {0, 1}
+            out, *derivatives = np.round(passes(q, k, np.int32([first, last])), 3)
+            assert set(np.unique(out)) <= {0, 1}
+            assert np.abs(derivatives).max() <= 1
 
 
 @pytest.mark.parametrize("layout", ["Rows", "Columns", "Diagonals", "Slices", "Tiles"])
