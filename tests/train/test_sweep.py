@@ -77,20 +77,22 @@ def test_each_trial_follows_its_own_losses_and_each_shape_compiles_once(compiled
 
 
 def test_chunks_fit_the_memory_and_share_a_compilation(compiled, chunks):
-    result = run({"lr": [0.1]}, lambda lr: quadratic(lr / 100_000, 100_000), seeds=7, memory=2_000_000)
+    result = run({"lr": [0.1]}, lambda lr: quadratic(lr / 100_000, 100_000), seeds=7, memory=2_400_000)
     assert (compiled(), chunks) == (1, [(4, 2), (3, 2)])
     np.testing.assert_allclose([t.losses for t in result.trials], [by_hand(0.1, seed)[0] for seed in range(7)], 1e-3)
 
 
-def test_chunks_narrow_when_a_step_needs_much_more_than_the_state(chunks):
-    def hungry(lr):
-        return Recipe(
-            init=lambda key: jnp.ones(300),
-            loss_fn=lambda w, *_: (jnp.outer(w, w) @ jnp.outer(w, w))[0, 0] / 1e3,
-            optimizer=sx.optim.sgd(lr),
-        )
+def test_chunks_narrow_when_the_compiler_needs_more_than_was_estimated(chunks):
+    def loss_fn(w, batch, key):
+        return w * jnp.sort(jax.random.uniform(key, 100_000))[0]
 
-    run({"lr": [0.1]}, hungry, seeds=4, steps=1, memory=400_000)
+    run(
+        {"lr": [0.1]},
+        lambda lr: Recipe(init=lambda key: 1.0, loss_fn=loss_fn, optimizer=sx.optim.sgd(lr)),
+        seeds=4,
+        steps=1,
+        memory=400_000,
+    )
     assert chunks == [(2, 2), (2, 2)]
 
 

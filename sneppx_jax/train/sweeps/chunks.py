@@ -5,21 +5,24 @@ from collections.abc import Hashable, Iterator, Sequence
 import jax
 import numpy as np
 import psutil
+from jaxtyping import PyTree
 
+from sneppx_jax import autodiff
 from sneppx_jax.train.layout import Alone, Layout, Sharding, Stacked
 from sneppx_jax.train.loop import Loop, Run
 from sneppx_jax.train.recipe import Job
+from sneppx_jax.train.step import as_weighted, join_memory, split_memory
 from sneppx_jax.train.trainer import Trainer, nbytes, state_shapes
 
-_CPU_BYTES = 1 << 30
-"""A CPU gains nothing from larger chunks."""
+_CPU_BYTES = 1 << 27
+"""Larger chunks only slow a CPU down: they leave its caches, and each call faults in their memory afresh."""
 
 
 def free_memory() -> int:
     """Half of what a device has left. CPU devices share the host's."""
     if stats := jax.local_devices()[0].memory_stats():
         return (stats["bytes_limit"] - stats["bytes_in_use"]) // 2
-    return min(psutil.virtual_memory().available // 2, _CPU_BYTES) // jax.local_device_count()
+    return psutil.virtual_memory().available // 2 // jax.local_device_count()
 
 
 def loops(runs: Sequence[Run], memory: int | None, sharding: Sharding | None) -> Iterator[Loop]:
@@ -40,9 +43,10 @@ def _signature(job: Job) -> Hashable:
 
 
 def _widest(jobs: Sequence[Job], memory: int | None) -> Stacked:
-    """Guess from the state's size, and narrow the guess if the compiler needs more."""
+    """Estimate without compiling, and narrow the chunks if the compiler then needs more."""
+    wanted = memory or (_CPU_BYTES if jax.default_backend() == "cpu" else free_memory())
     memory = memory or free_memory()
-    each = memory // (2 * nbytes(state_shapes(jobs[0], Alone.create(None))))
+    each = min(wanted, memory) // _estimate(jobs[0])
     while True:
         chunks = -(-len(jobs) // (max(each, 1) * jax.local_device_count()))
         layout = Stacked.create(-(-len(jobs) // chunks))
@@ -50,6 +54,20 @@ def _widest(jobs: Sequence[Job], memory: int | None) -> Stacked:
         if each == 1 or (needed := _bytes_on_a_device(Trainer(jobs[: layout.width], layout))) <= memory:
             return layout
         each = each * memory // needed
+
+
+def _estimate(job: Job) -> int:
+    """Twice the state, and what the loss keeps for its gradient beside the frozen weights."""
+
+    def tape(frozen: PyTree, model: PyTree, batch: PyTree) -> PyTree:
+        loss_fn = job.program(frozen, job.numbers).loss_fn
+        weights, memory = split_memory(model)
+        key = jax.random.PRNGKey(0)
+        return autodiff.record(lambda x: as_weighted(loss_fn(join_memory(x, memory), batch, key))[0], weights)[1]
+
+    state = state_shapes(job, Alone.create(None))
+    kept = nbytes(jax.eval_shape(tape, job.frozen(), state.model, job.batch(0))) - nbytes(job.frozen())
+    return 2 * nbytes(state) + max(kept, 0)
 
 
 def _bytes_on_a_device(trainer: Trainer) -> int:
