@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from sneppx_jax._checks import check_choice
@@ -43,7 +43,7 @@ class Alone:
     def create(cls, sharding: Sharding | None) -> "Alone":
         """Without `sharding`, one process takes one device, and many are data parallel."""
         devices = jax.devices() if sharding or jax.process_count() > 1 else jax.devices()[:1]
-        return cls(Mesh(np.array(devices), ("data",)), sharding or "data")
+        return cls(Mesh(np.array(devices), ("data",), (AxisType.Auto,)), sharding or "data")
 
     @property
     def single(self) -> "Alone":
@@ -100,7 +100,7 @@ class Stacked:
         """Room for at least this many, on no more devices than shorten the time."""
         each = -(-runs // jax.local_device_count())
         devices = jax.local_devices()[: -(-runs // each)]
-        return cls(Mesh(np.array(devices), ("runs",)), each * len(devices))
+        return cls(Mesh(np.array(devices), ("runs",), (AxisType.Auto,)), each * len(devices))
 
     @property
     def single(self) -> Alone:
@@ -133,6 +133,8 @@ class Stacked:
 
     def map(self, function: Callable[..., tuple[PyTree, PyTree]], shared: PyTree, *own: PyTree) -> Any:
         def on_device(shared: PyTree, own: PyTree) -> Any:
+            if self.width == self.mesh.size:  # Even over one run, `vmap` slows the step.
+                return jax.tree.map(lambda x: x[None], function(shared, *jax.tree.map(lambda x: x[0], own)))
             return jax.vmap(functools.partial(function, shared))(*own)
 
         runs = jax.P("runs")

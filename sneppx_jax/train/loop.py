@@ -69,7 +69,7 @@ class Loop:
     @contextlib.contextmanager
     def resumed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            self.trainer.start([stack.enter_context(run.opened(self.trainer.shapes)).pop() for run in self.runs])
+            self.trainer.start(stack.enter_context(run.opened(self.trainer.shapes)).pop() for run in self.runs)
             self._boards = {run: stack.enter_context(report.board(run.job, run.folder, run.step)) for run in self.runs}
             yield
 

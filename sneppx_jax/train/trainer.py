@@ -1,7 +1,7 @@
 """The compiled side of the loop: the state of one run or of a stack of them, several steps in a call, and scores."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from sneppx_jax import autodiff
 from sneppx_jax.train.layout import Alone, Layout, on_host
 from sneppx_jax.train.recipe import Job, Program, Recipe
 from sneppx_jax.train.step import Metrics, TrainState, as_weighted, join_memory, split_memory, train_step
@@ -101,7 +100,7 @@ def _score(program: Program, layout: Layout, frozen: PyTree, model: PyTree, numb
 def _is_finite(layout: Layout, state: RunState) -> Array:
     def run(_: None, state: RunState) -> tuple[None, Array]:
         floats = [x for x in jax.tree.leaves(state) if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return None, jnp.isfinite(autodiff.global_norm([0 * x for x in floats]))
+        return None, jnp.array([jnp.isfinite(x).all() for x in floats]).all()
 
     return layout.map(run, None, state)[1]
 
@@ -130,16 +129,18 @@ class Trainer:
         self.max_steps = min(max(1, _BATCH_BYTES_A_CALL // max(1, nbytes(self._example))), MAX_STEPS_A_CALL)
         self.shapes = state_shapes(jobs[0], layout.single, self.frozen)
 
-    def start(self, restored: Sequence[RunState | None]) -> None:
-        """Take up these states, and make a new one for each None."""
+    def start(self, restored: Iterable[RunState | None]) -> None:
+        """Take up these states, and make a new one for each None. Those to stack wait in the host's memory."""
         single = self.layout.single
-        frozen = single.share(self.jobs[0].frozen()) if single is not self.layout else self.frozen
+        frozen = self.frozen if single is self.layout else single.share(self.jobs[0].frozen())
 
-        def make(job: Job) -> RunState:
-            state = _start(self._program, single, frozen, job.numbers, np.int32(job.seed), single.share(job.initial()))
+        def take(job: Job, state: RunState | None) -> RunState:
+            if state is None:
+                model = single.share(job.initial())
+                state = _start(self._program, single, frozen, job.numbers, np.int32(job.seed), model)
             return state if single is self.layout else jax.tree.map(functools.partial(on_host, np.asarray), state)
 
-        self.state = self.layout.join([x or make(job) for job, x in zip(self.jobs, restored, strict=True)])
+        self.state = self.layout.join(list(map(take, self.jobs, restored)))
 
     def compiled(self) -> jax.stages.Compiled:
         """The call that `advance` makes, compiled before there is a state. `advance` then reuses it."""

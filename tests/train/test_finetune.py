@@ -120,6 +120,14 @@ def test_a_base_may_move_but_not_change(tuned, base, tmp_path):
         load_model(config.out)
 
 
+def test_frozen_weights_and_adapters_divide_over_the_devices(base, tmp_path):
+    whole = settings(base, tmp_path / "whole", lora_rank=2, quantize="int8", steps=2)
+    fit(whole, progress=False)
+    model = fit(dataclasses.replace(whole, sharding="full", out=tmp_path / "parts"), progress=False).model
+    assert all(2 * x.addressable_shards[0].data.size == x.size for x in jax.tree.leaves(model))
+    np.testing.assert_allclose(losses(tmp_path / "parts"), losses(whole), rtol=1e-3)
+
+
 def test_the_command_ends_with_a_sample_that_generate_repeats(base, tmp_path, capsys):
     options = f"--data {base}/text.txt --steps 12 --batch-size 4 --context 16 --lr 0.02 --out {tmp_path}"
     assert main(["train", "--pretrained", str(base), *options.split()]) == 0

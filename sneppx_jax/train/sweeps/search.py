@@ -101,8 +101,9 @@ def _trials(
 ) -> list[tuple[Settings, int]]:
     if not isinstance(seeds, Collection):
         check_int(1, seeds=seeds)
+        check_trials(seeds)
         seeds = range(first_seed, first_seed + seeds)
-    if not seeds or (not space and (space is not None or len(seeds) == 1)):
+    if len(seeds) == 0 or (not space and (space is not None or len(seeds) == 1)):
         raise ValueError("the grid is empty: give values for a hyperparameter, or more than one seed")
     settings = expand(space or {}, samples, search_seed)
     check_trials(len(settings) * len(seeds))
