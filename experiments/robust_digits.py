@@ -82,7 +82,7 @@ def main(steps: int = 800, seeds: int = 3, plot: Path = Path("docs/images/robust
             first, second = jax.random.split(jax.random.key(seed))
             model = train(loss_fn, steps, images[1000:], labels[1000:], first)
             results.append(evaluate(model, images[:1000], labels[:1000], second))
-        for axis, sizes, curves in zip(axes, ([0, *BUDGETS], RADII), zip(*results, strict=True), strict=True):
+        for axis, sizes, curves in zip(axes, (np.append(0, BUDGETS), RADII), zip(*results, strict=True), strict=True):
             mean, spread = np.mean(curves, 0), np.std(curves, 0)
             points = zip(sizes, mean, spread, strict=True)
             print(f"{name}:", ", ".join("{:.3g}: {:.1f} +- {:.1f}".format(*point) for point in points), flush=True)

@@ -85,7 +85,7 @@ def compare(name: str, model: nn.Module, network: Network, shape: tuple[int, ...
             wrapped, images, targets, epsilon=EPS
         ),
     }
-    theirs = np.asarray(contenders["torchattacks"]().movedim(1, -1))
+    theirs = jax.device_put(contenders["torchattacks"]().movedim(1, -1).numpy())
     clean, reached, to_reach = (loss(weights, point).mean() for point in (x, contenders["ours"](), theirs))
     assert reached - clean > 0.99 * (to_reach - clean) > 0
     report(name, race(contenders, unchecked=list(contenders), rounds=3))

@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 import numpy as np
 
-from experiments.benchmarks.harness import jitted, normal, race, report, to_torch
+from experiments.benchmarks.harness import Contender, jitted, normal, race, report, to_torch
 from sneppx_jax import ops
 from sneppx_jax.fm import MemoryBank
 
@@ -17,7 +17,7 @@ def main() -> None:
         keys = normal(capacity, dim)
         bank = MemoryBank.create(capacity, dim).write(keys, keys)
         queries = keys[np.arange(rows) * 7 % capacity] + 0.5 * normal(rows, dim, seed=1)
-        contenders = {
+        contenders: dict[str, Contender] = {
             "query": jitted(MemoryBank.query, bank, queries),
             "query on XLA": jitted(functools.partial(MemoryBank.query, backend="xla"), bank, queries),
             "XLA's product": jitted(jnp.dot, queries, keys.T),
