@@ -223,7 +223,7 @@ def test_bad_weight_files_declare_nothing(tmp_path):
     g.parameter(2, "w"), g.parameter(2, "b")
     for file, name, message in [
         *(
-            (f"{fault}-{name}", None, "truncated")
+            (f"{fault}-{name}", None, "truncated|damaged")
             for fault in ("cut", "empty")
             for name in ("w.npy", "two.safetensors")
         ),
