@@ -23,7 +23,7 @@ from experiments import mnist
 from sneppx_jax import arc, optim
 
 EPS, SIGMA = 0.1, 0.5
-BUDGETS, RADII = np.float32([0.025, 0.05, 0.1, 0.15, 0.2]), np.arange(0, 1.26, 0.05)
+BUDGETS, RADII = np.array([0.025, 0.05, 0.1, 0.15, 0.2]), np.arange(0, 1.26, 0.05)
 
 
 def plain(model: nnx.Sequential, x: Array, labels: Array, key: Array | None = None) -> Array:

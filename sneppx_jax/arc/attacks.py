@@ -43,7 +43,9 @@ def margin_loss(logits: Float[Array, "batch classes"], labels: Int[Array, " batc
     return class_margins(logits, labels).max(1)
 
 
-def fgsm(loss_fn: LossFn, x: Examples, *, eps: float, norm: Norm = "linf", bounds: Bounds | None = None) -> Examples:
+def fgsm(
+    loss_fn: LossFn, x: Examples, *, eps: float | Array, norm: Norm = "linf", bounds: Bounds | None = None
+) -> Examples:
     """One step of length `eps` up the gradient: along its sign for "linf", and along itself for "l2"."""
     return _fgsm(*_prepare(loss_fn, x, eps, norm, bounds), norm=norm)
 
@@ -52,7 +54,7 @@ def pgd(
     loss_fn: LossFn,
     x: Examples,
     *,
-    eps: float,
+    eps: float | Array,
     steps: int,
     norm: Norm = "linf",
     key: PRNGKeyArray | None = None,
@@ -87,7 +89,7 @@ def with_gradient(loss_fn: LossFn, x: Examples) -> tuple[Float[Array, " batch"],
     return widen(losses), pullback(jnp.ones_like(losses))[0]
 
 
-def _prepare(loss_fn: LossFn, x: Examples, eps: float, norm: Norm, bounds: Bounds | None) -> tuple:
+def _prepare(loss_fn: LossFn, x: Examples, eps: float | Array, norm: Norm, bounds: Bounds | None) -> tuple:
     check_range(0, open_low=True, **known(eps=eps))
     check_choice(BALLS, norm=norm)
     limits = check_examples(x, bounds)
