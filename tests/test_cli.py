@@ -44,20 +44,23 @@ def test_each_command_has_help(command, capsys):
         ("doctor --nonsense", "--nonsense"),
         ("train --steps many", "--steps"),
         ("sweep --seeds many", "--seeds"),
-        ("generate", "Missing|Required|required"),
+        ("generate .", "PROMPT"),
         ("generate . hello --quantize int3", "int3"),
         ("generate . hello", "neither a run nor a model"),
         ("pagerank a.txt --top many", "--top"),
         ("pagerank .", "directory"),
+        ("pagerank a.txt --names True --max-iterations 99999999999", "max_iterations"),
+        ("spmv a.txt --seconds inf", "seconds"),
         ("spmv absent.mtx", "absent.mtx"),
     ],
 )
 def test_a_mistake_is_one_line(words, named, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("1 2\n")
     assert main(words.split()) == 1
     out, error = capsys.readouterr()
     assert (out, error.count("\n"), error.isascii()) == ("", 1, True)
-    assert any(word in error for word in named.split("|"))
+    assert named in error
 
 
 def test_an_array_that_xla_cannot_allocate_is_one_line(monkeypatch, capsys):

@@ -22,7 +22,8 @@ def parse(target: Any, arguments: Sequence[str], prog: str) -> Any:
             raise
         lines = [line.strip("│ ") for line in re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).splitlines()]
         message = " ".join(line for line in lines if line and "──" not in line and "For full helptext" not in line)
-        raise ValueError(" ".join(message.split())) from None
+        padding = rf"^Error parsing [\w.]+: | (Argument helptext:.*|{prog} --help)$"
+        raise ValueError(re.sub(padding, "", " ".join(message.split()))) from None
 
 
 def call(command: Callable[..., None], arguments: Sequence[str]) -> None:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
+import tyro
 
 import sneppx_jax as sx
 from sneppx_jax._checks import check_range
@@ -27,8 +28,8 @@ def _load(name: str, quantize: Literal["int8", "int4"] | None) -> Any:
 
 
 def generate(
-    model: str,
-    prompt: str,
+    model: Annotated[str, tyro.conf.arg(metavar="MODEL")],
+    prompt: Annotated[str, tyro.conf.arg(metavar="PROMPT")],
     /,
     length: int = 400,
     temperature: float = 0.7,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import tyro
 
@@ -9,11 +10,14 @@ from sneppx_jax import sparse
 from sneppx_jax.cli import printable
 from sneppx_jax.cli._options import call
 
+File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
+Reading = Annotated[sparse.ReadOptions, tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff]
+
 
 def pagerank(
-    file: Path,
+    file: File,
     /,
-    reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions],
+    reading: Reading,
     top: int = 10,
     damping: float = 0.85,
     tolerance: float = 1e-6,

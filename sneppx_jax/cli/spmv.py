@@ -1,15 +1,13 @@
 """`sneppx spmv`"""
 
 from collections.abc import Sequence
-from pathlib import Path
-
-import tyro
 
 from sneppx_jax import sparse
 from sneppx_jax.cli._options import call
+from sneppx_jax.cli.pagerank import File, Reading
 
 
-def spmv(file: Path, /, reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions], seconds: float = 0.3) -> None:
+def spmv(file: File, /, reading: Reading, seconds: float = 0.3) -> None:
     """Time the product of a matrix and a vector with each kernel.
 
     Args:
@@ -17,9 +15,10 @@ def spmv(file: Path, /, reading: tyro.conf.OmitArgPrefixes[sparse.ReadOptions], 
         seconds: How long to time each kernel.
     """
     A = sparse.read(file, **vars(reading))
+    timings = sparse.benchmark(A, seconds=seconds)
     print(f"{A.shape[0]} x {A.shape[1]}, {A.nnz} {A.dtype} entries; auto_config picks {sparse.auto_config(A).kernel}")
     print(f"{'kernel':<12}{'time (ms)':>12}{'GB/s':>10}{'utilisation':>14}")
-    for row in sparse.benchmark(A, seconds=seconds):
+    for row in timings:
         print(f"{row.kernel:<12}{row.time_ms:>12.4f}{row.bandwidth_gbps:>10.2f}{row.bandwidth_utilization:>14.1%}")
 
 

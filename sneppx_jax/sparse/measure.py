@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from sneppx_jax._checks import check_range
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.ell import ELL
 from sneppx_jax.sparse.matrix import SparseMatrix
@@ -33,6 +34,7 @@ def benchmark(A: CSR, *, seconds: float = 0.3) -> list[Timing]:
     """
     if not isinstance(A, CSR):
         raise TypeError(f"A must be a CSR, got a {type(A).__name__}")
+    check_range(0, seconds=seconds)
     x = jnp.ones(A.shape[1], jnp.promote_types(A.dtype, jnp.float32))
     calls: dict[str, tuple[SparseMatrix, Any]] = {
         name: (A, name) for name in ("scalar_csr", "vector_csr", "merge_path")

@@ -63,6 +63,7 @@ def pagerank(
     check_range(0, 1, **known(damping=damping))
     check_range(0, open_low=True, **known(tolerance=tolerance))
     check_int(1, **known(max_iterations=max_iterations))
+    check_range(1, 2**31, **known(max_iterations=max_iterations))
     check_backend(backend)
     if personalization is not None:
         personalization = _checked_personalization(jnp.asarray(personalization), nodes)
