@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py)))
 
-.PHONY: train test test-peers test-accelerators test-install lint bench gpu
+.PHONY: train test test-peers test-accelerators test-notebooks test-install lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
@@ -18,6 +18,9 @@ test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
 	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \
 		-m accelerators tests/accelerators $(ARGS)
+
+test-notebooks: $(VENV)/.installed-dev $(VENV)/.installed-notebooks
+	$(PYTEST) --dist worksteal -m notebooks tests/test_notebooks.py $(ARGS)
 
 test-install: $(VENV)/.installed-dev
 	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)
