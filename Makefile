@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py)))
 
-.PHONY: train test test-peers test-accelerators test-notebooks test-install lint bench gpu
+.PHONY: train test test-peers test-accelerators test-notebooks test-install docs lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
@@ -24,6 +24,9 @@ test-notebooks: $(VENV)/.installed-dev $(VENV)/.installed-notebooks
 
 test-install: $(VENV)/.installed-dev
 	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)
+
+docs: $(VENV)/.installed
+	JAX_PLATFORMS=cpu $(BIN)/python docs/write_reference.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
