@@ -14,7 +14,7 @@ from flax import nnx
 
 from sneppx_jax import zoo
 from sneppx_jax.cli import main
-from sneppx_jax.train import Corpus, TrainConfig, fit, load_model
+from sneppx_jax.train import Corpus, TrainConfig, fit, load_model, sweep
 from sneppx_jax.train.language import Jobs
 from tests.train.helpers import losses, records, refused
 
@@ -126,6 +126,12 @@ def test_frozen_weights_and_adapters_divide_over_the_devices(base, tmp_path):
     model = fit(dataclasses.replace(whole, sharding="full", out=tmp_path / "parts"), progress=False).model
     assert all(2 * x.addressable_shards[0].data.size == x.size for x in jax.tree.leaves(model))
     np.testing.assert_allclose(losses(tmp_path / "parts"), losses(whole), rtol=1e-3)
+
+
+def test_a_sweep_fine_tunes_as_fit_does(tuned, tmp_path):
+    trials = sweep(tuned, {"lr": [0.02, 0.01]}, seeds=2, steps=3, out=tmp_path, progress=False).trials
+    np.testing.assert_allclose(trials[0].losses, losses(tuned)[:3], rtol=1e-3)
+    assert len({trial.score for trial in trials}) == 4
 
 
 def test_the_command_ends_with_a_sample_that_generate_repeats(base, tmp_path, capsys):
