@@ -67,7 +67,7 @@ def lower_for_fixed_shapes(
             left[axis], dealt[axis] = left[axis] // mesh.shape[name], (*dealt[axis], name)
 
     def on_devices(*operands: Array) -> Any:
-        specs = {"in_specs": _batch_specs(dealt, operands), "out_specs": PartitionSpec(*dealt)}
+        specs: dict[str, Any] = {"in_specs": _batch_specs(dealt, operands), "out_specs": PartitionSpec(*dealt)}
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.shard_map(function, axis_names=set(free), check_vma=False, **specs)(*operands)
 
