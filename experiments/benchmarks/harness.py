@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 Contender = Callable[[], Any]
-SECONDS_A_ROUND = 0.2
 
 
 def normal(*shape: int, seed: int = 0) -> jax.Array:
@@ -37,33 +36,39 @@ def with_backward(function: Callable[..., jax.Array], cotangent: jax.Array, *arg
     return jitted(both, cotangent, *args)
 
 
-def _check_equal(name: str, actual: Any, expected: Any) -> None:
-    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        x = x.detach() if isinstance(x, torch.Tensor) else x
-        np.testing.assert_allclose(x, y, rtol=0, atol=2e-4 * max(1.0, np.abs(y).max()), err_msg=name)
+def _check_equal(name: str, actual: Any, expected: Any, tolerance: float) -> None:
+    for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        x, y = (np.asarray(x.detach().float() if isinstance(x, torch.Tensor) else x, np.float32) for x in pair)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * max(1.0, np.abs(y).max()), err_msg=name)
 
 
-def _one_round(contender: Contender) -> float:
+def _one_round(contender: Contender, seconds: float) -> float:
     # The previous contender's threads may still be spinning, or freeing its memory.
-    time.sleep(0.05)
+    time.sleep(seconds / 4)
     contender()
     times: list[float] = []
-    while sum(times) < SECONDS_A_ROUND:
+    while sum(times) < seconds:
         start = time.perf_counter()
         contender()
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
 
-def race(contenders: Mapping[str, Contender], unchecked: Sequence[str] = (), rounds: int = 5) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Contender],
+    unchecked: Sequence[str] = (),
+    rounds: int = 5,
+    seconds: float = 0.2,
+    tolerance: float = 2e-4,
+) -> dict[str, float]:
     """Median seconds over alternating rounds. All but the `unchecked` must give the first one's result."""
     expected = None
     for name, contender in contenders.items():
         result = contender()
         expected = result if expected is None else expected
         if name not in unchecked:
-            _check_equal(name, result, expected)
-    times = [[_one_round(contender) for contender in contenders.values()] for _ in range(rounds)]
+            _check_equal(name, result, expected, tolerance)
+    times = [[_one_round(contender, seconds) for contender in contenders.values()] for _ in range(rounds)]
     return dict(zip(contenders, np.median(times, axis=0).tolist(), strict=True))
 
 
