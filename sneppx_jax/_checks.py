@@ -51,7 +51,7 @@ def check_choice(choices: Collection[object], **values: object) -> None:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
-def _check_kind(name: str, x: Any, kind: Any) -> None:
+def check_kind(name: str, x: Any, kind: Any) -> None:
     if not hasattr(x, "dtype") or not jnp.issubdtype(x.dtype, kind):
         given = f"dtype {x.dtype}" if hasattr(x, "dtype") else f"a {type(x).__name__}"
         wanted = {"inexact": "floating or complex", "number": "numeric"}.get(kind.__name__, kind.__name__)
@@ -63,7 +63,7 @@ def check_array(name: str, x: Any, axes: str, kind: Any = jnp.floating, **sizes:
 
     A first axis called `*batch` stands for any number of them.
     """
-    _check_kind(name, x, kind)
+    check_kind(name, x, kind)
     names = axes.replace("*batch", "batch " * (x.ndim - axes.count(" "))).split()
     if x.ndim != len(names) or any(sizes.get(axis, n) != n for axis, n in zip(names, x.shape, strict=True)):
         wanted = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in names)
@@ -73,7 +73,7 @@ def check_array(name: str, x: Any, axes: str, kind: Any = jnp.floating, **sizes:
 
 def check_broadcast(name: str, x: Any, shape: tuple[int, ...], kind: Any) -> Array:
     """Require an array that broadcasts to `shape`. Returns it with leading axes of size 1 up to that rank."""
-    _check_kind(name, x, kind)
+    check_kind(name, x, kind)
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to {shape}, got shape {x.shape}")
     return jnp.expand_dims(x, range(len(shape) - x.ndim))

@@ -25,7 +25,7 @@ from jaxtyping import Array, PyTree
 
 from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._numerics import widen
-from sneppx_jax.autodiff import Mask, _merge, _select
+from sneppx_jax.autodiff import Mask, _differentiable, _merge, _select
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]
@@ -214,12 +214,15 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
 
         def or_zero(path: jax.tree_util.KeyPath, p: Any, g: Any, value: Any) -> Array | None:
             """`value` where there is a gradient and zeros where not, so the state keeps its structure."""
-            if _select(p) is None:
+            if not _differentiable(p):
                 return None
             if g is not None and jnp.shape(g) != jnp.shape(p):
                 name = jax.tree_util.keystr(path)
                 raise ValueError(f"grads{name} must have shape {jnp.shape(p)}, like params; got {jnp.shape(g)}")
-            return jnp.zeros_like(_weight(p)) if g is None else jnp.asarray(value, _weight(p).dtype)
+            weight = _weight(p)
+            if g is None:
+                return jnp.zeros_like(weight)
+            return value if jax.typeof(value).dtype == weight.dtype else jnp.asarray(value, weight.dtype)
 
         def masked(tree: PyTree) -> PyTree:
             return jax.tree.map_with_path(or_zero, params, grads, tree)

@@ -20,7 +20,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from numpy.lib.array_utils import normalize_axis_index
 
-from sneppx_jax._checks import check_int, check_range, known
+from sneppx_jax._checks import check_int, check_kind, check_range, known
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import abs_squared, widen
 from sneppx_kernels.convolution import rules as convolution
 from sneppx_kernels.convolution.windows import Window
@@ -191,6 +192,7 @@ log = jnp.log
 matmul = jnp.matmul
 
 
+@one_call()
 def batch_matmul(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
     """One matrix product per batch entry. Unlike in `matmul`, the batch axes must be equal."""
     if not a.ndim == b.ndim >= 3 or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
@@ -206,16 +208,19 @@ argmax = jnp.argmax
 argmin = jnp.argmin
 
 
+@one_call("dim", "keepdims")
 def sum(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The sum along `dim`, or of everything."""
     return jnp.sum(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
 
 
+@one_call("dim", "keepdims")
 def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The mean along `dim`, or of everything."""
     return jnp.mean(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
 
 
+@one_call("dim", "keepdims")
 def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
     return jnp.var(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
@@ -230,6 +235,7 @@ gelu = jax.nn.gelu  # The tanh form is JAX's default.
 silu = jax.nn.silu
 
 
+@one_call("dim")
 def softmax(a: Array, dim: int = -1) -> Array:
     """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
     _check_floating(a=a)
@@ -247,8 +253,13 @@ def layer_norm(
     >>> print(layer_norm(jnp.array([1.0, 3.0]), beta=jnp.array([10.0, 10.0]), eps=0))
     [ 9. 11.]
     """
-    _check_floating(a=a)
     check_range(0, math.inf, **known(eps=eps))
+    return _layer_norm(a, gamma, beta, eps)
+
+
+@one_call()
+def _layer_norm(a: Array, gamma: Array | None, beta: Array | None, eps: float | Array) -> Array:
+    _check_floating(a=a)
     for name, weight in {"gamma": gamma, "beta": beta}.items():
         if weight is not None:
             _check_shape(name, weight, a.shape[-1:], "the last axis of a")
@@ -264,12 +275,18 @@ def layer_norm(
 
 def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
     """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean."""
-    _check_floating(a=a)
     check_range(0, 1, **known(rate=rate))
+    return _dropout(a, rate, key)
+
+
+@one_call()
+def _dropout(a: Array, rate: float | Array, key: Array) -> Array:
+    _check_floating(a=a)
     keep = jax.random.uniform(key, a.shape) >= rate
     return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
 
 
+@one_call("stride", "pad")
 def conv2d(
     input: Float[Array, "batch height width in"],
     kernel: Float[Array, "out kernel_h kernel_w in"],
@@ -301,6 +318,7 @@ def conv2d(
 # Losses
 
 
+@one_call()
 def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
     """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts."""
     _check_shape("target", target, jnp.shape(pred), "pred")
@@ -319,6 +337,16 @@ def cross_entropy(
     >>> print(f"{loss:.4f} {math.log(4):.4f}")
     1.3863 1.3863
     """
+    loss = _cross_entropy(logits, labels, mask)
+    if not isinstance(labels, jax.core.Tracer) and not isinstance(mask, jax.core.Tracer):
+        given = np.ma.masked_array(labels, False if mask is None else ~np.asarray(mask)).compressed()
+        if (invalid := (given < 0) | (given >= logits.shape[-1])).any():
+            raise ValueError(f"labels must be in [0, {logits.shape[-1]}) or masked out, got {given[invalid][0]}")
+    return loss
+
+
+@one_call()
+def _cross_entropy(logits: Array, labels: Array, mask: Array | None) -> Array:
     _check_floating(logits=logits)
     classes = logits.shape[as_axis(logits, -1)]
     labels = jnp.asarray(labels)
@@ -332,9 +360,6 @@ def cross_entropy(
 
     labels = jnp.where(mask, labels.astype(int), 0)
     invalid = (labels < 0) | (labels >= classes)
-    if not isinstance(invalid, jax.core.Tracer) and invalid.any():
-        raise ValueError(f"labels must be in [0, {classes}) or masked out, got {labels[invalid][0]}")
-
     logits = jnp.where(mask[..., None], widen(logits), 0)
     losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, mode="clip")[..., 0]
     losses *= jnp.where(invalid, jnp.nan, mask)
@@ -364,8 +389,7 @@ def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
 
 def _check_floating(**arrays: Array) -> None:
     for name, a in arrays.items():
-        if not (hasattr(a, "dtype") and jnp.issubdtype(a.dtype, jnp.floating)):
-            raise TypeError(f"{name} must be a floating-point array, got {getattr(a, 'dtype', type(a))}")
+        check_kind(name, a, jnp.floating)
 
 
 def _check_shape(name: str, a: Array, shape: tuple[int, ...], like: str) -> None:

@@ -18,6 +18,8 @@ from sneppx_jax._checks import (
     check_same_dtype,
     known,
 )
+from sneppx_jax._eager import one_call
+from sneppx_jax._numerics import rotate
 from sneppx_kernels.attention import rules
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
@@ -125,16 +127,18 @@ def rope(
 
     `position_offset` is the position of the first token: a scalar or one for each example, which may be traced.
     """
-    batch, time, _, dim = check_array("x", x, "batch time heads dim")
-    if dim % 2:
+    if (dim := check_array("x", x, "batch time heads dim")[-1]) % 2:
         raise ValueError(f"x must have an even last axis, got shape {x.shape}")
     check_range(0, open_low=True, **known(theta=theta))
+    return _rope(x, theta ** -(np.arange(0, dim, 2) / dim), position_offset)
+
+
+@one_call()
+def _rope(x: Array, frequencies: Array, position_offset: ArrayLike) -> Array:
+    batch, time = x.shape[:2]
     offset = check_broadcast("position_offset", jnp.asarray(position_offset), (batch,), jnp.integer)
     wide = jnp.promote_types(x.dtype, jnp.float32)
     positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
-    frequencies = jnp.asarray(theta ** -(np.arange(0, dim, 2) / dim), wide)
-    angles = positions[:, :, None, None] * frequencies[None, None, None]
+    angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
     # Without the barrier, XLA fuses the sines into the products and recomputes them for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    first, second = jnp.split(x.astype(wide), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    return rotate(x, jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))

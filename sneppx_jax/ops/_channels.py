@@ -1,7 +1,6 @@
 """Operations along the channels: layouts, joins, affine maps and normalisation."""
 
 import enum
-import functools
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
@@ -45,6 +45,7 @@ class BatchNormGrads(NamedTuple, Generic[T]):
     dbeta: T
 
 
+@one_call("layout", "source")
 def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None = None) -> Array:
     """Reorder the axes of `x` into `layout`, from `source`, which by default is the other layout."""
     check_array("x", x, "batch axis1 axis2 axis3", jnp.generic)
@@ -53,6 +54,7 @@ def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None =
     return jnp.transpose(x, [source.index(axis) for axis in layout])
 
 
+@one_call()
 def concat_channels(parts: Sequence[Image]) -> Image:
     """Join images that differ only in their number of channels."""
     for number, part in enumerate(parts):
@@ -69,12 +71,14 @@ def slice_channels(x: Image, offset: int, count: int) -> Image:
     return tensor.slice(x, -1, offset, offset + count)
 
 
+@one_call()
 def sum_channels(x: Image) -> PerChannel:
     """The sum of each channel over the batch and the pixels."""
     check_array("x", x, IMAGE)
     return jnp.sum(x, PIXELS)
 
 
+@one_call()
 def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
     """`gamma * x + beta` in each channel, in the dtype of `x`."""
     _check_channels(x, gamma=gamma, beta=beta)
@@ -92,15 +96,15 @@ def batchnorm2d(
     >>> y.ravel().tolist(), mean.item(), inv_std.item()
     ([-1.0, 1.0], 3.0, 0.5)
     """
-    _check_channels(x, gamma=gamma, beta=beta)
     check_range(0, open_low=True, **known(epsilon=epsilon))
     return _batchnorm(x, gamma, beta, epsilon, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _batchnorm(
     x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array, backend: BackendName | None = None
 ) -> BatchNormResult[Array]:
+    _check_channels(x, gamma=gamma, beta=beta)
     mean, variance = rules.moments(widen(x), backend=backend)
     inv_std = jax.lax.rsqrt(variance + epsilon)
     return BatchNormResult(_affine(x, mean, gamma * inv_std, beta, backend), mean, inv_std)
@@ -128,8 +132,13 @@ def rms_norm(
     x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5
 ) -> Float[Array, "*batch channels"]:
     """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
-    check_array("weight", weight, "channels", channels=check_array("x", x, "*batch channels")[-1])
     check_range(0, **known(epsilon=epsilon))
+    return _rms_norm(x, weight, epsilon)
+
+
+@one_call()
+def _rms_norm(x: Array, weight: PerChannel, epsilon: float) -> Array:
+    check_array("weight", weight, "channels", channels=check_array("x", x, "*batch channels")[-1])
     scale = jax.lax.rsqrt(jnp.mean(widen(x) ** 2, -1, keepdims=True) + epsilon)
     return (x * scale * jnp.broadcast_to(weight, x.shape)).astype(jnp.result_type(x))
 

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_choice, check_range, check_same_dtype, known
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 
 
@@ -37,48 +38,56 @@ def check_alike(kind: type = jnp.number, /, **arrays: Array) -> None:
     check_same_dtype(**arrays)
 
 
+@one_call()
 def add(a: Array, b: Array) -> Array:
     """`a + b`."""
     check_alike(a=a, b=b)
     return jnp.add(a, b)
 
 
+@one_call()
 def sub(a: Array, b: Array) -> Array:
     """`a - b`."""
     check_alike(a=a, b=b)
     return jnp.subtract(a, b)
 
 
+@one_call()
 def mul(a: Array, b: Array) -> Array:
     """`a * b`."""
     check_alike(a=a, b=b)
     return jnp.multiply(a, b)
 
 
+@one_call()
 def div(a: Array, b: Array) -> Array:
     """`a / b`, for floats."""
     check_alike(jnp.inexact, a=a, b=b)
     return jnp.divide(a, b)
 
 
+@one_call()
 def minimum(a: Array, b: Array) -> Array:
     """The smaller of each pair."""
     check_alike(a=a, b=b)
     return jnp.minimum(a, b)
 
 
+@one_call()
 def maximum(a: Array, b: Array) -> Array:
     """The larger of each pair."""
     check_alike(a=a, b=b)
     return jnp.maximum(a, b)
 
 
+@one_call()
 def less_equal(a: Array, b: Array) -> Array:
     """1 where `a <= b` and 0 elsewhere, in the dtype of `a`."""
     check_alike(a=a, b=b)
     return jnp.less_equal(a, b).astype(jnp.result_type(a))
 
 
+@one_call()
 def select(condition: Array, a: Array, b: Array) -> Array:
     """`a` where `condition`, which has its shape and dtype, is not zero, and `b` elsewhere."""
     check_alike(a=a, b=b, condition=condition)
@@ -96,11 +105,17 @@ def scalar_add(x: Array, value: float) -> Array:
 
 
 def _with_number(function: Callable[..., Array], x: Array, **number: float) -> Array:
-    check_alike(jnp.floating, x=x)
     check_range(-math.inf, open_low=True, **known(**number))
-    return function(widen(x), *number.values()).astype(jnp.result_type(x))
+    return _widened(function, x, *number.values())
 
 
+@one_call("function")
+def _widened(function: Callable[..., Array], x: Array, number: float) -> Array:
+    check_alike(jnp.floating, x=x)
+    return function(widen(x), number).astype(x.dtype)
+
+
+@one_call()
 def dynamic_scale(x: Array, factor: Array) -> Array:
     """`x` times the one element of `factor`."""
     check_alike(x=x)
@@ -111,6 +126,7 @@ def dynamic_scale(x: Array, factor: Array) -> Array:
     return x * jnp.reshape(factor, ())
 
 
+@one_call("dtype")
 def cast(x: Array, dtype: DTypeLike) -> Array:
     """`x` rounded from one real floating type to another."""
     check_alike(jnp.floating, x=x)
@@ -122,9 +138,10 @@ def cast(x: Array, dtype: DTypeLike) -> Array:
 def leaky_relu(x: Array, slope: float) -> Array:
     """`x` where it is positive and `slope * x` elsewhere, for a slope in (0, 1)."""
     check_range(0, 1, open_low=True, **known(slope=slope))
-    return jnp.where(x > 0, x, scale(x, slope))
+    return _widened(jax.nn.leaky_relu, x, slope)
 
 
+@one_call("axis")
 def glu(x: Array, axis: int = -1) -> Array:
     """`a * sigmoid(b)`, for the two halves of `x` along `axis` (Dauphin et al. 2017)."""
     check_alike(jnp.floating, x=x)

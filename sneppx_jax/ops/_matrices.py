@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Num
 
 from sneppx_jax._checks import check_array, check_same_dtype
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._products import linear
@@ -14,6 +15,7 @@ from sneppx_kernels.runtime.dispatch import BackendName
 Matrix = Float[Array, "rows columns"]
 
 
+@one_call("transpose_a", "transpose_b", "backend")
 def matmul(
     a: Num[Array, "*batch _ _"],
     b: Num[Array, "*#batch _ _"],
@@ -44,6 +46,7 @@ def matmul(
     return linear(a, b, backend=backend) if b.ndim == 2 else jnp.matmul(a, b)
 
 
+@one_call()
 def bias_add(x: Matrix, bias: Float[Array, " columns"]) -> Matrix:
     """Add `bias` to every row."""
     check_array("bias", bias, "columns", jnp.number, columns=check_array("x", x, "rows columns", jnp.number)[1])
@@ -51,18 +54,21 @@ def bias_add(x: Matrix, bias: Float[Array, " columns"]) -> Matrix:
     return jnp.add(x, bias[None])
 
 
+@one_call()
 def sum_rows(x: Matrix) -> Float[Array, " columns"]:
     """The sum of the rows, which is the gradient of `bias_add` in its bias."""
     check_array("x", x, "rows columns", jnp.number)
     return jnp.sum(x, 0)
 
 
+@one_call()
 def log_softmax(x: Matrix) -> Matrix:
     """The logarithm of each row's softmax, computed in float32 or better."""
     check_array("x", x, "rows columns")
     return jax.nn.log_softmax(widen(x)).astype(jnp.result_type(x))
 
 
+@one_call()
 def nll_loss(log_probs: Matrix, one_hot: Matrix) -> Float[Array, ""]:
     """The mean over the rows of `-sum(one_hot * log_probs)`, in float32 or better.
 

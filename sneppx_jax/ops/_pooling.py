@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax._checks import check_array, check_int
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, windows
 from sneppx_kernels.convolution.windows import Window
@@ -28,6 +29,7 @@ class PoolResult(NamedTuple, Generic[T]):
     indices: T  # Where each maximum lies in the flattened input.
 
 
+@one_call("g", "out_h", "out_w", "backend")
 def maxpool2d(
     x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None, *, backend: BackendName | None = None
 ) -> PoolResult[Array]:
@@ -48,13 +50,7 @@ def maxpool2d(
             f"one of the {rows.count} x {columns.count} windows of {g} holds only padding for an image of "
             f"{x.shape[1]} x {x.shape[2]}; use less padding or fewer windows"
         )
-    return _maxpool2d(x, rows, columns, backend)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3), inline=True)
-def _maxpool2d(x: Image, rows: Window, columns: Window, backend: BackendName | None) -> PoolResult[Array]:
     y, taps = rules.maxpool2d(x, (rows, columns), backend=backend)
-    index_type = jax.dtypes.canonicalize_dtype(int)
     image, *origin, channel = (jax.lax.broadcasted_iota(index_type, y.shape, axis) for axis in range(4))
     row, column = (
         window.stride * place + window.dilation * tap - window.pad
@@ -80,6 +76,7 @@ def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], 
     return adjoint(lambda x: x.ravel().at[indices].get(mode="fill", wrap_negative_indices=False), shape, "dy", dy)
 
 
+@one_call("g", "out_h", "out_w")
 def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Image:
     """The sum of each window over its full area, in which padding counts as zeros."""
     check_array("x", x, IMAGE)
@@ -95,6 +92,7 @@ def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -
     return adjoint(lambda x: avgpool2d(x, g, out_h, out_w), check_image_shape("input_shape", input_shape), "dy", dy)
 
 
+@one_call("scale_h", "scale_w")
 def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
     """Repeat each pixel `scale_h` times down and `scale_w` times across."""
     check_array("x", x, IMAGE)
@@ -108,6 +106,7 @@ def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, sca
     return adjoint(lambda x: upsample2d(x, scale_h, scale_w), check_image_shape("input_shape", input_shape), "dy", dy)
 
 
+@one_call()
 def spatial_mean(x: Image) -> Float[Array, "batch channels"]:
     """The mean of each channel of each image."""
     check_array("x", x, IMAGE)

@@ -1,18 +1,16 @@
 """The linear recurrence and the matrix products."""
 
-import functools
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Integer
 
 from sneppx_jax._checks import check_array, check_broadcast, check_same_dtype
+from sneppx_jax._eager import one_call
 from sneppx_kernels.grouped_matmul import rules as grouped
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.scan import rules as scan
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def linear_scan(
     a: Inexact[Array, "#batch #time #width"],
     b: Inexact[Array, "batch time width"],
@@ -35,7 +33,7 @@ def linear_scan(
     return scan.linear_scan(jnp.broadcast_to(a, (len(a), time, width)), b, h0, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def grouped_matmul(
     x: Inexact[Array, "rows inner"],
     w: Inexact[Array, "groups inner columns"],
@@ -58,7 +56,7 @@ def grouped_matmul(
     return grouped.grouped_matmul(x, w, group_sizes, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def linear(
     x: Inexact[Array, "*batch inner"], w: Inexact[Array, "inner columns"], *, backend: BackendName | None = None
 ) -> Inexact[Array, "*batch columns"]:

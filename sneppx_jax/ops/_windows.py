@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_int, check_same_dtype
+from sneppx_jax._eager import one_call
 from sneppx_kernels.convolution import rules
 from sneppx_kernels.convolution.windows import Window
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -78,6 +79,7 @@ def adjoint(linear: Callable[[Array], Array], shape: tuple[int, ...], name: str,
     return pullback(jnp.asarray(cotangent))[0]
 
 
+@one_call("g", "out_h", "out_w")
 def im2col(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Float[Array, "rows taps"]:
     """One row for each window: `[batch * out_h * out_w, kernel_h * kernel_w * channels]`, with zeros for padding.
 
@@ -102,6 +104,7 @@ def col2im(
     return adjoint(lambda x: im2col(x, g, out_h, out_w), check_image_shape("image_shape", image_shape), "cols", cols)
 
 
+@one_call("g", "out_h", "out_w", "backend")
 def conv2d(
     x: Image,
     weight: Float[Array, "out kernel_h kernel_w channels"],

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from sneppx_jax._checks import check_array
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Tcos, unit_gain
 from sneppx_kernels.photonic import rules, xla
@@ -136,13 +137,13 @@ def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transpos
     return _emulate(rules.linear, x, w, chip, transposed=transposed, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def multiply(u: Array, v: Array, chip: Chip, backend: BackendName | None) -> Array:
     """`u * v` for vectors."""
     return _emulate(rules.multiply, u, v, chip, backend=backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def periodic(u: Array, v: Array, tcos: Tcos | None, chip: Chip, backend: BackendName | None) -> Array:
     """`tcos(u) * v` for vectors. The range of a response is 1, whatever the phases."""
     response = rounded((jnp.cos if tcos is None else tcos)(rounded(u))).astype(u.dtype)

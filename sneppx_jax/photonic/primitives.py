@@ -3,7 +3,6 @@
 Each takes JAX, NumPy or other DLPack arrays, and neither casts nor broadcasts them.
 """
 
-import functools
 import warnings
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, BFloat16, Float32, Int16
 
 from sneppx_jax._checks import check_array
+from sneppx_jax._eager import one_call
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.emulation import Chip, prepare, rounded
@@ -69,7 +69,7 @@ def mul_npu_i16(
     return _multiply_fixed_point(*_vectors(jnp.int16, us=us, vs=vs), prepare(device, key), backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _multiply_fixed_point(us: Array, vs: Array, chip: Chip, backend: BackendName | None) -> Array:
     product = emulation.multiply(rounded(us) / _ONE, rounded(vs) / _ONE, chip, backend)
     return jnp.clip(rounded(_ONE * product), -(2**15), 2**15 - 1).astype(jnp.int16)

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt8
 
 from sneppx_jax._checks import check_array, check_choice, check_range, known
+from sneppx_jax._eager import one_call
 from sneppx_kernels.quant_matmul import layout, rules
 from sneppx_kernels.quant_matmul.layout import COLUMNS, GROUP
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -114,7 +115,7 @@ def quantize(weights: Float[Array, "*stack out in"], precision: Precision) -> Qu
     return QuantizedWeights(*layout.pack(integers.reshape(padded.shape), scales, BITS[precision]), (out, inner))
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def matmul(
     x: Float[Array, "*batch in"],
     weights: QuantizedWeights | Float[Array, "*stack out in"],

@@ -135,7 +135,8 @@ def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, li
 
     start = b, b, jnp.int32(0), jnp.array(jnp.inf, b.dtype)
     x, _, count, residual = lax.while_loop(lambda state: (state[3] > tolerance) & (state[2] < limit), step, start)
-    jax.debug.callback(_warn_unless_converged, count, residual, tolerance)
+    warn = functools.partial(jax.debug.callback, _warn_unless_converged, count, residual, tolerance)
+    lax.cond(residual <= tolerance, lambda: None, warn)  # Under `vmap` both branches run.
     return x, (count, residual)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops, quant
+from sneppx_jax._numerics import rotate
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -19,11 +20,6 @@ Attend = Callable[[Array, Array, Array], tuple[Array, Any]]
 """`(q, k, v) -> (output, cache)`"""
 
 _LATENT_EPSILON = 1e-6
-
-
-def rotate(x: Array, turn: Turn) -> Array:
-    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), turn
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
 class Layer(NamedTuple):

@@ -1,0 +1,13 @@
+"""Make an eager call cost one dispatch, and not one for each check and each operation inside."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def one_call(*static: str) -> Callable[[F], F]:
+    """`jax.jit`, which leaves no trace inside another. The function sees the values of only these arguments."""
+    return lambda function: cast(F, jax.jit(function, static_argnames=static, inline=True))
