@@ -1,5 +1,8 @@
 """Small numerical helpers that several modules share."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -20,6 +23,35 @@ def rotate(x: Array, turn: tuple[Array, Array]) -> Array:
     """Turn channels `i` and `i + dim/2` by the angles with these cosines and sines, in their precision."""
     (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), turn
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+
+
+def per_column(vector: Array, like: Array) -> Array:
+    """`vector` with the rank of `like`, along its last axis."""
+    return jnp.expand_dims(vector, range(like.ndim - 1))
+
+
+def by_rows(function: Callable[[Array], Any], x: Array) -> Any:
+    """`function(x)`, for one that treats each row alike, without any leading axes of size 1.
+
+    With such an axis, JAX 0.10 takes 5 to 30 times as long on a CPU for sums of products, as in a norm.
+    """
+    if x.ndim <= 2 or len(x) != 1:
+        return function(x)
+    return jax.tree.map(lambda y: y[None], by_rows(function, x.reshape(x.shape[1:])))
+
+
+def cutoff(bits: Array, weights: ArrayLike, budget: ArrayLike) -> Array:
+    """For each row of non-negative integers, the largest value at and above which the weights reach the budget.
+
+    It is found bit by bit, which is far faster than sorting. Floats without a sign are ordered as their bits are.
+    """
+    width = 8 * bits.dtype.itemsize - 1
+
+    def refine(i: Array, threshold: Array) -> Array:
+        trial = threshold | bits.dtype.type(1 << (width - 1)) >> jnp.asarray(i, bits.dtype)
+        return jnp.where(jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True) >= budget, trial, threshold)
+
+    return jax.lax.fori_loop(0, width, refine, jnp.zeros_like(bits[..., :1]))
 
 
 def subkey(key: Array | None, number: int) -> Array | None:

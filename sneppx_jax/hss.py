@@ -14,6 +14,7 @@ once for each window of stride ** l tokens that ends. In between it holds its st
 True
 """
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,12 +26,14 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_int32, check_range, check_state
-from sneppx_jax._numerics import widen
+from sneppx_jax._eager import one_call
+from sneppx_jax._numerics import by_rows, per_column, widen
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.layers import Linear
+from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Sequences = Float[Array, "batch time width"]
+CHUNK = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +95,7 @@ class HSSLayer(nnx.Module):
     def __init__(self, config: HSSConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         width, shape = config.width, (len(config.windows), config.state_dim)
-        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.norm = RMSNorm(width, rngs=rngs)
         # B u, followed in a selective layer by what the input adds to the step sizes.
         self.b = Linear(width, config.state_dim * (1 + config.selective), rngs=rngs)
         self.c = Linear(math.prod(shape), width, rngs=rngs)
@@ -125,10 +128,35 @@ class HSSLayer(nnx.Module):
         """Continue from `state`, starting afresh wherever the segment id changes."""
         batch, time, _ = check_array("x", x, "batch time width", width=self.config.width)
         state = check_state(state, self.init_state(batch))
-        if time == 0:
-            return x, state
-        fresh, positions, segment = _follow_segments(state, segment_ids, time)
+        if segment_ids is not None:
+            check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=batch, time=time)
+            segment_ids = jnp.asarray(check_int32("segment_ids", segment_ids), jnp.int32)
+        return self._in_chunks(x, state, segment_ids, backend) if time else (x, state)
 
+    @one_call("backend")
+    def _in_chunks(
+        self, x: Sequences, state: HSSState, ids: Array | None, backend: BackendName | None
+    ) -> tuple[Sequences, HSSState]:
+        """Each chunk of a long sequence stays in cache, and is recomputed for a gradient."""
+        batch, time, width = x.shape
+        if time < 4 * CHUNK:
+            return self._run(x, state, ids, backend)
+
+        def step(state: HSSState, chunk: tuple[Array, Array | None]) -> tuple[HSSState, Array]:
+            return self._run(chunk[0], state, chunk[1], backend)[::-1]
+
+        def chunks(a: Array) -> Array:
+            return a[:, first:].reshape(batch, time // CHUNK - (first == CHUNK), CHUNK, *a.shape[2:]).swapaxes(0, 1)
+
+        first = time % CHUNK or CHUNK
+        state, head = step(state, jax.tree.map(lambda a: a[:, :first], (x, ids)))
+        state, rest = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, jax.tree.map(chunks, (x, ids)))
+        return jnp.concatenate([head, rest.swapaxes(0, 1).reshape(batch, time - first, width)], 1), state
+
+    def _run(
+        self, x: Sequences, state: HSSState, ids: Array | None, backend: BackendName | None
+    ) -> tuple[Sequences, HSSState]:
+        fresh, positions, segment = _follow_segments(state, ids, x.shape[1])
         u = self.norm(x)
         inputs = self.b(u, backend).astype(state.h.dtype)
         hs, pending = [], []
@@ -139,12 +167,13 @@ class HSSLayer(nnx.Module):
                 sums = ops.linear_scan(continues, inputs, state.pending[:, level - 1], backend=backend)
                 pending.append(sums[:, -1:])
                 means = sums / window
-            decay, drive = self._discretize(level, means)
+            decay, drive = by_rows(functools.partial(self._discretize, level), means)
             ended = phase == window - 1
             decay = jnp.where(fresh[..., None], 0, jnp.where(ended, decay, 1))
             hs.append(ops.linear_scan(decay, jnp.where(ended, drive, 0), state.h[:, level], backend=backend))
 
-        y = self.c(jnp.concatenate(hs, axis=-1).astype(u.dtype), backend) + self.d[None, None] * u
+        y = self.c(jnp.concatenate(hs, axis=-1).astype(u.dtype), backend)
+        y += by_rows(lambda u: per_column(self.d[...], u) * u, u)
         return x + y * jax.nn.silu(self.gate(u, backend)), HSSState(
             h=jnp.stack([h[:, -1] for h in hs], axis=1),
             pending=jnp.concatenate(pending, axis=1) if pending else state.pending,
@@ -152,11 +181,11 @@ class HSSLayer(nnx.Module):
             segment=segment,
         )
 
-    def _discretize(self, level: int, inputs: Float[Array, "batch time inputs"]) -> tuple[Array, Array]:
+    def _discretize(self, level: int, inputs: Float[Array, "*batch inputs"]) -> tuple[Array, Array]:
         """The two terms of one step: exp(dt A), and (exp(dt A) - 1) / A * B u."""
         drive, dt_shift = jnp.split(inputs, [self.config.state_dim], axis=-1)
-        rate = jnp.exp(widen(self.log_rate[None, None, level]))
-        dt = jax.nn.softplus(widen(self.dt_bias[None, None, level]) + (dt_shift if self.config.selective else 0))
+        log_rate, dt_bias = (per_column(widen(x[level]), inputs) for x in (self.log_rate, self.dt_bias))
+        rate, dt = jnp.exp(log_rate), jax.nn.softplus(dt_bias + (dt_shift if self.config.selective else 0))
         change = jnp.expm1(-dt * rate)
         return 1 + change, -change / rate * drive
 
@@ -192,13 +221,11 @@ def _uniform_log(key: Array, shape: tuple[int, ...], low: float, high: float) ->
 
 
 def _follow_segments(
-    state: HSSState, segment_ids: Array | None, time: int
+    state: HSSState, ids: Array | None, time: int
 ) -> tuple[Bool[Array, "batch time"], Int[Array, "batch time"], Int[Array, " batch"]]:
     """Where segments start, each token's position in its own, and the last id. Windows align with segments."""
     steps, first = jnp.arange(time, dtype=jnp.int32)[None], -state.position[:, None]
-    if segment_ids is None:
+    if ids is None:
         return jnp.zeros((len(first), time), bool), steps - first, state.segment
-    check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=len(first), time=time)
-    ids = jnp.asarray(check_int32("segment_ids", segment_ids), jnp.int32)
     fresh = ids != jnp.concatenate([state.segment[:, None], ids[:, :-1]], axis=1)
     return fresh, steps - jax.lax.cummax(jnp.where(fresh, steps, first), axis=1), ids[:, -1]

@@ -19,3 +19,13 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Float[Array, "*batch in"], backend: BackendName | None = None) -> Float[Array, "*batch out"]:
         return ops.linear(x, self.kernel[...].astype(x.dtype), backend=backend)
+
+
+class RMSNorm(nnx.Module):
+    """`ops.rms_norm` with a learned gain, in the wider of the two dtypes."""
+
+    def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
+        self.scale = nnx.Param(jax.nn.initializers.ones(rngs.params(), (width,), jnp.float32))
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        return ops.rms_norm(x.astype(jnp.result_type(x, self.scale[...])), self.scale[...], 1e-6)

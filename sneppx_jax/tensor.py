@@ -22,7 +22,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from sneppx_jax._checks import check_int, check_kind, check_range, known
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import abs_squared, widen
+from sneppx_jax._numerics import abs_squared, by_rows, per_column, widen
 from sneppx_kernels.convolution import rules as convolution
 from sneppx_kernels.convolution.windows import Window
 
@@ -263,14 +263,14 @@ def _layer_norm(a: Array, gamma: Array | None, beta: Array | None, eps: float | 
     for name, weight in {"gamma": gamma, "beta": beta}.items():
         if weight is not None:
             _check_shape(name, weight, a.shape[-1:], "the last axis of a")
-    out = widen(a)
-    out -= mean(out, -1, keepdims=True)
-    out *= jax.lax.rsqrt(mean(out**2, -1, keepdims=True) + eps)
-    if gamma is not None:
-        out *= expand(widen(gamma), a.shape)
-    if beta is not None:
-        out += expand(widen(beta), a.shape)
-    return out.astype(jnp.result_type(a))
+
+    def normalize(x: Array) -> Array:
+        x -= mean(x, -1, keepdims=True)
+        x *= jax.lax.rsqrt(mean(x**2, -1, keepdims=True) + eps)
+        x = x if gamma is None else x * per_column(widen(gamma), x)
+        return x if beta is None else x + per_column(widen(beta), x)
+
+    return by_rows(normalize, widen(a)).astype(a.dtype)
 
 
 def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
@@ -361,7 +361,9 @@ def _cross_entropy(logits: Array, labels: Array, mask: Array | None) -> Array:
     labels = jnp.where(mask, labels.astype(int), 0)
     invalid = (labels < 0) | (labels >= classes)
     logits = jnp.where(mask[..., None], widen(logits), 0)
-    losses = -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1, mode="clip")[..., 0]
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top
+    losses = jnp.log(jnp.exp(logits - top).sum(-1)) - chosen[..., 0]
     losses *= jnp.where(invalid, jnp.nan, mask)
     return losses.sum() / jnp.maximum(mask.sum(), 1)
 

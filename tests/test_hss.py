@@ -57,6 +57,21 @@ def test_a_sequence_can_be_split_anywhere(options, cuts):
     chex.assert_trees_all_close((jnp.concatenate(parts, 1), state), call(model, X, None, IDS), atol=1e-5)
 
 
+def test_chunks_change_neither_results_nor_gradients(monkeypatch):
+    def results(layer):
+        def loss(layer, x):
+            y, state = layer(x, segment_ids=IDS)
+            return (y**2).mean() + state.h.sum(), (y, state)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))(layer, X)
+
+    expected = results(build(HSSLayer))
+    monkeypatch.setattr("sneppx_jax.hss.CHUNK", 5)
+    chunked = build(HSSLayer, num_layers=7)  # Another config is traced anew.
+    assert "remat" in str(jax.make_jaxpr(chunked)(X)).replace("checkpoint", "remat")
+    chex.assert_trees_all_close(jax.tree.leaves(results(chunked)), jax.tree.leaves(expected), atol=1e-5)
+
+
 def test_packed_segments_equal_separate_sequences():
     model = build(selective=True)
     separate = [call(model, X[:1, part])[0] for part in (slice(10), slice(10, None))]

@@ -200,7 +200,7 @@ def test_a_bad_label_raises_or_poisons_the_loss(label):
         (lambda: tensor.concat([]), ValueError, "vars"),
         (lambda: tensor.batch_matmul(A[:1], B.mT), ValueError, r"\(1, 3, 4\) and \(2, 4, 3\)"),
         (lambda: tensor.layer_norm(X, np.ones(1)), ValueError, r"gamma must have shape \(4,\)"),
-        (lambda: tensor.layer_norm(np.arange(3)), TypeError, "a must be a floating"),
+        (lambda: tensor.layer_norm(np.arange(3)), TypeError, "a must be an array of floating"),
         (lambda: tensor.dropout(X, 1.0, KEY), ValueError, "rate"),
         (lambda: tensor.conv2d(X[None], X[None, ..., :2]), ValueError, "input must be"),
         (lambda: tensor.conv2d(X[None, :1], X[None]), ValueError, "must fit"),

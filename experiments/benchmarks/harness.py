@@ -44,7 +44,7 @@ def _check_equal(name: str, actual: Any, expected: Any, tolerance: float) -> Non
 
 def _one_round(contender: Contender, seconds: float) -> float:
     # The previous contender's threads may still be spinning, or freeing its memory.
-    time.sleep(seconds / 4)
+    time.sleep(max(0.025, seconds / 4))
     contender()
     times: list[float] = []
     while sum(times) < seconds:

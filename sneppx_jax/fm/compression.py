@@ -13,7 +13,10 @@ import optax
 from jaxtyping import Array, PyTree
 
 from sneppx_jax._checks import check_array, check_range
-from sneppx_jax._numerics import widen
+from sneppx_jax._eager import one_call
+from sneppx_jax._numerics import cutoff, widen
+
+_SORTED_BELOW = 4096
 
 
 class ErrorFeedback(NamedTuple):
@@ -32,14 +35,21 @@ def compress_gradients(grad: PyTree, compression_ratio: float) -> PyTree:
     Ties go to the first. NaN counts as largest, so compression never hides it.
     """
     check_ratio(compression_ratio)
+    share = compression_ratio * (1 - 1e-12)  # In floating point, 0.07 * 100 is above 7.
+    return jax.tree.map(lambda x: _keep_largest(x, math.ceil(share * jnp.size(x))), grad)
 
-    def compress(x: Array) -> Array:
-        check_array("grad", jnp.ravel(x), "size", jnp.inexact)
-        count = math.ceil(compression_ratio * x.size * (1 - 1e-12))  # In floating point, 0.07 * 100 is above 7.
-        _, largest = jax.lax.top_k(jnp.abs(x).ravel(), count)
-        return jnp.where(jnp.zeros(x.size, bool).at[largest].set(True, unique_indices=True).reshape(x.shape), x, 0)
 
-    return jax.tree.map(lambda x: compress(jnp.asarray(x)), grad)
+@one_call("count")
+def _keep_largest(x: Array, count: int) -> Array:
+    check_array("grad", x.ravel(), "size", jnp.inexact)
+    magnitudes = jax.lax.stop_gradient(jnp.abs(widen(x)).ravel())
+    if x.size < _SORTED_BELOW:
+        kept = jnp.zeros(x.size, bool).at[jax.lax.top_k(magnitudes, count)[1]].set(True, unique_indices=True)
+    else:
+        bits = jax.lax.bitcast_convert_type(magnitudes, f"int{8 * magnitudes.itemsize}")
+        least = cutoff(bits, 1, count)
+        kept = (bits > least) | ((bits == least) & ((bits == least).cumsum() <= count - (bits > least).sum()))
+    return jnp.where(kept.reshape(x.shape), x, 0)
 
 
 def compress_with_feedback(grad: PyTree, residual: PyTree, compression_ratio: float) -> tuple[PyTree, PyTree]:

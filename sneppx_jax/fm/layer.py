@@ -21,7 +21,7 @@ from sneppx_jax.fm.bank import Match
 from sneppx_jax.fm.config import FMConfig
 from sneppx_jax.fm.controller import Controller, NodeId
 from sneppx_jax.fm.sync import tick
-from sneppx_jax.layers import Linear
+from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -39,7 +39,7 @@ class FM(nnx.Module):
         if config.value_size != config.dim:
             raise ValueError(f"the layer needs value_dim to equal dim={config.dim}, got {config.value_dim}")
         self.config = config
-        self.norm = nnx.RMSNorm(config.dim, rngs=rngs)
+        self.norm = RMSNorm(config.dim, rngs=rngs)
         self.out = Linear(config.dim, config.dim, rngs=rngs)
 
     def init_state(self, anchors: Float[Array, "anchors dim"] | None = None) -> Controller:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_range, known
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.layers import Linear
+from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -59,7 +59,7 @@ class AttentionLayer(nnx.Module):
 
     def __init__(self, width: int, options: AttentionOptions, *, rngs: nnx.Rngs) -> None:
         self.options, self.head_dim = options, options.head_dim(width)
-        self.norm = nnx.RMSNorm(width, rngs=rngs)
+        self.norm = RMSNorm(width, rngs=rngs)
         self.q = Linear(width, width, rngs=rngs)
         self.k = Linear(width, options.kv_heads * self.head_dim, rngs=rngs)
         self.v = Linear(width, options.kv_heads * self.head_dim, rngs=rngs)

@@ -36,7 +36,7 @@ class ARCStage(nnx.Module):
     """`x` plus an ARC layer on the normalised `x`."""
 
     def __init__(self, config: ARCConfig, *, rngs: nnx.Rngs) -> None:
-        self.norm = nnx.RMSNorm(config.input_dim, rngs=rngs)
+        self.norm = RMSNorm(config.input_dim, rngs=rngs)
         self.layer = ARC(config, rngs=rngs)
 
     def init_state(self) -> Guard:

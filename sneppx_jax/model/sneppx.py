@@ -17,7 +17,7 @@ from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_int, check_int32
 from sneppx_jax._numerics import subkey
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.layers import Linear
+from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.model.block import Block, ByStage
 from sneppx_jax.model.config import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -55,7 +55,7 @@ class Sneppx(nnx.Module):
         self.config = config
         self.embedding = nnx.Param(jax.random.normal(rngs.params(), (config.vocab_size, config.width), jnp.float32))
         self.blocks = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.norm = RMSNorm(config.width, rngs=rngs)
         self.head = Linear(config.width, config.vocab_size, rngs=rngs)
         self.memory: ByBlock | None = nnx.data(None)
 

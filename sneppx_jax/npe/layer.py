@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sneppx_jax._checks import check_array
 from sneppx_jax._numerics import subkey
 from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax.layers import RMSNorm
 from sneppx_jax.npe.compilers import compile_mlp
 from sneppx_jax.npe.config import NPEConfig
 from sneppx_jax.npe.execution import Result, run
@@ -45,7 +46,7 @@ class NPELayer(nnx.Module):
             check_array(f"weight {name!r}", weight, "axis " * weight.ndim)
         self.instructions, self.output = nnx.static(program.instructions), program.output
         self.weights = nnx.data({name: nnx.Param(weight) for name, weight in weights.items()})
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.norm = RMSNorm(config.width, rngs=rngs)
 
     @property
     def program(self) -> Program:

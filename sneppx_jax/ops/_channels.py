@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
+from sneppx_jax._numerics import by_rows, per_column, widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
 from sneppx_jax.ops._windows import IMAGE, Image
@@ -139,8 +139,11 @@ def rms_norm(
 @one_call()
 def _rms_norm(x: Array, weight: PerChannel, epsilon: float) -> Array:
     check_array("weight", weight, "channels", channels=check_array("x", x, "*batch channels")[-1])
-    scale = jax.lax.rsqrt(jnp.mean(widen(x) ** 2, -1, keepdims=True) + epsilon)
-    return (x * scale * jnp.broadcast_to(weight, x.shape)).astype(jnp.result_type(x))
+
+    def normalize(x: Array) -> Array:
+        return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + epsilon) * per_column(weight, x)
+
+    return by_rows(normalize, widen(x)).astype(x.dtype)
 
 
 def _check_channels(x: Image, **vectors: PerChannel) -> None:

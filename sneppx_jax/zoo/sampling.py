@@ -7,19 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from sneppx_jax._numerics import cutoff
+
 
 def _likeliest(probabilities: Float[Array, "batch vocabulary"], weights: Any, budget: Any) -> Array:
-    """Keep the likeliest tokens until their weights reach the budget, and any that tie with the last.
-
-    The threshold is found bit by bit, as positive floats are ordered like their bits. Sorting is far slower.
-    """
+    """Keep the likeliest tokens until their weights reach the budget, and any that tie with the last."""
     bits = lax.bitcast_convert_type(probabilities, jnp.int32)
-
-    def refine(i: Array, threshold: Array) -> Array:
-        trial = threshold | jnp.int32(1 << 29) >> jnp.int32(i)
-        return jnp.where(jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True) >= budget, trial, threshold)
-
-    return jnp.where(bits >= lax.fori_loop(0, 30, refine, jnp.zeros_like(bits[:, :1])), probabilities, 0)
+    return jnp.where(bits >= cutoff(bits, weights, budget), probabilities, 0)
 
 
 class Sampler(NamedTuple):

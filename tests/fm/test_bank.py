@@ -1,4 +1,5 @@
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -91,11 +92,15 @@ def test_a_batch_equals_its_rows_in_turn_and_has_no_loop():
     assert "while" not in write.lower(bank, keys, values).as_text()
 
 
-@pytest.mark.parametrize(("ratio", "count"), [(0.07, 7), (1e-9, 1), (1, 100)])
-def test_compression_keeps_exactly_the_largest(ratio, count):
-    grad = np.round(3 * normal(10, 10)) + 0.5
-    expected = np.zeros(100, np.float32)
-    kept = np.argsort(-abs(grad).ravel(), kind="stable")[:count]
+@pytest.mark.parametrize("ratio", [0.07, 1e-7, 1])
+@pytest.mark.parametrize("hundreds", [1, 50])
+def test_compression_keeps_exactly_the_largest(ratio, hundreds):
+    grad = np.round(3 * normal(10, 10 * hundreds)) + 0.5
+    grad[9, 9] = -np.nan
+    expected = np.zeros(grad.size, np.float32)
+    kept = np.argsort(-np.nan_to_num(abs(grad), nan=99).ravel(), kind="stable")[
+        : math.ceil(round(ratio * grad.size, 6))
+    ]
     expected[kept] = grad.ravel()[kept]
     np.testing.assert_array_equal(jax.jit(fm.compress_gradients, static_argnums=1)(grad, ratio).ravel(), expected)
 
