@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
-BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py)))
+BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py))) wide
 
 .PHONY: train test test-peers test-accelerators test-notebooks test-install docs lint bench gpu
 
@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) --dist loadfile $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
-	JAX_PLATFORMS=cpu $(BIN)/pytest -m peers tests/peers $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -m peers tests/peers tests/test_docs.py $(ARGS)
 
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
 	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \

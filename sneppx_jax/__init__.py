@@ -6,7 +6,27 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sneppx_jax import autodiff, hss, model, ops, optim, photonic, quant, ser, sparse, tensor, train, zoo  # noqa: F401
+    from sneppx_jax import (  # noqa: F401
+        arc,
+        autodiff,
+        devices,
+        fm,
+        graph,
+        hss,
+        layers,
+        model,
+        npe,
+        ops,
+        optim,
+        parallel,
+        photonic,
+        quant,
+        ser,
+        sparse,
+        tensor,
+        train,
+        zoo,
+    )
 
 __all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_" and part.name != "cli"]
 

@@ -21,9 +21,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey, widen
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.layers import Linear
+from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.sharding import possible_shards
 
@@ -161,7 +162,7 @@ class SERLayer(nnx.Module):
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.norm = nnx.RMSNorm(config.width, rngs=rngs)
+        self.norm = RMSNorm(config.width, rngs=rngs)
         self.router = (
             MLPGater(config, rngs=rngs)
             if config.router == "mlp"
@@ -183,6 +184,7 @@ class SERLayer(nnx.Module):
         return self._route(self._normalize(x), key, None)
 
     @automatically_sharded
+    @one_call("backend")
     def __call__(
         self,
         x: Tokens,

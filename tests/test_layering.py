@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from the rows above its own.
 LAYERS = [
-    "_checks _numerics _safetensors _sharding _text",
+    "_checks _eager _numerics _safetensors _sharding _text",
     "tensor",
     "autodiff",
     "optim",
@@ -70,7 +70,7 @@ def test_every_part_has_a_layer():
         ("sneppx_jax/train/loop.py", "def f():\n    from sneppx_jax import cli"),
         ("sneppx_jax/ops/_shapes.py", "from ..zoo.config import LLMConfig"),
         ("sneppx_jax/hss.py", "import sneppx_jax as sx\nsx.ser.SER"),
-        ("sneppx_jax/tensor.py", "from jax import _src"),
+        ("sneppx_jax/autodiff.py", "from jax import _src"),
         ("sneppx_kernels/scan/cpu.py", "import sneppx_jax"),
     ],
 )

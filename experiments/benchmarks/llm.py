@@ -7,7 +7,6 @@ import functools
 from typing import Any
 
 import jax
-import numpy as np
 import torch
 import transformers
 import tyro
@@ -30,7 +29,7 @@ def _transformers(model: Any, prompt: list[int], count: int) -> list[int]:
 
 
 def _contenders(name: str, precision: str) -> dict[str, Any]:
-    contenders = {}
+    contenders: dict[str, Any] = {}
     if precision in PEER_KINDS:
         contenders["ours"] = functools.partial(_ours, zoo.load(name, quantize=precision))  # type: ignore[arg-type]
         path = llamacpp.convert(name, PEER_KINDS[precision])
@@ -58,7 +57,7 @@ def main(
             contenders = _contenders(name, precision)
             for work, length, count in (("decode 128 after 32", 32, 128), ("prefill 512", 512, 1)):
                 calls = {key: functools.partial(run, numbers[:length], count) for key, run in contenders.items()}
-                seconds = race({key: lambda f=f: np.array(f()) for key, f in calls.items()}, rounds=rounds)  # type: ignore[misc]
+                seconds = race(calls, rounds=rounds)
                 rate = (count if count > 1 else length) / seconds["ours"]
                 report(f"{size} {precision}, {work}", seconds, f"{rate:.0f} tokens/s")
             jax.clear_caches()

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 from sneppx_jax.arc import ARC, ARCConfig, Guard
 from sneppx_jax.fm import FM, Controller, FMConfig
 from sneppx_jax.hss import HSSConfig, HSSLayer
+from sneppx_jax.layers import RMSNorm
 from sneppx_jax.model.attention import AttentionLayer
 from sneppx_jax.model.config import SneppxConfig
 from sneppx_jax.npe import NPEConfig, NPELayer

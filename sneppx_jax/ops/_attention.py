@@ -134,7 +134,7 @@ def rope(
 
 
 @one_call()
-def _rope(x: Array, frequencies: Array, position_offset: ArrayLike) -> Array:
+def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike) -> Array:
     batch, time = x.shape[:2]
     offset = check_broadcast("position_offset", jnp.asarray(position_offset), (batch,), jnp.integer)
     wide = jnp.promote_types(x.dtype, jnp.float32)

@@ -1,6 +1,5 @@
 """The model that a fine-tuning run starts from: its files, their digests, its weights and its tokens."""
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Sequence
@@ -32,11 +31,8 @@ class Base:
 
     @functools.cached_property
     def architecture(self) -> zoo.LLMConfig:
-        """The config as `zoo.load` will find it: checked against the tensors, and untied if they have a head."""
-        entries = loading._entries(self.folder)
-        loading._check_tensors(self.config, entries)
-        tied = self.config.tie_word_embeddings and not loading._has_own_head(entries)
-        return dataclasses.replace(self.config, tie_word_embeddings=tied)
+        """The config as `zoo.load` will find it."""
+        return loading.survey(self.folder, self.config)[0]
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Llama 2 and 3, Mistral, Qwen2 and DeepSeek-V2: load, quantise, run, adapt and save Hugging Face weights."""
 
 from sneppx_jax.zoo.cache import Cache
-from sneppx_jax.zoo.config import LLMConfig, ModelFamily, config_from_json, config_to_json, extend_context
+from sneppx_jax.zoo.config import LLMConfig, ModelFamily, extend_context
+from sneppx_jax.zoo.config_file import config_from_json, config_to_json
 from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.generation import generate, stream
 from sneppx_jax.zoo.loading import load

@@ -1,13 +1,12 @@
-"""A model's architecture, and Hugging Face's `config.json`."""
+"""A model's architecture."""
 
 import dataclasses
 import enum
-import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax.zoo.rope import ROPE_TYPES, RopeScaling
+from sneppx_jax.zoo.rope import RopeScaling
 
 
 class ModelFamily(enum.StrEnum):
@@ -20,19 +19,19 @@ class ModelFamily(enum.StrEnum):
     DEEPSEEK_V2 = "deepseek_v2"
 
 
-_ARCHITECTURES = {
+ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "deepseek_v2": "DeepseekV2ForCausalLM",
 }
 
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 
 # The further fields that each architecture reads, with the values that Transformers takes when one is absent.
 _SHARED = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "bos_token_id": 1, "eos_token_id": 2, "head_dim": None}
 _PLAIN = {"max_position_embeddings": 2048, "num_key_value_heads": None, "attention_bias": False, "mlp_bias": False}
-_FIELDS: dict[str, dict[str, Any]] = {
+FIELDS: dict[str, dict[str, Any]] = {
     "llama": _SHARED | _PLAIN,
     "mistral": _SHARED | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": _SHARED
@@ -46,21 +45,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     | {"n_group": None, "topk_group": None},
 }
 
-# Fields that would change the result, with the only values that the decoder implements.
-_FIXED = {
-    "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "is_causal": (True,),
-    "norm_topk_prob": (False,),
-    "scoring_func": ("softmax",),
-    "moe_layer_freq": (1,),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "attention_chunk_size": (),
-}
-_LAYER_TYPES = ("full_attention", "sliding_attention")
+LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,8 +88,8 @@ class LLMConfig:
     topk_group: int | None = None
 
     def __post_init__(self) -> None:
-        check_choice(_ARCHITECTURES, model_type=self.model_type)
-        check_int(1, **self._pick(*_SIZES, "max_position_embeddings"))
+        check_choice(ARCHITECTURES, model_type=self.model_type)
+        check_int(1, **self._pick(*SIZES, "max_position_embeddings"))
         check_int(0, **self._pick("head_dim", "num_key_value_heads"))
         check_range(0, rms_norm_eps=self.rms_norm_eps)
         check_range(1, open_low=True, rope_theta=self.rope_theta)
@@ -113,8 +98,8 @@ class LLMConfig:
             if isinstance(value, list | dict):
                 raise TypeError(f"{name} cannot be a {type(value).__name__}, got {value}")
         for field in dataclasses.fields(self):
-            shared = field.name in (*_SIZES, "model_type", "rope_theta", "rope_scaling")
-            if not shared and field.name not in _FIELDS[self.model_type] and getattr(self, field.name) != field.default:
+            shared = field.name in (*SIZES, "model_type", "rope_theta", "rope_scaling")
+            if not shared and field.name not in FIELDS[self.model_type] and getattr(self, field.name) != field.default:
                 raise ValueError(f"{field.name} does not apply to model_type={self.model_type!r}")
         if self.latent:
             self._check_deepseek()
@@ -129,9 +114,9 @@ class LLMConfig:
         if self.sliding_window is not None:
             check_int(1, sliding_window=self.sliding_window)
         if self.layer_types and (
-            len(self.layer_types) != self.num_hidden_layers or any(x not in _LAYER_TYPES for x in self.layer_types)
+            len(self.layer_types) != self.num_hidden_layers or any(x not in LAYER_TYPES for x in self.layer_types)
         ):
-            raise ValueError(f"layer_types must name one of {_LAYER_TYPES} for each layer, got {self.layer_types}")
+            raise ValueError(f"layer_types must name one of {LAYER_TYPES} for each layer, got {self.layer_types}")
         for token in self.eos_token_id:
             check_int(0, eos_token_id=token)
 
@@ -179,95 +164,6 @@ class LLMConfig:
 
     def window(self, layer: int) -> int | None:
         return None if self.layer_types and self.layer_types[layer] == "full_attention" else self.sliding_window
-
-
-def _read_rope(data: dict[str, Any], stated: int) -> dict[str, Any]:
-    """The older spelling has `rope_theta` beside `rope_scaling`; the current one has all in `rope_parameters`."""
-    rope = data.get("rope_scaling") or data.get("rope_parameters") or {}
-    if not isinstance(rope, dict):
-        raise ValueError(f"rope_scaling or rope_parameters must be an object, got {rope!r}")
-    rope = {name: value for name, value in rope.items() if value is not None}
-    theta, older_kind = rope.pop("rope_theta", data.get("rope_theta") or 10000.0), rope.pop("type", "default")
-    kind = rope.pop("rope_type", older_kind)
-    check_choice(("default", *ROPE_TYPES), rope_type=kind)
-    check_choice((1,), partial_rotary_factor=rope.pop("partial_rotary_factor", 1))
-    rope.pop("finetuned", None)
-    if unknown := rope.keys() - {field.name for field in dataclasses.fields(RopeScaling)}:
-        raise ValueError(f"the rope settings have the unsupported field {min(unknown)}")
-    if kind == "default":
-        return {"rope_theta": theta}
-    if kind != "linear":
-        name = "original_max_position_embeddings"
-        rope[name] = data.get(name) or rope.get(name, stated)
-        check_int(1, **{name: rope[name]})
-    rope.setdefault("factor", stated / rope[name] if kind == "yarn" else None)
-    return {"rope_theta": theta, "rope_scaling": RopeScaling(rope_type=kind, **rope)}
-
-
-def _read_windows(data: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """Qwen2 gives its window only to some layers, and only when it is switched on."""
-    if not data.get("use_sliding_window") or fields["sliding_window"] is None:
-        return {"sliding_window": None, "layer_types": None}
-    full = data.get("max_window_layers", 28)
-    check_int(0, max_window_layers=full, num_hidden_layers=fields["num_hidden_layers"])
-    kinds = fields["layer_types"] or [_LAYER_TYPES[layer >= full] for layer in range(fields["num_hidden_layers"])]
-    return {"layer_types": None if "full_attention" not in kinds else tuple(kinds)}
-
-
-def token_ids(value: Any) -> tuple[int, ...]:
-    return () if value is None else tuple(value) if isinstance(value, list) else (value,)
-
-
-def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
-    try:
-        data = json.loads(text.encode() if isinstance(text, str) else text)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise ValueError(f"{name} must hold a JSON object, got {type(data).__name__}")
-    return data
-
-
-def config_from_json(text: str | bytes) -> LLMConfig:
-    """Read the contents of a `config.json`. What the decoder cannot reproduce is refused by name."""
-    try:
-        return _read(parse_object(text, "the config"))
-    except TypeError as error:
-        raise ValueError(f"in the config, {error}") from None
-
-
-def _read(data: dict[str, Any]) -> LLMConfig:
-    kind: Any = data.get("model_type")
-    check_choice(tuple(_ARCHITECTURES), model_type=kind)
-    if data.get("architectures") and str(data["architectures"]).lower() != str([_ARCHITECTURES[kind].lower()]):
-        raise ValueError(f"architectures must be [{_ARCHITECTURES[kind]!r}], got {data['architectures']}")
-    for name, allowed in _FIXED.items():
-        if data.get(name) is not None and data[name] not in allowed:
-            raise ValueError(f"{name}={data[name]!r} is not supported{f'; only {allowed[0]!r} is' if allowed else ''}")
-    if missing := [name for name in _SIZES if name not in data]:
-        raise ValueError(f"the config lacks {', '.join(missing)}")
-    if kind == "mistral" and data.get("sliding_window") and "full_attention" in (data.get("layer_types") or ()):
-        raise ValueError("layer_types with full_attention beside a sliding_window is not supported for mistral")
-
-    fields = {name: data[name] for name in _SIZES} | {name: data.get(name, x) for name, x in _FIELDS[kind].items()}
-    fields |= _read_rope(data, fields["max_position_embeddings"]) | {"eos_token_id": token_ids(fields["eos_token_id"])}
-    if kind == "qwen2":
-        fields |= _read_windows(data, fields)
-    return LLMConfig(model_type=kind, **{name: value for name, value in fields.items() if value is not None})
-
-
-def config_to_json(config: LLMConfig) -> str:
-    """A `config.json`, with the rope settings in the spelling that every release of Transformers reads."""
-    values = dataclasses.asdict(config)
-    data = {name: values[name] for name in ("model_type", *_SIZES, *_FIELDS[config.model_type], "rope_theta")}
-    data |= {"architectures": [_ARCHITECTURES[config.model_type]], "hidden_act": "silu"}
-    data["eos_token_id"] = config.eos_token_id[0] if len(config.eos_token_id) == 1 else config.eos_token_id or None
-    data["rope_scaling"] = config.rope_scaling and {k: x for k, x in values["rope_scaling"].items() if x is not None}
-    if config.model_type == "qwen2":
-        data |= {"use_sliding_window": config.sliding_window is not None, "max_window_layers": 0}
-    if config.latent:
-        data["num_experts_per_tok"] = config.num_experts_per_tok or None
-    return json.dumps(data, indent=2, sort_keys=True) + "\n"
 
 
 def extend_context(config: LLMConfig, target_len: int, method: Literal["yarn", "ntk"] = "yarn") -> LLMConfig:

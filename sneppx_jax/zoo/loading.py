@@ -17,7 +17,8 @@ from sneppx_jax._checks import check_choice
 from sneppx_jax._safetensors import Entry
 from sneppx_jax.quant.weights import BITS, Precision, QuantizedWeights, round_groups
 from sneppx_jax.zoo import inventory
-from sneppx_jax.zoo.config import LLMConfig, config_from_json, parse_object, token_ids
+from sneppx_jax.zoo.config import LLMConfig
+from sneppx_jax.zoo.config_file import config_from_json, parse_object, token_ids
 from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.inventory import Slot
 from sneppx_kernels.quant_matmul import layout
@@ -113,6 +114,15 @@ def _has_own_head(entries: dict[str, Entry]) -> bool:
     return any((x != y).any() for (_, x), (_, y) in zip(_chunks([head]), _chunks([embedding]), strict=True))
 
 
+def survey(folder: Path, config: LLMConfig) -> tuple[LLMConfig, dict[str, Entry]]:
+    """The config, checked against the folder's tensors and untied if they have a head, and where those lie."""
+    _check_tensors(config, entries := _entries(folder))
+    if config.tie_word_embeddings and _has_own_head(entries):
+        config = dataclasses.replace(config, tie_word_embeddings=False)
+        _check_tensors(config, entries)
+    return config, entries
+
+
 def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
@@ -171,11 +181,7 @@ def load(
     if dtype is not None:
         check_choice(("bfloat16", "float16", "float32", "float64"), dtype=(dtype := tensor.as_dtype(dtype)).name)
     folder = locate(name_or_folder, revision)
-    config, entries = config or read_config(folder), _entries(folder)
-    _check_tensors(config, entries)
-    if config.tie_word_embeddings and _has_own_head(entries):
-        config = dataclasses.replace(config, tie_word_embeddings=False)
-        _check_tensors(config, entries)
+    config, entries = survey(folder, config or read_config(folder))
     stored = jax.dtypes.canonicalize_dtype(entries["model.embed_tokens.weight"].dtype) if dtype is None else dtype
     bits = BITS[quantize] if quantize else 16
     return Decoder(

@@ -13,7 +13,7 @@ import safetensors.numpy
 from sneppx_jax._checks import check_int
 from sneppx_jax.quant import QuantizedWeights
 from sneppx_jax.zoo import inventory
-from sneppx_jax.zoo.config import config_to_json
+from sneppx_jax.zoo.config_file import config_to_json
 from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.loading import INDEX, TOKENIZER_FILES, WEIGHTS, read_json
 

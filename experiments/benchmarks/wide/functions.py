@@ -26,7 +26,8 @@ def _channels_first(function: Callable[..., torch.Tensor]) -> Callable[..., torc
 
 def _attention(s: Size, queries: int) -> Case:
     def pytorch(*qkv: torch.Tensor) -> torch.Tensor:
-        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), is_causal=queries > 1).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=queries > 1).transpose(1, 2)
 
     qkv = tuple(s.array(s.batch, n, 4, s.width // 4, seed=i) for i, n in enumerate((queries, s.length, s.length)))
     stock = functools.partial(jax.nn.dot_product_attention, is_causal=queries > 1)

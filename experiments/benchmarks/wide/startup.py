@@ -59,7 +59,7 @@ def construction(folder: Path) -> Timings:
 def commands(folder: Path) -> Timings:
     """Cold means with empty caches, as on a new machine. The model is already downloaded."""
     edges = _edge_list(folder, 100_003)[1]
-    lines = {
+    lines: dict[str, list[str | Path]] = {
         "--help": ["--help"],
         "doctor": ["doctor"],
         "pagerank": ["pagerank", edges],

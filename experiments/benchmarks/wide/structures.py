@@ -137,7 +137,8 @@ def pagerank(s: Size) -> Case:
         return carry[2] > 1e-5
 
     def stock(weights: Array) -> Array:
-        return lax.while_loop(unfinished, step, (weights / weights.sum(),) * 2 + (jnp.float32(1),))[1]
+        start: tuple[Array, ...] = weights / weights.sum(), weights / weights.sum(), jnp.float32(1)
+        return lax.while_loop(unfinished, step, start)[1]
 
     weights = jnp.asarray(np.random.default_rng(0).random(ours.shape[0], np.float32))
     return Case(

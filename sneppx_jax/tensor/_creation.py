@@ -1,0 +1,91 @@
+"""New tensors. A value that the dtype cannot hold is refused."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, PRNGKeyArray
+
+from sneppx_jax._checks import check_int
+from sneppx_jax.tensor._types import DType, Shape, as_dtype, as_shape
+
+
+def zeros(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
+    """A tensor of zeros."""
+    return full(shape, dtype, 0)
+
+
+create = zeros
+
+
+def ones(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
+    """A tensor of ones."""
+    return full(shape, dtype, 1)
+
+
+def full(shape: Shape, dtype: DTypeLike, value: ArrayLike) -> Array:
+    """A tensor filled with `value`, which `dtype` must be able to hold."""
+    return jnp.full(as_shape(shape), _convert("value", value, dtype))
+
+
+def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) -> Array:
+    """Standard normal samples."""
+    dtype = as_dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise TypeError(f"dtype must be a floating or complex type, got {dtype}")
+    # Drawn directly in a narrow type, the samples would be biased and have no tails.
+    wide = dtype if dtype.itemsize >= 4 else jnp.float32
+    return jax.random.normal(key, as_shape(shape), wide).astype(dtype)
+
+
+def from_buffer(data: Any, shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
+    """Copy `data` in row-major order. Raw bytes are read as `dtype`; arrays and lists are converted to it."""
+    shape, dtype = as_shape(shape), as_dtype(dtype)
+    size = math.prod(shape)
+    if isinstance(data, bytes | bytearray | memoryview):
+        data, needed = bytes(data), size * dtype.itemsize
+        if len(data) != needed:
+            raise ValueError(f"data has {len(data)} bytes, but shape {shape} of {dtype} needs {needed}")
+        data = np.frombuffer(data, dtype)
+    values = _convert("data", data, dtype)
+    if values.size != size:
+        raise ValueError(f"data has {values.size} elements, but shape {shape} needs {size}")
+    return values.reshape(shape)
+
+
+def arange(start: float | Array, step: float | Array, n: int, dtype: DTypeLike = DType.FLOAT32) -> Array:
+    """The `n` values start + i * step. Unlike NumPy's, this takes a count and no end point."""
+    check_int(0, n=n)
+    return _convert("start + i * step", start + np.arange(n) * step, dtype)
+
+
+def identity(n: int, dtype: DTypeLike = DType.FLOAT32) -> Array:
+    """The n x n identity matrix."""
+    check_int(0, n=n)
+    return jnp.identity(n, as_dtype(dtype))
+
+
+def copy(src: ArrayLike) -> Array:
+    """The same values in a new buffer, which survives the donation of `src`."""
+    return jnp.copy(src)
+
+
+def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
+    """Copy `values` into `dtype`. Floats may round, but nothing known may wrap, truncate or overflow."""
+    dtype = as_dtype(dtype)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
+        return jnp.array(values, dtype)
+    values = np.asarray(values)
+    if np.iscomplexobj(values) and not jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"{name} is complex, so dtype must be too; got {dtype}")
+    with np.errstate(all="ignore"):
+        out = values.astype(dtype)
+    lost = out != values
+    if jnp.issubdtype(dtype, jnp.inexact):
+        lost &= ~np.isfinite(out) & ~np.isnan(values)
+    if lost.any():
+        raise ValueError(f"{name} has {values[lost][0]}, which {dtype} cannot hold; use a dtype that can")
+    return jnp.array(out)

@@ -1,0 +1,165 @@
+"""Activations, layers and losses."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from sneppx_jax._checks import check_int, check_kind, check_range, known
+from sneppx_jax._eager import one_call
+from sneppx_jax._numerics import abs_squared, by_rows, per_column, widen
+from sneppx_jax.tensor._algebra import mean
+from sneppx_jax.tensor._types import as_axis
+from sneppx_kernels.convolution import rules as convolution
+from sneppx_kernels.convolution.windows import Window
+
+tanh = jnp.tanh
+sigmoid = jax.nn.sigmoid
+relu = jax.nn.relu
+gelu = jax.nn.gelu  # The tanh form is JAX's default.
+silu = jax.nn.silu
+
+
+@one_call("dim")
+def softmax(a: Array, dim: int = -1) -> Array:
+    """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
+    _check_floating(a=a)
+    return jax.nn.softmax(widen(a), as_axis(a, dim)).astype(jnp.result_type(a))
+
+
+def layer_norm(
+    a: Float[Array, "*batch features"],
+    gamma: Float[Array, "features"] | None = None,
+    beta: Float[Array, "features"] | None = None,
+    eps: float | Array = 1e-5,
+) -> Float[Array, "*batch features"]:
+    """gamma * (a - mean) / sqrt(variance + eps) + beta over the last axis, computed in float32 or better.
+
+    >>> print(layer_norm(jnp.array([1.0, 3.0]), beta=jnp.array([10.0, 10.0]), eps=0))
+    [ 9. 11.]
+    """
+    check_range(0, math.inf, **known(eps=eps))
+    return _layer_norm(a, gamma, beta, eps)
+
+
+@one_call()
+def _layer_norm(a: Array, gamma: Array | None, beta: Array | None, eps: float | Array) -> Array:
+    _check_floating(a=a)
+    for name, weight in {"gamma": gamma, "beta": beta}.items():
+        if weight is not None:
+            _check_shape(name, weight, a.shape[-1:], "the last axis of a")
+
+    def normalize(x: Array) -> Array:
+        x -= mean(x, -1, keepdims=True)
+        x *= jax.lax.rsqrt(mean(x**2, -1, keepdims=True) + eps)
+        x = x if gamma is None else x * per_column(widen(gamma), x)
+        return x if beta is None else x + per_column(widen(beta), x)
+
+    return by_rows(normalize, widen(a)).astype(a.dtype)
+
+
+def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
+    """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean."""
+    check_range(0, 1, **known(rate=rate))
+    return _dropout(a, rate, key)
+
+
+@one_call()
+def _dropout(a: Array, rate: float | Array, key: Array) -> Array:
+    _check_floating(a=a)
+    keep = jax.random.uniform(key, a.shape) >= rate
+    return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
+
+
+@one_call("stride", "pad")
+def conv2d(
+    input: Float[Array, "batch height width in"],
+    kernel: Float[Array, "out kernel_h kernel_w in"],
+    stride: int = 1,
+    pad: int = 0,
+) -> Float[Array, "batch out_h out_w out"]:
+    """Channel-last cross-correlation, with `pad` zeros on every side of the image.
+
+    out[n, y, x, o] = sum over i, j, c of padded[n, y * stride + i, x * stride + j, c] * kernel[o, i, j, c]
+
+    >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), stride=2, pad=1).shape
+    (1, 4, 4, 16)
+    """
+    _check_floating(input=input, kernel=kernel)
+    check_int(1, stride=stride)
+    check_int(0, pad=pad)
+    if input.ndim != 4 or kernel.ndim != 4 or input.shape[-1] != kernel.shape[-1]:
+        raise ValueError(
+            "input must be [batch, height, width, in] and kernel [out, kernel_h, kernel_w, in], "
+            f"got {input.shape} and {kernel.shape}"
+        )
+    if any(kernel.shape[axis] > input.shape[axis] + 2 * pad for axis in (1, 2)):
+        raise ValueError(f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}")
+    dtype = jnp.result_type(input, kernel)
+    rows, columns = (Window.fitting(input.shape[axis], kernel.shape[axis], stride, 1, pad) for axis in (1, 2))
+    return convolution.conv2d(jnp.asarray(input, dtype), jnp.asarray(kernel, dtype), (rows, columns), backend=None)
+
+
+# Losses
+
+
+@one_call()
+def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
+    """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts."""
+    _check_shape("target", target, jnp.shape(pred), "pred")
+    return jnp.mean(abs_squared(widen(pred) - widen(target)))
+
+
+def cross_entropy(
+    logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"], mask: Bool[Array, "*batch"] | None = None
+) -> Float[Array, ""]:
+    """The mean of -log softmax(logits)[label] in nats, over the positions where `mask` is true.
+
+    Masked positions may hold anything, and the loss is 0 if all are masked. A label outside [0, classes)
+    raises; a traced one cannot, and makes the loss and its gradient NaN instead.
+
+    >>> loss = cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100]), mask=jnp.array([True, False]))
+    >>> print(f"{loss:.4f} {math.log(4):.4f}")
+    1.3863 1.3863
+    """
+    loss = _cross_entropy(logits, labels, mask)
+    if not isinstance(labels, jax.core.Tracer) and not isinstance(mask, jax.core.Tracer):
+        given = np.ma.masked_array(labels, False if mask is None else ~np.asarray(mask)).compressed()
+        if (invalid := (given < 0) | (given >= logits.shape[-1])).any():
+            raise ValueError(f"labels must be in [0, {logits.shape[-1]}) or masked out, got {given[invalid][0]}")
+    return loss
+
+
+@one_call()
+def _cross_entropy(logits: Array, labels: Array, mask: Array | None) -> Array:
+    _check_floating(logits=logits)
+    classes = logits.shape[as_axis(logits, -1)]
+    labels = jnp.asarray(labels)
+    mask = jnp.ones(labels.shape, bool) if mask is None else jnp.asarray(mask)
+    _check_shape("labels", labels, logits.shape[:-1], "logits without the class axis")
+    _check_shape("mask", mask, labels.shape, "labels")
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integer class indices, got {labels.dtype}")
+    if mask.dtype != bool:
+        raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask != 0")
+
+    labels = jnp.where(mask, labels.astype(int), 0)
+    invalid = (labels < 0) | (labels >= classes)
+    logits = jnp.where(mask[..., None], widen(logits), 0)
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top
+    losses = jnp.log(jnp.exp(logits - top).sum(-1)) - chosen[..., 0]
+    losses *= jnp.where(invalid, jnp.nan, mask)
+    return losses.sum() / jnp.maximum(mask.sum(), 1)
+
+
+def _check_floating(**arrays: Array) -> None:
+    for name, a in arrays.items():
+        check_kind(name, a, jnp.floating)
+
+
+def _check_shape(name: str, a: Array, shape: tuple[int, ...], like: str) -> None:
+    if jnp.shape(a) != shape:
+        raise ValueError(f"{name} must have shape {shape}, like {like}; got {jnp.shape(a)}")
