@@ -5,7 +5,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from sneppx_jax import sparse
+from sneppx_jax import ops, sparse
 from sneppx_jax.model import Sneppx, SneppxConfig
 from sneppx_jax.parallel import gather, shard
 from sneppx_jax.ser import SERConfig, SERLayer
@@ -82,3 +82,15 @@ def test_vmapped_vectors_stay_on_their_device_as_one_dense_product(mode):
     assert share(y) == 0.5
     assert not collectives(program)
     assert "f32[1,41,3]" in program.as_text()
+
+
+@pytest.mark.parametrize("spec", [jax.P("data"), jax.P()])
+def test_a_shared_operand_is_not_copied_for_each_example(spec):
+    mesh, rng = jax.make_mesh((2,), ("data",), (AxisType.Auto,)), np.random.default_rng(0)
+    x, w = np.float32(rng.normal(size=(6, 2, 5))), np.float32(rng.normal(size=(2, 5, 7)))
+    product = jax.vmap(lambda x, w: ops.grouped_matmul(x, w, np.int32([1, 1])), (0, None))
+    program, y = compiled(product, jax.device_put(x, jax.NamedSharding(mesh, spec)), w)
+    assert_close(y, np.einsum("bgi,gio->bgo", x, w))
+    assert f"f32[{1 if spec else 2},2,5,7]" in program.as_text()
+    assert "f32[3,2,5,7]" not in program.as_text()
+    assert "f32[6,2,5,7]" not in program.as_text()

@@ -124,11 +124,15 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
 def _lower(ctx: Any, *values: Any, name: str, batch: tuple[int, ...], plan: tuple[int, ...], **_: Any) -> Any:
     attributes = {}
     if math.prod(batch) > 1 and sharding.is_partitioned(ctx):
-        # XLA cuts every operand along the batch, so none can stay shared.
-        def spread(*operands: Array) -> list[Array]:
-            return [jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in operands]
+        # XLA cuts every operand along the batch, so a shared one needs a copy for each device.
+        def cuttable(shape: tuple[int, ...]) -> tuple[int, ...]:
+            sizes = (max(own, min(size, sharding.device_count(ctx))) for own, size in zip(shape, batch, strict=False))
+            return *sizes, *shape[len(batch) :]
 
-        avals = [x.update(shape=batch + x.shape[len(batch) :]) for x in ctx.avals_in]
+        def spread(*operands: Array) -> list[Array]:
+            return [jnp.broadcast_to(x, cuttable(x.shape)) for x in operands]
+
+        avals = [x.update(shape=cuttable(x.shape)) for x in ctx.avals_in]
         values = tuple(mlir.lower_fun(spread)(ctx.replace(avals_out=avals), *values))
         ctx = ctx.replace(avals_in=avals)
         attributes = sharding.batch_attributes(ctx, len(batch))

@@ -84,7 +84,7 @@ def _count(buffer: int, axes: int) -> int:
 
 @compiled
 def _locate(frame: int, example: int, table: int) -> None:
-    """Write where one example of the batch lies in each buffer. A batch axis of size 1 is shared."""
+    """Write where one example of the batch lies in each buffer. A shorter batch axis holds copies of one array."""
     operands, batch_rank = read(frame + abi.FRAME_OPERAND_COUNT), read(_plan(frame) + PLAN_BATCH_RANK)
     batch = read(_result(frame, 0) + abi.BUFFER_DIMS)
     for i in range(operands + read(frame + abi.FRAME_RESULT_COUNT)):
@@ -92,10 +92,10 @@ def _locate(frame: int, example: int, table: int) -> None:
         dims = read(buffer + abi.BUFFER_DIMS)
         rest, index, stride = example, 0, 1
         for axis in range(batch_rank - 1, -1, -1):
-            size = read(batch + WORD * axis)
-            if read(dims + WORD * axis) > 1:
+            size, own = read(batch + WORD * axis), read(dims + WORD * axis)
+            if own == size:
                 index += rest % size * stride
-                stride *= size
+            stride *= own
             rest //= size
         entry = table + ENTRY_BYTES * i
         write(entry + ENTRY_DATA, read(buffer + abi.BUFFER_DATA))

@@ -19,6 +19,14 @@ def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     return axes.num_devices > 1
 
 
+def device_count(ctx: mlir.LoweringRuleContext) -> int:
+    """Among how many devices XLA will still divide the program."""
+    axes: Any = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices
+
+
 def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, Any]:
     """The attributes that let XLA's partitioner cut a custom call along its batch axes, and no others."""
     sides: Any = ctx.avals_in, ctx.avals_out
@@ -28,8 +36,11 @@ def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str
         return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
 
     def mapping(shape: Sequence[int]) -> str:
-        numbers = [*range(batch_rank), *range(len(sizes), len(sizes) + len(shape) - batch_rank)]
-        sizes.extend(shape[batch_rank:])
+        numbers = []
+        for axis, size in enumerate(shape):
+            follows_batch = axis < batch_rank and size == sizes[axis]
+            numbers.append(axis if follows_batch else len(sizes))
+            sizes.extend([] if follows_batch else [size])
         return f"[{', '.join(map(factor, numbers))}]"
 
     operands, results = (", ".join(mapping(x.shape) for x in avals) for avals in sides)
