@@ -1,6 +1,11 @@
-"""A model's text on its way to a terminal."""
+"""Text from a model or a user on its way to a terminal."""
 
 import re
+
+
+def printable(value: object) -> str:
+    """One line of plain text, in which whatever a terminal would act on is escaped."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def harmless(text: str) -> str:

@@ -9,6 +9,8 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
+from sneppx_jax._text import printable
+
 COMMANDS = {
     "train": "train a language model on a text file, or fine-tune a pretrained one",
     "sweep": "train many seeds and hyperparameters at once and rank them",
@@ -18,11 +20,6 @@ COMMANDS = {
     "doctor": "show versions, devices and each kernel's backend, and check the kernels here",
 }
 INTERRUPTED, PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
-
-
-def printable(value: object) -> str:
-    """One line of plain text, in which whatever a terminal would act on is escaped."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -138,15 +138,17 @@ def _failed(api: int, error: int) -> bool:
 
 @compiled
 def _request_huge_pages(frame: int) -> None:
-    """Faulting in a large, fresh result 4 kB at a time can cost more than computing it."""
+    """Faulting in a large, fresh result 4 kB at a time can cost more than computing it.
+
+    The advice is rounded outwards, since XLA cuts a program's temporaries from one fresh block.
+    """
     for i in range(read(frame + abi.FRAME_RESULT_COUNT)):
         buffer = _result(frame, i)
         data, dtype = read(buffer + abi.BUFFER_DATA), read32(buffer + abi.BUFFER_DTYPE)
         item_bytes = abi.ITEM_BYTES[dtype] if 0 <= dtype < len(abi.ITEM_BYTES) else 1
-        start = _aligned(data, _HUGE_PAGE)
-        stop = (data + item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK))) & -_HUGE_PAGE
-        if start < stop:
-            _advise(start, stop - start, _MADV_HUGEPAGE)
+        size, start = item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK)), data & -_HUGE_PAGE
+        if size >= _HUGE_PAGE // 2:
+            _advise(start, _aligned(data + size, _HUGE_PAGE) - start, _MADV_HUGEPAGE)
 
 
 def helper(job: int) -> int:

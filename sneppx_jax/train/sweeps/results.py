@@ -15,6 +15,7 @@ from jaxtyping import PyTree
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from sneppx_jax._text import printable
 from sneppx_jax.train import report
 from sneppx_jax.train.files import replace_file
 from sneppx_jax.train.folder import Record
@@ -116,13 +117,15 @@ class SweepResult:
             if high > low:
                 axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
         axes.grid(alpha=0.3)
-        for label in axes.legend(lines, labels, title=report.label(self.score_name), fontsize="small").get_texts():
+        for label in axes.legend(
+            lines, labels, title=f"settings: final {report.label(self.score_name)}", fontsize="small"
+        ).get_texts():
             label.set_parse_math(False)
         return axes.figure
 
 
 def _shown(value: Any) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text(value))
+    return printable(text(value))
 
 
 def _inert(value: Any) -> Any:
