@@ -28,6 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _prompt_interrupt():
+            if arguments is None and command in COMMANDS:  # The process is ours, and so are JAX's settings.
+                importlib.import_module(f"{__name__}._programs").keep()
             _run(command, rest)
     except KeyboardInterrupt:
         return INTERRUPTED
