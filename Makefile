@@ -13,7 +13,7 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) --dist loadfile $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
-	JAX_PLATFORMS=cpu $(BIN)/pytest -m peers tests/peers tests/test_docs.py $(ARGS)
+	$(PYTEST) --dist loadfile -m peers tests/peers tests/test_docs.py $(ARGS)
 
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
 	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \
@@ -27,6 +27,7 @@ test-install: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed
 	JAX_PLATFORMS=cpu $(BIN)/python docs/write_reference.py
+	$(BIN)/python docs/draw_headlines.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
