@@ -17,7 +17,7 @@ import numpy as np
 import scipy.sparse
 
 from sneppx_jax._checks import check_choice, check_int
-from sneppx_jax.sparse import node_ids
+from sneppx_jax.sparse import node_ids, plain_rows
 from sneppx_jax.sparse.node_ids import INTEGER
 
 # Column titles, in lower case and with nothing but their letters and digits.
@@ -28,6 +28,7 @@ WEIGHT = re.compile(r"(edge)?weights?|value|count|w")
 COMMENT = re.compile(r"\s*(%|#(?!N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL)!))")  # But not a spreadsheet's error.
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 EARLIEST_TIMESTAMP = 10**8  # 1973 in Unix seconds.
+HEAD = 2048  # Characters.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,31 @@ def option(name: str, value: object) -> str:
 
 def parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
     """The matrix with each edge's weight at [source, target], and the id of each node."""
-    lines, columns = _table(text, options)
+    return _parse_mostly_plain(text, options) or _parse(text, options)[:2]
+
+
+def _parse_mostly_plain(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray] | None:
+    """The file's head settles what the columns mean. If the rest is plain, it needs no rules."""
+    cut = text.find("\n", HEAD) + 1
+    try:
+        head, ids, (delimiter, width, places) = _parse(text[:cut], options)
+    except ValueError:
+        return None
+    if ids.dtype != np.int64 or options.decimal != "." or not places:
+        return None
+    kinds = [int if place in places[:2] else float for place in range(width)]
+    if (rest := plain_rows.columns(text[cut:], delimiter, kinds)) is None:
+        return None
+    weights = rest[places[2]] if len(places) > 2 else np.ones(len(rest[0]))
+    ends = [part for side, place in zip(head.coords, places, strict=False) for part in (ids[side], rest[place])]
+    ids, nodes = plain_rows.numbered(np.concatenate(ends))
+    entries = np.concatenate([head.data, weights]), tuple(nodes.reshape(2, -1))
+    return scipy.sparse.coo_array(entries, shape=(len(ids), len(ids))), ids
+
+
+def _parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray, tuple[str, int, list[int]]]:
+    """Also the delimiter, the fields in a row and, if no later row can change them, the places of ends and weight."""
+    lines, columns, delimiter, width = _table(text, options)
     titles = None
     if _has_header(lines[0], columns, options.header):
         if not columns[0][0] and len(columns) > 2:  # A data frame's row numbers.
@@ -90,11 +115,14 @@ def parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.n
                 f"mend it, or pass {option('names', True)}"
             )
     ends = tuple(np.fromiter(map(index.__getitem__, columns[end]), np.int32) for end in (source, target))
-    return scipy.sparse.coo_array((weights, ends), shape=(len(ids), len(ids))), ids
+    places = [source, target] if weight is None else [source, target, weight]
+    settled = len(columns) == width and (len(places) == width or options.weighted is False)
+    matrix = scipy.sparse.coo_array((weights, ends), shape=(len(ids), len(ids)))
+    return matrix, ids, (delimiter, width, places if settled else [])
 
 
-def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]]]:
-    """The line number of each row, and the columns that are not empty throughout."""
+def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]], str, int]:
+    """The line number of each row, the columns that are not empty throughout, the delimiter and a row's fields."""
     lines: list[int] = []
     cells: list[str] = []
     delimiter, width = options.delimiter, 0
@@ -122,7 +150,7 @@ def _table(text: str, options: ReadOptions) -> tuple[list[int], list[list[str]]]
     columns = [column for place in range(width) if any(column := cells[place::width])]
     if len(columns) < 2:
         raise ValueError(f"line {lines[0]}: {cells[0][:60]!r} is not two nodes, and the other columns are empty")
-    return lines, columns
+    return lines, columns, delimiter or " ", width
 
 
 def _delimiter(line: str) -> str:

@@ -16,6 +16,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from experiments import gcn_cora
 from sneppx_jax import sparse
 from sneppx_jax.cli import main
+from sneppx_jax.sparse import edge_list
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs the folder of public data")
@@ -250,3 +251,29 @@ def test_public_files_multiply_as_scipy_does(path):
 def test_gcn_is_within_a_point_of_the_published_figure(capsys):
     gcn_cora.main(DATA / "cora")
     assert float(re.search(r"mean ([\d.]+)%", capsys.readouterr().out)[1]) == pytest.approx(81.5, abs=1)
+
+
+def test_plain_rows_read_as_the_rules_would_read_them(monkeypatch):
+    def outcome(text, options):
+        try:
+            matrix, ids = edge_list.parse(text, options)
+        except ValueError as error:
+            return str(error)
+        return ids.dtype, ids.tolist(), matrix.toarray().tolist()
+
+    rng, fast = np.random.default_rng(0), 0
+    oddities = ["007", "+5", "-3", "1.5", "1e2", "1e999", "", "x", "9" * 19, "9" * 30, "1 2", "2,5", "#", ".", "5."]
+    for _ in range(600):
+        gap, width = rng.choice([" ", "\t", ",", ";", "  "]), rng.integers(2, 5)
+        rows = (rng.integers(0, 9, (14, width)) * rng.choice([1, 10**9])).astype(str).tolist()
+        if rng.random() < 0.5:
+            rows[rng.integers(14)][rng.integers(width)] = rng.choice(oddities)
+        titles = [rng.permutation(["source", "target", "weight", "note"][:width])] * (rng.random() < 0.4)
+        text = "# graph\n" + "\n".join(gap.join(row) for row in titles + rows) + "\n" * rng.integers(3)
+        options = edge_list.ReadOptions(weighted=rng.choice([None, None, False, True]))
+        monkeypatch.setattr(edge_list, "HEAD", 10**6)
+        expected = outcome(text, options)
+        monkeypatch.setattr(edge_list, "HEAD", 40)
+        assert outcome(text, options) == expected, text
+        fast += edge_list._parse_mostly_plain(text, options) is not None
+    assert fast > 150

@@ -142,7 +142,7 @@ def avgpool2d(s: Size) -> Case:
 
 def batchnorm2d(s: Size) -> Case:
     def stock(x: Array, gain: Array, bias: Array) -> Array:
-        return jax.nn.standardize(x.astype(jnp.float32), (0, 1, 2)).astype(x.dtype) * gain + bias
+        return (jax.nn.standardize(x.astype(jnp.float32), (0, 1, 2)) * gain + bias).astype(x.dtype)
 
     peer = _channels_first(lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, True))
     arguments = s.images(), s.array(s.width // 4), s.array(s.width // 4, seed=1)
