@@ -11,13 +11,14 @@ DOCS = Path(__file__).parent
 def main() -> None:
     readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (.+?) \| ([\d.]+)x \|", readme, re.MULTILINE)[::-1]
-    axes = Figure(figsize=(8, 0.3 * len(rows) + 0.7), layout="constrained").subplots()
+    figure = Figure(figsize=(8, 0.3 * len(rows) + 0.7), layout="constrained")
+    axes = figure.subplots()
     bars = axes.barh([work for work, _, _ in rows], [float(ratio) for _, _, ratio in rows])
     axes.bar_label(bars, [f"{ratio}x {peer}" for _, peer, ratio in rows], padding=4)
     axes.axvline(1, color="black", linewidth=1)
     axes.margins(x=0.35)
     axes.set_xlabel("Times as fast as the best peer")
-    axes.figure.savefig(DOCS / "images" / "headlines.png", dpi=90)
+    figure.savefig(DOCS / "images" / "headlines.png", dpi=90)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ MAX_BYTES = 1 << 30
 
 def keep() -> None:
     """Unless the user has chosen a place. Machines that share a home may differ, so each processor has a folder."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         processor = hashlib.sha256(f"{target.CPU}{target.FEATURES}".encode()).hexdigest()[:16]
         folder = cache.directory() / f"xla-{processor}"
         with contextlib.suppress(OSError):  # A read-only cache costs time, nothing else.

@@ -78,7 +78,7 @@ def _parse_mostly_plain(text: str, options: ReadOptions) -> tuple[scipy.sparse.c
         return None
     if ids.dtype != np.int64 or options.decimal != "." or not places:
         return None
-    kinds = [int if place in places[:2] else float for place in range(width)]
+    kinds: list[type] = [int if place in places[:2] else float for place in range(width)]
     if (rest := plain_rows.columns(text[cut:], delimiter, kinds)) is None:
         return None
     weights = rest[places[2]] if len(places) > 2 else np.ones(len(rest[0]))
