@@ -93,7 +93,6 @@ def test_calls_from_many_threads_on_several_devices():
         chex.assert_trees_all_equal(list(pool.map(call, calls * 20)), alone * 20)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("cpu", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)])
 def test_other_processors(cpu, features, lanes):
     if cpu == "haswell" and not (platform.machine() == "x86_64" and "+avx2" in FEATURES):

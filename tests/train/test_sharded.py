@@ -108,7 +108,6 @@ def test_a_run_continues_data_parallel_on_more_devices(unsharded, tmp_path):
     assert_follows(config, unsharded)
 
 
-@pytest.mark.slow
 def test_two_processes_train_as_one_and_resume_exactly_after_one_is_killed(unsharded, arguments, launch, tmp_path):
     whole, killed = (dataclasses.replace(unsharded, out=tmp_path / name) for name in ("whole", "killed"))
     arguments = [*arguments, "--sharding", "full"]
