@@ -138,7 +138,12 @@ def cast(x: Array, dtype: DTypeLike) -> Array:
 def leaky_relu(x: Array, slope: float) -> Array:
     """`x` where it is positive and `slope * x` elsewhere, for a slope in (0, 1)."""
     check_range(0, 1, open_low=True, **known(slope=slope))
-    return _widened(jax.nn.leaky_relu, x, slope)
+    return _widened(_leak, x, slope)
+
+
+def _leak(x: Array, slope: float) -> Array:
+    """At 0 its derivative is the slope, as in PyTorch; that of JAX's own is 1."""
+    return jnp.where(x > 0, x, slope * x)
 
 
 @one_call("axis")
