@@ -53,7 +53,9 @@ def test_the_multiplier_lies_on_the_exact_curve(epsilon, delta, rounds):
 @pytest.mark.parametrize("key", [KEY, None])
 def test_the_mean_of_four_contributions_has_a_quarter_of_the_noise(key):
     mean = fm.gaussian_mechanism(np.zeros(40000, np.float32), 1.0, 1.0, key) / 4
-    assert scipy.stats.kstest(mean, "norm", (0, 0.25)).statistic < 0.018  # Fails by chance once in 10 ** 11 runs.
+    assert (
+        scipy.stats.kstest(mean, scipy.stats.norm(0, 0.25).cdf).statistic < 0.018
+    )  # Fails by chance once in 10 ** 11 runs.
 
 
 def test_a_sweep_over_multipliers_never_shares_noise_that_would_cancel():

@@ -137,7 +137,7 @@ def test_the_library_s_own_kernels_are_entered():
         return sx.ops.grouped_matmul(sx.ops.attention(q, q, q, causal=True).reshape(8, 8), W[None], jnp.array([8]))
 
     report = offload(model).report(X)
-    assert {product.scope.split("/")[0] for product in report.products} == {"linear", "attention", "grouped_matmul"}
+    assert {x.scope.split("/")[0].lstrip("_") for x in report.products} == {"linear", "attention", "grouped_matmul"}
     assert report.digital_macs == 0
     assert 0 < np.abs(jax.jit(offload(model))(X) - jax.jit(model)(X)).max() < 0.5
 
