@@ -6,14 +6,13 @@
 ([[5.0, 6.0], [0.0, 0.0]], [True, False])
 """
 
-import functools
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range
+from sneppx_jax._eager import one_call
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_kernels.nearest.rules import MAX_KEYS, nearest
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -106,7 +105,7 @@ def later_twin(keys: Array, present: Array, backend: BackendName | None = None) 
     return jnp.where(similarity > SAME, twins, rows)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _query(bank: MemoryBank, keys: Array, backend: BackendName | None) -> Match:
     slots, similarity = closest(keys.reshape(-1, keys.shape[-1]), bank.keys, bank.filled, backend=backend)
     slots, similarity = (x.reshape(keys.shape[:-1]) for x in (jnp.where(similarity >= HIT, slots, -1), similarity))
@@ -114,7 +113,7 @@ def _query(bank: MemoryBank, keys: Array, backend: BackendName | None) -> Match:
 
 
 @automatically_sharded
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _write(bank: MemoryBank, batch: tuple[Array, Array, Array], backend: BackendName | None) -> MemoryBank:
     keys, values = batch[0].astype(bank.keys.dtype), batch[1].astype(bank.values.dtype)
     rows, capacity = jnp.arange(len(keys), dtype=jnp.int32), len(bank.keys)

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from sneppx_jax._checks import check_choice, check_range
+from sneppx_jax._eager import one_call
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.fm import merging
 from sneppx_jax.fm.bank import MemoryBank
@@ -122,7 +123,7 @@ def _sync_on_mesh(controller: Controller, key: Array | None, mesh: Any, axis: st
     return jax.shard_map(on_shard, mesh=mesh, in_specs=(specs, jax.P()), out_specs=specs)(controller, key)
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "terms"), inline=True)
+@one_call("axis", "terms")
 def _sync(controller: Controller, key: Array | None, axis: str | None, terms: _Terms) -> Controller:
     config, banks = controller.config, jax.lax.stop_gradient(controller.banks)
     found = len(banks.keys) * (1 if axis is None else jax.lax.axis_size(axis))

@@ -131,7 +131,7 @@ def _emulate(kernel: Kernel, x: Array, w: Array, chip: Chip, **params: Any) -> A
     return rounded(y).astype(x.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "transposed"), inline=True)
+@one_call("backend", "transposed")
 def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transposed: bool = True) -> Array:
     """`x @ w.T`, or `x @ w`, for matrices."""
     return _emulate(rules.linear, x, w, chip, transposed=transposed, backend=backend)
