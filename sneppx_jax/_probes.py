@@ -39,6 +39,10 @@ def probes(platform: str) -> dict[str, Probe]:
         integers, scales = quant.quantize_cache(old)
         return quant.attention_int8_hybrid(q, k, v, integers, integers, scales, scales, cache_len=555, backend=backend)
 
+    def classified(*arrays: Array, backend: Any) -> Array:
+        scores = ops.softmax(ops.layer_norm(*arrays, backend=backend), backend=backend)
+        return ops.cross_entropy(9 * scores, jnp.arange(40), backend=backend)
+
     return {
         "attention": Probe(
             lambda q, k, v, backend: ops.attention(q, k, v, causal=True, backend=backend),
@@ -70,6 +74,7 @@ def probes(platform: str) -> dict[str, Probe]:
             ((1, 64), (40, 64)),
             differentiable=False,
         ),
+        "rows": Probe(classified, ((40, 70), (70,), (70,))),
         "scan": Probe(ops.linear_scan, ((2, 30, 20),) * 2),
         "spmv": Probe(
             lambda values, x, backend: sparse.spmv(A.with_values(values), x, backend=backend), ((A.nnz,), (150,))

@@ -157,7 +157,7 @@ class HSSLayer(nnx.Module):
         self, x: Sequences, state: HSSState, ids: Array | None, backend: BackendName | None
     ) -> tuple[Sequences, HSSState]:
         fresh, positions, segment = _follow_segments(state, ids, x.shape[1])
-        u = self.norm(x)
+        u = self.norm(x, backend)
         inputs = self.b(u, backend).astype(state.h.dtype)
         hs, pending = [], []
         for level, window in enumerate(self.config.windows):

@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sneppx_jax import ops
+from sneppx_kernels.rows.xla import Rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -27,5 +28,5 @@ class RMSNorm(nnx.Module):
     def __init__(self, width: int, *, rngs: nnx.Rngs) -> None:
         self.scale = nnx.Param(jax.nn.initializers.ones(rngs.params(), (width,), jnp.float32))
 
-    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        return ops.rms_norm(x.astype(jnp.result_type(x, self.scale[...])), self.scale[...], 1e-6)
+    def __call__(self, x: Rows, backend: BackendName | None = None) -> Rows:
+        return ops.rms_norm(x.astype(jnp.result_type(x, self.scale[...])), self.scale[...], 1e-6, backend=backend)

@@ -181,7 +181,7 @@ class SERLayer(nnx.Module):
     @automatically_sharded
     def route(self, x: Tokens, *, key: PRNGKeyArray | None = None) -> Routing:
         """Where the layer sends each token of its input. A `key` turns on the routing noise."""
-        return self._route(self._normalize(x), key, None)
+        return self._route(self._normalize(x, None), key, None)
 
     @automatically_sharded
     @one_call("backend")
@@ -195,21 +195,21 @@ class SERLayer(nnx.Module):
     ) -> tuple[Tokens, Float[Array, ""]]:
         """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
         real = _real_tokens(mask, check_array("x", x, "*batch width")[:-1])
-        u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0)).reshape(-1, x.shape[-1])
+        u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0), backend).reshape(-1, x.shape[-1])
         routing = self._route(u, key, backend)
         mixed = self.experts.mix(u, self._admit(routing.experts, real), routing.weights, backend)
         loss = self.config.balance_coefficient * load_balance_loss(routing, real)
         return x + mixed.reshape(x.shape).astype(u.dtype), loss
 
-    def _normalize(self, x: Tokens) -> Tokens:
+    def _normalize(self, x: Tokens, backend: BackendName | None) -> Tokens:
         check_array("x", x, "*batch width", width=self.config.width)
-        return self.norm(x)
+        return self.norm(x, backend)
 
     def _route(self, u: Tokens, key: PRNGKeyArray | None, backend: BackendName | None) -> Routing:
         scores = widen(self.router(u, backend))
         if key is not None and self.config.noise_std:
             scores += self.config.noise_std * jax.random.normal(key, scores.shape, scores.dtype)
-        probabilities = jax.nn.softmax(scores)
+        probabilities = ops.softmax(scores, backend=backend)
         best, experts = _top_k(probabilities, self.config.num_active)
         return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))
 

@@ -56,7 +56,7 @@ class FM(nnx.Module):
     ) -> tuple[Float[Array, "*batch dim"], Reads | None]:
         """The output and, given a controller, the reads. Without one the memory is empty."""
         check_array("x", x, "*batch dim", dim=self.config.dim)
-        u = self.norm(x)
+        u = self.norm(x, backend)
         if controller is None:
             return x + self.out(u, backend), None
         match = controller.query(node_id, u, backend=backend)

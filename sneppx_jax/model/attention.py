@@ -87,7 +87,7 @@ class AttentionLayer(nnx.Module):
     ) -> tuple[Float[Array, "batch time width"], KVCache | None]:
         """The output and, given a cache, the next one."""
         batch, time, _ = check_array("x", x, "batch time width", width=self.q.in_features)
-        u = self.norm(x)
+        u = self.norm(x, backend)
         q, k, v = (
             f(u, backend).reshape(batch, time, f.out_features // self.head_dim, self.head_dim)
             for f in (self.q, self.k, self.v)

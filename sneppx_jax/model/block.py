@@ -47,7 +47,7 @@ class ARCStage(nnx.Module):
         return Guard(mean, covariance, jnp.copy(covariance), jnp.float32(2 * math.sqrt(width)))
 
     def __call__(self, x: Stream, guard: Guard | None, backend: BackendName | None) -> tuple[Stream, Stream]:
-        u = self.norm(x)
+        u = self.norm(x, backend)
         y = self.layer.unguarded(u, backend) if guard is None else self.layer(u, guard, backend=backend)
         return x + y, jax.lax.stop_gradient(u)
 

@@ -135,7 +135,7 @@ class Sneppx(nnx.Module):
             x, aux_loss = y, aux_loss + loss
             after.append(block_state)
             seen.append(block_seen)
-        output = Output(self.head(self.norm(x), backend), aux_loss, None if state is None else tuple(after))
+        output = Output(self.head(self.norm(x, backend), backend), aux_loss, None if state is None else tuple(after))
         return output, None if self.memory is None else Seen(tuple(seen), segment_ids, mask, backend)
 
     @automatically_sharded

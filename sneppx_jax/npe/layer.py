@@ -59,7 +59,7 @@ class NPELayer(nnx.Module):
         """A `key` turns on DROPOUT. Reaching the step limit raises, or gives NaN if the call is traced."""
         axes = "width" if self.config.scope == "token" else "time width"
         check_array("x", x, f"*batch {axes}", width=self.config.width)
-        u, program, seen = self.norm(x).astype(x.dtype), self.program, x.shape[-len(axes.split()) :]
+        u, program, seen = self.norm(x, backend).astype(x.dtype), self.program, x.shape[-len(axes.split()) :]
 
         def run_one(pair: tuple[Array, Array | None]) -> Result:
             return run(program, pair[0], self.config, key=pair[1], backend=backend)

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import by_rows, per_column, widen
+from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
 from sneppx_jax.ops._windows import IMAGE, Image
+from sneppx_jax.tensor._layers import normalize
 from sneppx_kernels.channels import rules
 from sneppx_kernels.channels.xla import PIXELS, PerChannel
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -129,21 +130,11 @@ def batchnorm2d_backward(
 
 
 def rms_norm(
-    x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5
+    x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5, *, backend: BackendName | None = None
 ) -> Float[Array, "*batch channels"]:
     """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
     check_range(0, **known(epsilon=epsilon))
-    return _rms_norm(x, weight, epsilon)
-
-
-@one_call()
-def _rms_norm(x: Array, weight: PerChannel, epsilon: float) -> Array:
-    check_array("weight", weight, "channels", channels=check_array("x", x, "*batch channels")[-1])
-
-    def normalize(x: Array) -> Array:
-        return x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + epsilon) * per_column(weight, x)
-
-    return by_rows(normalize, widen(x)).astype(x.dtype)
+    return normalize(("x", "weight"), x, weight, None, epsilon, centered=False, backend=backend)
 
 
 def _check_channels(x: Image, **vectors: PerChannel) -> None:

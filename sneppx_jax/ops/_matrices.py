@@ -1,6 +1,5 @@
 """Operations on matrices whose rows are examples."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Num
@@ -10,6 +9,7 @@ from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._products import linear
+from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Matrix = Float[Array, "rows columns"]
@@ -61,11 +61,11 @@ def sum_rows(x: Matrix) -> Float[Array, " columns"]:
     return jnp.sum(x, 0)
 
 
-@one_call()
-def log_softmax(x: Matrix) -> Matrix:
+@one_call("backend")
+def log_softmax(x: Matrix, *, backend: BackendName | None = None) -> Matrix:
     """The logarithm of each row's softmax, computed in float32 or better."""
     check_array("x", x, "rows columns")
-    return jax.nn.log_softmax(widen(x)).astype(jnp.result_type(x))
+    return rows.softmax(widen(x), log=True, backend=backend).astype(x.dtype)
 
 
 @one_call()

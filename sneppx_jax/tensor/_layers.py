@@ -1,19 +1,21 @@
 """Activations, layers and losses."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sneppx_jax._checks import check_int, check_kind, check_range, known
+from sneppx_jax._checks import check_array, check_int, check_kind, check_range, known
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import abs_squared, by_rows, per_column, widen
-from sneppx_jax.tensor._algebra import mean
+from sneppx_jax._numerics import abs_squared, by_rows, widen
 from sneppx_jax.tensor._types import as_axis
 from sneppx_kernels.convolution import rules as convolution
 from sneppx_kernels.convolution.windows import Window
+from sneppx_kernels.rows import rules as rows
+from sneppx_kernels.runtime.dispatch import BackendName
 
 tanh = jnp.tanh
 sigmoid = jax.nn.sigmoid
@@ -22,11 +24,12 @@ gelu = jax.nn.gelu  # The tanh form is JAX's default.
 silu = jax.nn.silu
 
 
-@one_call("dim")
-def softmax(a: Array, dim: int = -1) -> Array:
+@one_call("dim", "backend")
+def softmax(a: Array, dim: int = -1, *, backend: BackendName | None = None) -> Array:
     """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
-    _check_floating(a=a)
-    return jax.nn.softmax(widen(a), as_axis(a, dim)).astype(jnp.result_type(a))
+    check_kind("a", a, jnp.floating)
+    dim = as_axis(a, dim)
+    return rows.softmax(a.swapaxes(dim, -1), backend=backend).swapaxes(dim, -1)
 
 
 def layer_norm(
@@ -34,6 +37,8 @@ def layer_norm(
     gamma: Float[Array, "features"] | None = None,
     beta: Float[Array, "features"] | None = None,
     eps: float | Array = 1e-5,
+    *,
+    backend: BackendName | None = None,
 ) -> Float[Array, "*batch features"]:
     """gamma * (a - mean) / sqrt(variance + eps) + beta over the last axis, computed in float32 or better.
 
@@ -41,23 +46,34 @@ def layer_norm(
     [ 9. 11.]
     """
     check_range(0, math.inf, **known(eps=eps))
-    return _layer_norm(a, gamma, beta, eps)
+    return normalize(("a", "gamma", "beta"), a, gamma, beta, eps, centered=True, backend=backend)
 
 
-@one_call()
-def _layer_norm(a: Array, gamma: Array | None, beta: Array | None, eps: float | Array) -> Array:
-    _check_floating(a=a)
-    for name, weight in {"gamma": gamma, "beta": beta}.items():
-        if weight is not None:
-            _check_shape(name, weight, a.shape[-1:], "the last axis of a")
+def normalize(
+    names: tuple[str, ...], x: Array, gain: Array | None, bias: Array | None, eps: float | Array, **options: Any
+) -> Array:
+    """Either norm, for arguments with these names."""
+    fixed, traced = (float(eps), None) if isinstance(eps, float | int) else (None, eps)
+    return _normalize(x, gain, bias, traced, fixed, names, **options)
 
-    def normalize(x: Array) -> Array:
-        x -= mean(x, -1, keepdims=True)
-        x *= jax.lax.rsqrt(mean(x**2, -1, keepdims=True) + eps)
-        x = x if gamma is None else x * per_column(widen(gamma), x)
-        return x if beta is None else x + per_column(widen(beta), x)
 
-    return by_rows(normalize, widen(a)).astype(a.dtype)
+@one_call("fixed", "names", "centered", "backend")
+def _normalize(
+    x: Array,
+    gain: Array | None,
+    bias: Array | None,
+    traced: Array,
+    fixed: float | None,
+    names: tuple[str, ...],
+    centered: bool,
+    backend: BackendName | None,
+) -> Array:
+    width = check_array(names[0], x, "*batch channels")[-1]
+    for name, vector in zip(names[1:], (gain, bias), strict=False):
+        if vector is not None:
+            _check_shape(name, vector, (width,), f"the last axis of {names[0]}")
+    epsilon = traced if fixed is None else fixed
+    return by_rows(lambda x: rows.normalize(x, gain, bias, centered=centered, epsilon=epsilon, backend=backend), x)
 
 
 def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
@@ -68,7 +84,7 @@ def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -
 
 @one_call()
 def _dropout(a: Array, rate: float | Array, key: Array) -> Array:
-    _check_floating(a=a)
+    check_kind("a", a, jnp.floating)
     keep = jax.random.uniform(key, a.shape) >= rate
     return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
 
@@ -87,7 +103,8 @@ def conv2d(
     >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), stride=2, pad=1).shape
     (1, 4, 4, 16)
     """
-    _check_floating(input=input, kernel=kernel)
+    check_kind("input", input, jnp.floating)
+    check_kind("kernel", kernel, jnp.floating)
     check_int(1, stride=stride)
     check_int(0, pad=pad)
     if input.ndim != 4 or kernel.ndim != 4 or input.shape[-1] != kernel.shape[-1]:
@@ -98,8 +115,8 @@ def conv2d(
     if any(kernel.shape[axis] > input.shape[axis] + 2 * pad for axis in (1, 2)):
         raise ValueError(f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}")
     dtype = jnp.result_type(input, kernel)
-    rows, columns = (Window.fitting(input.shape[axis], kernel.shape[axis], stride, 1, pad) for axis in (1, 2))
-    return convolution.conv2d(jnp.asarray(input, dtype), jnp.asarray(kernel, dtype), (rows, columns), backend=None)
+    down, across = (Window.fitting(input.shape[axis], kernel.shape[axis], stride, 1, pad) for axis in (1, 2))
+    return convolution.conv2d(jnp.asarray(input, dtype), jnp.asarray(kernel, dtype), (down, across), backend=None)
 
 
 # Losses
@@ -113,7 +130,11 @@ def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Fl
 
 
 def cross_entropy(
-    logits: Float[Array, "*batch classes"], labels: Int[Array, "*batch"], mask: Bool[Array, "*batch"] | None = None
+    logits: Float[Array, "*batch classes"],
+    labels: Int[Array, "*batch"],
+    mask: Bool[Array, "*batch"] | None = None,
+    *,
+    backend: BackendName | None = None,
 ) -> Float[Array, ""]:
     """The mean of -log softmax(logits)[label] in nats, over the positions where `mask` is true.
 
@@ -124,18 +145,17 @@ def cross_entropy(
     >>> print(f"{loss:.4f} {math.log(4):.4f}")
     1.3863 1.3863
     """
-    loss = _cross_entropy(logits, labels, mask)
+    loss = _cross_entropy(logits, labels, mask, backend)
     if not isinstance(labels, jax.core.Tracer) and not isinstance(mask, jax.core.Tracer):
-        given = np.ma.masked_array(labels, False if mask is None else ~np.asarray(mask)).compressed()
+        given = np.asarray(labels) if mask is None else np.asarray(labels)[np.asarray(mask)]
         if (invalid := (given < 0) | (given >= logits.shape[-1])).any():
             raise ValueError(f"labels must be in [0, {logits.shape[-1]}) or masked out, got {given[invalid][0]}")
     return loss
 
 
-@one_call()
-def _cross_entropy(logits: Array, labels: Array, mask: Array | None) -> Array:
-    _check_floating(logits=logits)
-    classes = logits.shape[as_axis(logits, -1)]
+@one_call("backend")
+def _cross_entropy(logits: Array, labels: Array, mask: Array | None, backend: BackendName | None) -> Array:
+    check_array("logits", logits, "*batch classes")
     labels = jnp.asarray(labels)
     mask = jnp.ones(labels.shape, bool) if mask is None else jnp.asarray(mask)
     _check_shape("labels", labels, logits.shape[:-1], "logits without the class axis")
@@ -145,19 +165,7 @@ def _cross_entropy(logits: Array, labels: Array, mask: Array | None) -> Array:
     if mask.dtype != bool:
         raise TypeError(f"mask must be boolean, got {mask.dtype}; pass mask != 0")
 
-    labels = jnp.where(mask, labels.astype(int), 0)
-    invalid = (labels < 0) | (labels >= classes)
-    logits = jnp.where(mask[..., None], widen(logits), 0)
-    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top
-    losses = jnp.log(jnp.exp(logits - top).sum(-1)) - chosen[..., 0]
-    losses *= jnp.where(invalid, jnp.nan, mask)
-    return losses.sum() / jnp.maximum(mask.sum(), 1)
-
-
-def _check_floating(**arrays: Array) -> None:
-    for name, a in arrays.items():
-        check_kind(name, a, jnp.floating)
+    return rows.cross_entropy(logits, labels, mask, backend=backend)
 
 
 def _check_shape(name: str, a: Array, shape: tuple[int, ...], like: str) -> None:

@@ -78,7 +78,7 @@ class LanguageProgram:
             padding = {"mask": batch.mask} if isinstance(model, Sneppx) else {}
             logits = model(batch.inputs, backend=config.backend, **padding)
             count = batch.targets.size if batch.mask is None else batch.mask.sum()
-            return tensor.cross_entropy(logits, batch.targets, batch.mask), count
+            return tensor.cross_entropy(logits, batch.targets, batch.mask, backend=config.backend), count
 
         new, seed = self.architecture is None, config.privacy_seed
         return Recipe(

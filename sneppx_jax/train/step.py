@@ -85,7 +85,7 @@ def language_model_loss(
     """A `LossFn`: cross entropy in nats plus the model's auxiliary loss, the number of tokens, and any `Seen`."""
     (logits, aux_loss, _), seen = model.observe(batch.inputs, mask=batch.mask, key=key, backend=backend)
     count = batch.targets.size if batch.mask is None else batch.mask.sum()
-    loss = tensor.cross_entropy(logits, batch.targets, batch.mask) + aux_loss
+    loss = tensor.cross_entropy(logits, batch.targets, batch.mask, backend=backend) + aux_loss
     return (loss, count) if seen is None else (loss, count, seen)
 
 

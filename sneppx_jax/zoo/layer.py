@@ -46,7 +46,7 @@ class Layer(NamedTuple):
         return weights if self.number is None else jax.lax.dynamic_index_in_dim(weights, self.number, keepdims=False)
 
     def norm(self, name: str, x: Array, epsilon: float | None = None) -> Array:
-        return ops.rms_norm(x, self.array(name), epsilon or self.config.rms_norm_eps)
+        return ops.rms_norm(x, self.array(name), epsilon or self.config.rms_norm_eps, backend=self.backend)
 
     def linear(self, name: str, x: Array, sizes: Array | None = None) -> Array:
         with jax.named_scope(name):

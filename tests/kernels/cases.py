@@ -155,6 +155,42 @@ def batchnorm(name, *shape):
     return Case(f"batchnorm2d-{name}", function, reference, (shape, shape[-1:], shape[-1:]))
 
 
+def softmax(name, *shape, dim=-1):
+    functions = functools.partial(sx.ops.softmax, dim=dim), functools.partial(jax.nn.softmax, axis=dim)
+    return Case(f"softmax-{name}", *functions, (shape,), (3.0,))
+
+
+def layer_norm(name, *shape):
+    def reference(x, gamma, beta):
+        return gamma * (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-5) + beta
+
+    return Case(f"layer_norm-{name}", sx.ops.layer_norm, reference, (shape, shape[-1:], shape[-1:]))
+
+
+def rms_norm(name, *shape):
+    def reference(x, weight):
+        return weight * x / jnp.sqrt((x**2).mean(-1, keepdims=True) + 1e-5)
+
+    return Case(f"rms_norm-{name}", sx.ops.rms_norm, reference, (shape, shape[-1:]))
+
+
+def cross_entropy(name, *shape, share=0.7):
+    labels, mask = (
+        np.random.default_rng(4).integers(shape[-1], size=shape[:-1], dtype=np.int32),
+        _mask(*shape[:-1], share=share),
+    )
+
+    def reference(logits, gain):
+        chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], -1)[..., 0]
+        return -gain * (chosen * mask).sum() / max(mask.sum(), 1)
+
+    def function(logits, gain, backend=None):
+        loss = sx.ops.cross_entropy(logits, np.where(mask, labels, -100), mask, backend=backend)
+        return gain * loss.astype(gain.dtype)
+
+    return Case(f"cross_entropy-{name}", function, reference, (shape, (1,)), (3.0, 1.0))
+
+
 def _mask(*shape, share=0.7):
     return np.random.default_rng(1).random(shape) < share
 
@@ -179,6 +215,8 @@ SMALL = [
     grouped("small", 7, 3, 4, [2, 0, 4]),
     linear("small", 2, 3, 4, columns=5),
     sparse("small", _mask(4, 5, share=0.4)),
+    layer_norm("small", 2, 3, 5),
+    cross_entropy("small", 2, 3, 5),
 ]
 
 # Run in every dtype, and for other processors.
@@ -194,6 +232,9 @@ TYPICAL = [
     convolution("ragged", (3, 13, 11, 19), 70, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     maxpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     batchnorm("ragged", 3, 13, 11, 19),
+    softmax("ragged", 3, 401, 77),
+    layer_norm("ragged", 3, 401, 77),
+    cross_entropy("ragged", 3, 401, 77),
 ]
 
 EDGES = [
@@ -268,4 +309,14 @@ EDGES = [
     maxpool("no-channels", (2, 3, 3, 0), (2, 2), 2, 2),
     batchnorm("many-parts", 2, 100, 101, 1),
     batchnorm("no-channels", 2, 3, 3, 0),
+    softmax("first-axis", 33, 2, 5, dim=0),
+    softmax("long-vector", 150_001),
+    softmax("no-rows", 0, 5),
+    Case("log_softmax", sx.ops.log_softmax, jax.nn.log_softmax, ((9, 35),), (9.0,)),
+    rms_norm("many-parts", 40_000, 3),
+    rms_norm("one-example", 1, 1, 32),
+    layer_norm("no-channels", 3, 0),
+    cross_entropy("one-class", 4, 1),
+    cross_entropy("all-masked", 4, 9, share=0),
+    cross_entropy("no-rows", 0, 9),
 ]

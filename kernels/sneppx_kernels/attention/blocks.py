@@ -1,4 +1,4 @@
-"""What the GPU and TPU backends share: the operands by name, and the blocks that are worth a visit."""
+"""The operands by name and, for GPUs and TPUs, the blocks that are worth a visit."""
 
 import functools
 from typing import Any, NamedTuple

@@ -9,7 +9,8 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.attention import cpu_decode as decode
 from sneppx_kernels.attention import cpu_passes as passes
-from sneppx_kernels.attention.cpu_sweep import KEYS, TILE, Operands, Stripe
+from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.cpu_sweep import KEYS, TILE, Stripe
 from sneppx_kernels.runtime.bridge import CORES, floats, ints, launch, unsupported
 from sneppx_kernels.runtime.matrix import padded
 

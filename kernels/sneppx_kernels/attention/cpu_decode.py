@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.attention.cpu_passes import LOWEST, SUM, TOP
-from sneppx_kernels.attention.cpu_sweep import HEAD, QUERY, Operands, gather
+from sneppx_kernels.attention.cpu_sweep import HEAD, QUERY, gather
 from sneppx_kernels.runtime.matrix import PANEL, fill
 from sneppx_kernels.runtime.simd import exp, largest, load, load_within, maximum, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined

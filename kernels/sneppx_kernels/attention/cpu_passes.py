@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.attention.cpu_sweep import (
     HEAD,
     QUERY,
     TILE,
-    Operands,
     Stripe,
     begin,
     gather,

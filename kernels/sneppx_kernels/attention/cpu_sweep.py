@@ -10,22 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.runtime.matrix import copy, matmul, transpose
 from sneppx_kernels.runtime.simd import load, load_within, splat, store, store_within, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 TILE = 64
 KEYS = 128
-
-
-class Operands(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    band: Any
-    mask: Any
-    q_segments: Any
-    k_segments: Any
 
 
 class Stripe(NamedTuple):

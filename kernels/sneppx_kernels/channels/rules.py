@@ -10,9 +10,9 @@ from jax.interpreters import ad
 
 from sneppx_kernels.channels import xla
 from sneppx_kernels.channels.xla import PIXELS, Images, PerChannel
-from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.sharding import left_to_xla
 
 
 def _reduction(name: str, ranks: Sequence[int]) -> Kernel:
@@ -56,16 +56,12 @@ _affine.define_transpose(lambda dy, gain, shift, *fixed, **params: (*_sums(*dy, 
 _sums.define_transpose(lambda both, y, *fixed, **params: (*_affine(*both, *fixed, **params), None, None))
 
 
-def _is_plain(backend: str | None, *operands: Array) -> bool:
-    return backend == "xla" or (backend is None and any(map(sharding.is_explicit, operands)))
-
-
 def moments(x: Images, *, backend: str | None) -> Sequence[PerChannel]:
     """The mean and the biased variance."""
-    return xla.moments(x) if _is_plain(backend, x) else _moments(x, backend=backend)
+    return xla.moments(x) if left_to_xla(backend, x) else _moments(x, backend=backend)
 
 
 def affine(x: Images, center: PerChannel, gain: PerChannel, shift: PerChannel, *, backend: str | None) -> Images:
     """`(x - center) * gain + shift`, for operands of one dtype."""
     operands = gain, shift, x, center
-    return (xla.affine(*operands) if _is_plain(backend, *operands) else _affine(*operands, backend=backend))[0]
+    return (xla.affine(*operands) if left_to_xla(backend, *operands) else _affine(*operands, backend=backend))[0]

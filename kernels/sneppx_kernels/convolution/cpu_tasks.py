@@ -51,14 +51,6 @@ def _tabulate(table: np.ndarray, counts: tuple[int, int, int], steps: tuple[int,
 
 
 @inlined
-def _tabulate_offsets(pixels: np.ndarray, taps: np.ndarray, bands: Bands) -> None:
-    down, across, channels, line = bands.down, bands.across, bands.channels, bands.width * bands.channels
-    steps = bands.height * line, down.stride * line, across.stride * channels
-    _tabulate(pixels, (bands.images, bands.rows, across.windows), steps)
-    _tabulate(taps, (down.taps, across.taps, channels), (down.dilation * line, across.dilation * channels, 1))
-
-
-@inlined
 def _clear(target: np.ndarray) -> None:
     for j in range(0, len(target), LANES):
         store_within(target, (j,), splat(0.0, LANES))
@@ -87,14 +79,24 @@ def _stage(staged: np.ndarray, images: np.ndarray, number: int, bands: Bands) ->
     return (first_image * down.windows + first_row) * bands.across.windows, count * rows * bands.across.windows
 
 
+@inlined
+def _begin(task: int, outputs: np.ndarray, scratch: Any, bands: Bands) -> tuple[int, np.ndarray, slice]:
+    """Fill the tables of offsets. Gives the task's band or part, the outputs as a matrix, and its panel's columns."""
+    (_, _, pixels, taps), down, across, channels = scratch, bands.down, bands.across, bands.channels
+    line = bands.width * channels
+    steps = bands.height * line, down.stride * line, across.stride * channels
+    _tabulate(pixels, (bands.images, bands.rows, across.windows), steps)
+    _tabulate(taps, (down.taps, across.taps, channels), (down.dilation * line, across.dilation * channels, 1))
+    y = reshaped(outputs, (len(outputs) * down.windows * across.windows, outputs.shape[3]))
+    number, panel = divmod(task, -(-y.shape[1] // PANEL))
+    return number, y, slice(panel * PANEL, (panel + 1) * PANEL)
+
+
 @compiled
 def forward(task: int, operands: Arrays, outputs: np.ndarray, scratch: Any, bands: Bands) -> None:
     """One band of pixels of the outputs, for one panel of filters."""
     (x, w), (staged, packed, pixels, taps) = operands, scratch
-    y = reshaped(outputs, (len(outputs) * bands.down.windows * bands.across.windows, outputs.shape[3]))
-    number, panel = divmod(task, -(-y.shape[1] // PANEL))
-    filters = slice(panel * PANEL, (panel + 1) * PANEL)
-    _tabulate_offsets(pixels, taps, bands)
+    number, y, filters = _begin(task, outputs, scratch, bands)
     first, count = _stage(staged, x, number, bands)
     gathered_matmul(y[first : first + count, filters], (staged, pixels[:count], taps), w[:, filters], packed, False)
 
@@ -103,10 +105,7 @@ def forward(task: int, operands: Arrays, outputs: np.ndarray, scratch: Any, band
 def to_filters(task: int, operands: Arrays, parts: np.ndarray, scratch: Any, bands: Bands) -> None:
     """The gradient in one panel of filters, summed over one part of the bands."""
     (x, outputs), (staged, packed, pixels, taps) = operands, scratch
-    y = reshaped(outputs, (len(outputs) * bands.down.windows * bands.across.windows, outputs.shape[3]))
-    part, panel = divmod(task, -(-y.shape[1] // PANEL))
-    filters = slice(panel * PANEL, (panel + 1) * PANEL)
-    _tabulate_offsets(pixels, taps, bands)
+    part, y, filters = _begin(task, outputs, scratch, bands)
     start = part * bands.total // len(parts)
     for number in range(start, (part + 1) * bands.total // len(parts)):
         first, count = _stage(staged, x, number, bands)

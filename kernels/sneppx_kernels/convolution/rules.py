@@ -51,6 +51,6 @@ _transposes(_to_filters, _swapped(_to_images), _swapped(_forward))
 
 
 def conv2d(x: xla.Images, w: xla.Filters, windows: Windows, *, backend: str | None) -> xla.Outputs:
-    if backend == "xla" or (backend is None and any(map(sharding.is_explicit, (x, w)))):
+    if sharding.left_to_xla(backend, x, w):
         return xla.forward(x, w, windows=windows)[0]
     return _forward(x, w, windows=windows, backend=backend)[0]

@@ -82,7 +82,7 @@ def linear(
     x: Inexact[Array, "*batch inner"], w: Inexact[Array, "_ _"], *, transposed: bool = False, backend: str | None
 ) -> Inexact[Array, "*batch columns"]:
     """`x @ w`, or `x @ w.T`, as one group of all the rows. XLA's own CPU product is slow for the gradient in `w`."""
-    if backend == "xla" or (backend is None and any(map(sharding.is_explicit, (x, w)))):
+    if sharding.left_to_xla(backend, x, w):
         return jnp.matmul(x, w.T if transposed else w)
     rows = math.prod(x.shape[:-1])
     ends = jnp.full(1, rows, jnp.int32)

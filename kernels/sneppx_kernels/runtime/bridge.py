@@ -17,7 +17,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from sneppx_kernels.runtime import abi, arguments, cache, handler, sharding, target
+from sneppx_kernels.runtime import abi, arguments, cache, dispatch, handler, sharding, target
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -33,11 +33,9 @@ def unsupported(dtype: np.dtype, dtypes: Sequence[str] = ("float32", "bfloat16",
         return f"this JAX has XLA FFI version {version}, and the known ones are {abi.KNOWN_VERSIONS}"
     if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or numba.config.OPT < 3:
         return "NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK or NUMBA_OPT is set for debugging"
-    if dtype.name not in dtypes:
-        return f"it takes {', '.join(dtypes)}, not {dtype.name}"
     if dtype.name == "float16" and not target.CONVERTS_FLOAT16:
         return "this processor has no float16 conversions"
-    return None
+    return dispatch.wrong_dtype(dtype, dtypes)
 
 
 def floats(*shape: int) -> ShapeDtypeStruct:

@@ -29,6 +29,7 @@ class Implementation:
             choice. CPU backends always are.
         ignores: Parameters of the kernel that the function does not take.
         has_tangent: False leaves forward-mode derivatives to the XLA definition.
+        least: It is the automatic choice only if the first operand has this many elements.
     """
 
     module: str
@@ -36,6 +37,7 @@ class Implementation:
     proven: bool = False
     ignores: tuple[str, ...] = ()
     has_tangent: bool = True
+    least: int = 0
 
     def unsupported(self, operands: Sequence[Any], **params: Any) -> str | None:
         try:
@@ -108,6 +110,8 @@ def choose(
             obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
         elif not (name in wanted or name == "cpu" or tuned[name].proven):
             return f"backend={name!r} has not yet run on hardware, so it is used only on request"
+        elif name not in wanted and operands[0].size < tuned[name].least:
+            return f"backend={name!r} pays only from {tuned[name].least} elements"
         else:
             obstacle = tuned[name].unsupported(operands, **params)
         return obstacle and f"backend={name!r} cannot run {kernel}: {obstacle}"

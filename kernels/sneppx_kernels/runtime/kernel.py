@@ -127,6 +127,10 @@ class Kernel(core.Primitive):
     def _jvp(self, operands: Sequence[Array], tangents: Sequence[Any], *, backend: str | None, **params: Any) -> Any:
         if self._tuned_jvp and backend != "xla":
             return self._tuned_jvp(operands, tangents, backend=backend, **params)
+        return self.definition_jvp(operands, tangents, **params)
+
+    def definition_jvp(self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
+        """The definition's results and their tangents."""
         moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
 
         def function(moved: dict[int, Array]) -> list[Array]:

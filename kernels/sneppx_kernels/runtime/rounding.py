@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jax import Array
 from jax.interpreters import ad
 
@@ -15,11 +14,6 @@ def pass_straight_through(kernel: Kernel, unrounded: Callable[..., Sequence[Arra
     twin = Kernel(kernel.name, ranks=kernel.ranks, results=kernel.results, xla=unrounded, tuned={})
 
     def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-
-        def function(moved: dict[int, Array]) -> list[Array]:
-            return twin.definition(*(moved.get(i, x) for i, x in enumerate(operands)), **params)
-
-        return kernel(*operands, **params), jax.jvp(function, ({i: operands[i] for i in moving},), (moving,))[1]
+        return kernel(*operands, **params), twin.definition_jvp(operands, tangents, **params)[1]
 
     ad.primitive_jvps[kernel] = jvp

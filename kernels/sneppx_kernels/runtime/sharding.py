@@ -98,6 +98,11 @@ def is_explicit(x: Array) -> bool:
     return any(jax.typeof(x).sharding.spec)
 
 
+def left_to_xla(backend: str | None, *operands: Array) -> bool:
+    """Whether to call a kernel's definition directly: on request, or so that explicit sharding may cut any axis."""
+    return backend == "xla" or (backend is None and any(map(is_explicit, operands)))
+
+
 def possible_shards(x: Array, axis: int = 0) -> int:
     """The most equal parts into which the mesh may cut an axis. Which automatic axes do is known only later.
 

@@ -122,6 +122,17 @@ def load_within(emit: Emitter, array: Memory, index: Index, lanes: int) -> ir.Va
     return _within(emit, array, index, lanes, lambda mask: [array.load(index, lanes, mask)])[0]
 
 
+@operation(lambda array, index, filler, lanes: loaded_from(array, lanes))
+def load_padded(emit: Emitter, array: Memory, index: Index, filler: ir.Value, lanes: int) -> ir.Value:
+    """Like `load_within`, with another value than zero past the end."""
+
+    def access(mask: ir.Value | None) -> list[ir.Value]:
+        value, rest = array.load(index, lanes, mask), emit.as_vector(filler, emit.kinds[2], Vector(lanes))
+        return [value if mask is None else emit.builder.select(mask, value, rest)]
+
+    return _within(emit, array, index, lanes, access)[0]
+
+
 @operation(nothing)
 def store_within(emit: Emitter, array: Memory, index: Index, value: ir.Value) -> None:
     """Like `store`, dropping the lanes past the end of the last axis."""

@@ -1,0 +1,70 @@
+"""What the row kernels share on a CPU. A task takes a run of rows, and passes over each while it is in cache."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from sneppx_kernels.runtime import bridge
+from sneppx_kernels.runtime.bridge import CORES
+from sneppx_kernels.runtime.handler import COST_PER_THREAD
+from sneppx_kernels.runtime.simd import largest, load_padded, maximum, splat
+from sneppx_kernels.runtime.target import LANES, inlined
+
+MAX_WIDTH, PART_ROWS = 1 << 18, 4096
+"""The most terms in a sum along a row, and in one down the rows, which bounds the rounding errors."""
+COST = 40
+"""The time that an element takes, in a product's floating-point operations."""
+
+
+def uncovered(x: Any, *_: Any, **__: Any) -> str | None:
+    return f"a row may have {MAX_WIDTH} elements, not {x.shape[-1]}" if x.shape[-1] > MAX_WIDTH else None
+
+
+class Runs:
+    """The rows of `x`, cut into `count` runs."""
+
+    def __init__(self, x: Array, batch: tuple[int, ...]) -> None:
+        self.batch, self.shape = batch, x.shape[len(batch) :]
+        self.rows, self.width = math.prod(self.shape[:-1]), self.shape[-1]
+        self.cost = COST * self.rows * (self.width + 2 * LANES)
+        shared = 1 if self.cost < 2 * COST_PER_THREAD else min(self.rows, 4 * CORES)
+        self.count = max(shared, math.ceil(self.rows / PART_ROWS))
+
+    def flat(self, x: Array) -> Array:
+        """An operand with one axis of rows."""
+        rank = len(self.batch)
+        return x.reshape(*x.shape[:rank], self.rows, *x.shape[rank + len(self.shape) - 1 :])
+
+    def whole(self, y: Array) -> Array:
+        """The inverse, for a result."""
+        return y.reshape(*self.batch, *self.shape[:-1], *y.shape[len(self.batch) + 1 :])
+
+    def like(self, x: Array) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((self.rows, self.width), x.dtype)
+
+    def launch(self, task: Callable[..., None], operands: Any, results: Any, *settings: Any, scratch: Any = ()) -> Any:
+        options = {"operands": operands, "results": results, "scratch": scratch, "settings": (self.count, *settings)}
+        return bridge.launch(task, batch=self.batch, tasks=self.count, cost=self.cost, **options)
+
+    def total(self, parts: Array) -> Array:
+        """The sum over the runs. XLA's reduction of a few is far slower than adding them."""
+        axis = len(self.batch)
+        return functools.reduce(jnp.add, jnp.unstack(parts, axis=axis)) if self.count <= 8 else parts.sum(axis)
+
+
+@inlined
+def run_of(task: int, count: int, x: np.ndarray) -> range:
+    return range(len(x) * task // count, len(x) * (task + 1) // count)
+
+
+@inlined
+def largest_in(x: np.ndarray, i: int) -> float:
+    top = splat(-np.inf, LANES)
+    for j in range(0, x.shape[1], LANES):
+        top = maximum(load_padded(x, (i, j), -np.inf, LANES), top)
+    return largest(top)
