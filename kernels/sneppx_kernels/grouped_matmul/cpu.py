@@ -1,35 +1,26 @@
-"""The grouped product on a CPU: pack one panel of the right-hand side into cache, then stream rows past it."""
+"""The grouped product on a CPU: how a result is cut into blocks, and which rows and weights each one takes."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from math import ceil, prod
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
+from sneppx_kernels.grouped_matmul import cpu_blocks
+from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
-from sneppx_kernels.runtime.matrix import copy, fill, matmul, transpose
-from sneppx_kernels.runtime.simd import load_within, splat, total
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.matrix import fill
+from sneppx_kernels.runtime.target import LANES, MULTIPLIES_PAIRS, compiled, inlined
 
 __all__ = ["outer", "product", "unsupported"]
 
 BLOCKS = (512, 256), (256, 128), (256, 64), (64, 64)
 """Shapes for the block of the result that one task computes."""
-
-PANEL = 128, 64
-"""The depth and width of the packed panel, which fills most of the L1 cache."""
-
-FEW_ROWS = 12
-"""For this few rows, time goes to reading `w`. It is then read in place, `STREAMS` of its rows at a time."""
-
-STREAMS = 16
-
-FEW_DOTS = 4
-"""Likewise when `w` is transposed."""
-
-_WIDE = 2 * LANES
+STAGED_BLOCKS = (256, 256), (256, 128), (128, 128), (128, 64), (64, 64)
+"""Likewise when its operands are copied first, which squarer blocks do less often."""
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -41,47 +32,6 @@ def rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, int
     return start, min(max(ends[group], start), high)
 
 
-@compiled
-def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
-    """`y = x @ w.T` with the lanes along the inner axis, which reads `w` in place, four distant rows at a time."""
-    quarter, last = -(-len(w) // 4), len(w) - 1
-    for j in range(quarter):
-        rows = j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last)
-        for i in range(len(y)):
-            a = b = c = d = splat(0.0, _WIDE)
-            for k in range(0, x.shape[1], _WIDE):
-                part = load_within(x, (i, k), _WIDE)
-                a += part * load_within(w, (rows[0], k), _WIDE)
-                b += part * load_within(w, (rows[1], k), _WIDE)
-                c += part * load_within(w, (rows[2], k), _WIDE)
-                d += part * load_within(w, (rows[3], k), _WIDE)
-            y[i, rows[0]], y[i, rows[1]], y[i, rows[2]], y[i, rows[3]] = total(a), total(b), total(c), total(d)
-
-
-@compiled
-def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray) -> None:
-    """`y = x @ w`, or `y = x @ w.T`."""
-    inner, (depth, width) = x.shape[1], PANEL
-    if inner == 0:
-        fill(y, 0.0)
-    if len(y) <= FEW_DOTS and transposed:
-        _dots(y, x, w)
-        return
-    if len(y) <= FEW_ROWS and not transposed and y.shape[1] % LANES == 0:
-        for k in range(0, inner, STREAMS):
-            matmul(y, x[:, k:], w[k : k + STREAMS], k > 0)
-        return
-    for k in range(0, inner, depth):
-        for j in range(0, y.shape[1], width):
-            block = y[:, j : j + width]
-            packed = panel[: inner - k, : block.shape[1]]
-            if transposed:
-                transpose(packed, w[j : j + width, k : k + depth])
-            else:
-                copy(packed, w[k:, j:])
-            matmul(block, x[:, k:], packed, k > 0)
-
-
 @inlined
 def place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, slice, slice]:
     """A task's matrix, and its rows and columns there."""
@@ -90,63 +40,90 @@ def place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[in
     return (matrix, slice(i * block[0], min((i + 1) * block[0], shape[0])), slice(j * block[1], (j + 1) * block[1]))
 
 
-@compiled
-def _product(task: int, operands: Arrays, y: np.ndarray, panel: np.ndarray, settings: Any) -> None:
-    (x, w, ends), (block, transposed) = operands, settings
-    _, rows, columns = place(task, y.shape, block)
-    stop = rows.start
-    for group in range(len(ends)):
-        start, stop = rows_of(group, ends, rows.start, rows.stop)
-        if start < stop:
-            matrix = w[group, columns, :] if transposed else w[group, :, columns]
-            multiply(y[start:stop, columns], x[start:stop], matrix, transposed != 0, panel)
-    fill(y[stop : rows.stop, columns], 0.0)
+@inlined
+def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], panel: np.ndarray) -> None:
+    cpu_blocks.multiply(y, x.T if transposed[0] else x, w, transposed[1], panel)
 
 
-@compiled
-def _outer(task: int, operands: Arrays, w: np.ndarray, panel: np.ndarray, block: tuple[int, int]) -> None:
-    x, y, ends = operands
-    group, rows, columns = place(task, w.shape[1:], block)
-    start, stop = rows_of(group, ends, 0, len(x))
-    multiply(w[group, rows, columns], x[start:stop, rows].T, y[start:stop, columns], False, panel)
+@functools.cache
+def _tasks(paired: bool | None) -> tuple[Callable[..., None], ...]:
+    """The product and the outer product. None reads a float32 `x` in place."""
+    multiply = _in_place if paired is None else cpu_blocks.staged(paired)
+
+    @compiled
+    def product(task: int, operands: Arrays, y: np.ndarray, scratch: Any, settings: Any) -> None:
+        (x, w, ends), (block, transposed) = operands, settings
+        _, rows, columns = place(task, y.shape, block)
+        stop = rows.start
+        for group in range(len(ends)):
+            start, stop = rows_of(group, ends, rows.start, rows.stop)
+            if start < stop:
+                matrix = w[group, columns, :] if transposed else w[group, :, columns]
+                multiply(y[start:stop, columns], x[start:stop], matrix, (False, transposed != 0), scratch)
+        fill(y[stop : rows.stop, columns], 0.0)
+
+    @compiled
+    def outer(task: int, operands: Arrays, w: np.ndarray, scratch: Any, block: tuple[int, int]) -> None:
+        x, y, ends = operands
+        group, rows, columns = place(task, w.shape[1:], block)
+        start, stop = rows_of(group, ends, 0, len(x))
+        multiply(w[group, rows, columns], x[start:stop, rows], y[start:stop, columns], (True, False), scratch)
+
+    return product, outer
 
 
-def choose_blocks(matrices: int, rows: int, columns: int) -> tuple[int, tuple[int, int]]:
-    """How many blocks a result has, and their shape: the largest that leaves every core a few."""
-    for height, width in BLOCKS:
-        count = ceil(rows / height) * ceil(columns / width)
-        if matrices * count >= 4 * CORES:
-            break
-    return count, (height, width)
+class _Plan:
+    """How to compute `matrices` results of this shape from `x` and `w`, either of which may be transposed.
+
+    A 16-bit `x` is staged in the kernel, unless the weights serve so few rows that reading them is the whole cost.
+    """
+
+    def __init__(
+        self, x: Array, w: Array, transposed: tuple[bool, bool], matrices: int, shape: tuple[int, int], few_rows: bool
+    ) -> None:
+        staged = x.dtype != jnp.float32 and not few_rows
+        self.dtype = x.dtype if staged else jnp.float32
+        self.paired = (MULTIPLIES_PAIRS and x.dtype == w.dtype == jnp.bfloat16) if staged else None
+        for height, width in STAGED_BLOCKS if staged else BLOCKS:  # The largest that leaves every core a few.
+            self.block, self.count = (height, width), ceil(shape[0] / height) * ceil(shape[1] / width)
+            if matrices * self.count >= (2 if staged else 4) * CORES:
+                break
+        left, right = (height, PANEL[0]), (PANEL[0], width)
+        stages = left[::-1] if transposed[0] else left, right[::-1] if transposed[1] else right, self.block
+        # One more vector in a row spreads a column over the cache's sets.
+        rooms = [floats(rows, columns + LANES) for rows, columns in stages]
+        self.scratch = (floats(*PANEL), *rooms) if staged else floats(*PANEL)
 
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
-    (rows, inner), columns = x.shape[-2:], w.shape[-2 if transposed else -1]
-    count, block = choose_blocks(prod(batch), rows, columns)
+    (rows, inner), columns, groups = x.shape[-2:], w.shape[-2 if transposed else -1], ends.shape[-1]
+    p = _Plan(x, w, (False, transposed), prod(batch), (rows, columns), few_rows=rows <= FEW_DOTS * groups)
     y = launch(
-        _product,
+        _tasks(p.paired)[0],
+        variant=p.paired,
         batch=batch,
-        tasks=count,
-        cost=2 * (rows + 16 * min(rows, ends.shape[-1])) * inner * columns,
-        operands=(x.astype(jnp.float32), w, ends),
-        results=floats(rows, columns),
-        scratch=floats(*PANEL),
-        settings=(block, transposed),
+        tasks=p.count,
+        cost=2 * (rows + 16 * min(rows, groups)) * inner * columns,
+        operands=(x.astype(p.dtype), w, ends),
+        results=ShapeDtypeStruct((rows, columns), p.dtype),
+        scratch=p.scratch,
+        settings=(p.block, transposed),
     )
     return [y.astype(x.dtype)]
 
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
     (rows, inner), columns, groups = x.shape[-2:], y.shape[-1], ends.shape[-1]
-    count, block = choose_blocks(prod(batch) * groups, inner, columns)
+    p = _Plan(x, y, (True, False), prod(batch) * groups, (inner, columns), few_rows=False)
     w = launch(
-        _outer,
+        _tasks(p.paired)[1],
+        variant=p.paired,
         batch=batch,
-        tasks=groups * count,
+        tasks=groups * p.count,
         cost=2 * (rows + 16 * groups) * inner * columns,
-        operands=(x.astype(jnp.float32), y, ends),
-        results=floats(groups, inner, columns),
-        scratch=floats(*PANEL),
-        settings=block,
+        operands=(x, y, ends),
+        results=ShapeDtypeStruct((groups, inner, columns), x.dtype),
+        scratch=p.scratch,
+        settings=p.block,
     )
-    return [w.astype(x.dtype)]
+    return [w]

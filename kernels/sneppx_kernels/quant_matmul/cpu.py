@@ -7,9 +7,10 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
+from sneppx_kernels.grouped_matmul import cpu_blocks
 from sneppx_kernels.quant_matmul.layout import bits_of
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
@@ -80,7 +81,7 @@ def _integer_multiply(bits: int) -> Callable[..., None]:
 
 @inlined
 def _float_multiply(y: Any, x: Any, values: Any, _: Any, matrix: int, columns: slice, panel: Any) -> None:
-    grouped.multiply(y, x, values[matrix, columns], True, panel)
+    cpu_blocks.multiply(y, x, values[matrix, columns], True, panel)
 
 
 @functools.cache
@@ -105,10 +106,10 @@ def _task(bits: int | None) -> Callable[..., None]:
 def product(x: Array, values: Array, *rest: Array, columns: int, batch: tuple[int, ...]) -> Sequence[Array]:
     rows, inner = x.shape[-2:]
     bits = bits_of(values) if values.dtype == jnp.uint8 else None
-    height = HEIGHT if bits else 512
+    height, dtype = (HEIGHT, x.dtype) if bits else (512, jnp.float32)
     strips, tiles = ceil(rows / height), max(1, ceil(columns / COLUMNS))
     width = COLUMNS * ceil(tiles / ceil(4 * CORES / max(1, prod(batch) * strips)))
-    width = width if bits or rows <= grouped.FEW_DOTS else min(256, ceil(width / 64) * 64)
+    width = width if bits or rows <= cpu_blocks.FEW_DOTS else min(256, ceil(width / 64) * 64)
     records = floats(ceil(min(rows, height) / ROWS), ceil(inner / GROUP), ROWS * RECORD)
     y = launch(
         _task(bits),
@@ -116,9 +117,9 @@ def product(x: Array, values: Array, *rest: Array, columns: int, batch: tuple[in
         batch=batch,
         tasks=strips * ceil(columns / width),
         cost=(rows + 32 * min(rows, rest[1].shape[-1])) * inner * columns,
-        operands=(x.astype(jnp.float32), values, *rest),
-        results=floats(rows, columns),
-        scratch=records if bits else floats(*grouped.PANEL),
+        operands=(x.astype(dtype), values, *rest),
+        results=ShapeDtypeStruct((rows, columns), dtype),
+        scratch=records if bits else floats(*cpu_blocks.PANEL),
         settings=(height, width),
     )
     return [y.astype(x.dtype)]

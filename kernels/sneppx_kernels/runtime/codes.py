@@ -39,18 +39,7 @@ def _add_byte_products(emit: Emitter, sums: ir.Value, unsigned: ir.Value, signed
     """Add to each int32 lane the four products of the bytes in that lane."""
     builder = emit.builder
     if lanes := BYTE_DOT_LANES:
-        parts = [
-            emit.llvm(
-                f"x86.avx512.vpdpbusd.{32 * lanes}",
-                ir.VectorType(I32, lanes),
-                *(emit.shuffle(x, x, range(first, first + lanes)) for x in (sums, unsigned, signed)),
-            )
-            for first in range(0, COLUMNS, lanes)
-        ]
-        while len(parts) > 1:
-            parts = [emit.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
-        return parts[0]
-
+        return emit.by_registers(f"x86.avx512.vpdpbusd.{32 * lanes}", lanes, sums, unsigned, signed)
     # Pairs of 16-bit products, in the form that LLVM turns into the processor's own instruction for them.
     halves, wide = ir.VectorType(ir.IntType(16), 2 * COLUMNS), ir.VectorType(I32, 2 * COLUMNS)
     u, s, byte = builder.bitcast(unsigned, halves), builder.bitcast(signed, halves), halves(8)

@@ -1,12 +1,14 @@
 """Products and copies of cache-sized matrices, for compiled code. Rows must be contiguous unless noted."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from sneppx_kernels.runtime.simd import load, load_within, store_within, zeros
 from sneppx_kernels.runtime.target import LANES, REGISTERS, compiled, inlined
-from sneppx_kernels.runtime.tile import add_outer, load_tile, store_tile, transposed, zero_tile
+from sneppx_kernels.runtime.tile import load_tile, outer_adder, store_tile, transposed, zero_tile
+from sneppx_kernels.runtime.vector import Emitter
 
 PANEL = LANES * (4 if REGISTERS == 32 else 2)
 """Columns in the widest register tile."""
@@ -17,7 +19,7 @@ def padded(columns: int) -> int:
     return -(-columns // LANES) * LANES
 
 
-def _tiled(rows: int, lanes: int) -> Any:
+def _tiled(add_outer: Any, rows: int, lanes: int) -> Any:
     @inlined
     def multiply(c: np.ndarray, a: np.ndarray, b: np.ndarray, i: int, j: int, accumulate: bool) -> int:
         tile = load_tile(c, i, j, rows, lanes) if accumulate else zero_tile(rows, lanes)
@@ -29,31 +31,37 @@ def _tiled(rows: int, lanes: int) -> Any:
     return multiply
 
 
-_tall, _short = _tiled(6, PANEL), _tiled(4, PANEL)
-_half, _single = _tiled(8, PANEL // 2), _tiled(8, LANES)
+def product_by(multiply_add: Callable[..., Any]) -> Any:
+    """Make `matmul`, given the way to emit `x * y + z`."""
+    add_outer, shapes = outer_adder(multiply_add), ((6, PANEL), (4, PANEL), (8, PANEL // 2), (8, LANES))
+    tall, short, half, single = (_tiled(add_outer, *shape) for shape in shapes)
+
+    @compiled
+    def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, accumulate: bool) -> None:
+        """`c = a @ b`, or `c += a @ b`. `a` is float32, and may have any strides.
+
+        Each row of `b` is read up to the next whole vector, so it must be that wide or lie in padded scratch.
+        """
+        height, width = c.shape
+        j = 0
+        while j < width:
+            lanes = PANEL if width - j > PANEL - LANES else PANEL // 2 if width - j > LANES else LANES
+            i = 0
+            while i < height:
+                if lanes == LANES:
+                    i += single(c, a, b, i, j, accumulate)
+                elif lanes < PANEL:
+                    i += half(c, a, b, i, j, accumulate)
+                elif height - i > 8 or 4 < height - i <= 6:
+                    i += tall(c, a, b, i, j, accumulate)
+                else:
+                    i += short(c, a, b, i, j, accumulate)
+            j += lanes
+
+    return matmul
 
 
-@compiled
-def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, accumulate: bool) -> None:
-    """`c = a @ b`, or `c += a @ b`. `a` is float32, and may have any strides.
-
-    Each row of `b` is read up to the next whole vector, so it must be that wide or lie in padded scratch.
-    """
-    height, width = c.shape
-    j = 0
-    while j < width:
-        lanes = PANEL if width - j > PANEL - LANES else PANEL // 2 if width - j > LANES else LANES
-        i = 0
-        while i < height:
-            if lanes == LANES:
-                i += _single(c, a, b, i, j, accumulate)
-            elif lanes < PANEL:
-                i += _half(c, a, b, i, j, accumulate)
-            elif height - i > 8 or 4 < height - i <= 6:
-                i += _tall(c, a, b, i, j, accumulate)
-            else:
-                i += _short(c, a, b, i, j, accumulate)
-        j += lanes
+matmul = product_by(Emitter.multiply_add)
 
 
 @compiled

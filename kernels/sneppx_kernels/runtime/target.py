@@ -24,6 +24,8 @@ REGISTERS = 16 if _X86 and LANES < 16 else 32
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
 BYTE_DOT_LANES = 16 if "avx512vnni" in _ENABLED else 8 if "avxvnni" in _ENABLED else 0
 """Lanes of the instruction that adds four products of bytes to each int32, or 0 if there is none."""
+MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
+"""Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""
 
 # Kernels run without the GIL, so they neither raise nor count references.
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt": False}

@@ -55,11 +55,17 @@ def store_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, tile: Ti
     _each_row(emit, matrix, i, j, len(tile), tile[0].type.count, lambda r, at, mask: matrix.store(at, tile[r], mask))
 
 
-@operation(lambda tile, *_: tile)
-def add_outer(emit: Emitter, tile: Tile, matrix: Memory, i: ir.Value, j: ir.Value, row: ir.Value) -> Tile:
-    """`tile + outer(matrix[i:, j], row)`, for a float32 matrix with any strides."""
-    column = [emit.builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, len(tile))]
-    return [emit.multiply_add(emit.splat(x, row.type.count), row, sum_) for x, sum_ in zip(column, tile, strict=True)]
+def outer_adder(multiply_add: Callable[..., ir.Value]) -> Any:
+    """Make `add_outer`, given the way to emit `x * y + z`."""
+
+    @operation(lambda tile, *_: tile)
+    def add_outer(emit: Emitter, tile: Tile, matrix: Memory, i: ir.Value, j: ir.Value, row: ir.Value) -> Tile:
+        """`tile + outer(matrix[i:, j], row)`, for a float32 matrix with any strides."""
+        column = [emit.builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, len(tile))]
+        pairs = zip(column, tile, strict=True)
+        return [multiply_add(emit, emit.splat(x, row.type.count), row, sum_) for x, sum_ in pairs]
+
+    return add_outer
 
 
 @operation(lambda tile: tile)

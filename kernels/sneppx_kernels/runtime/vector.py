@@ -56,6 +56,14 @@ class Emitter:
         """An LLVM intrinsic whose result has the type of its arguments."""
         return self.llvm(f"{name}.{_suffix(args[0].type)}", args[0].type, *args)
 
+    def by_registers(self, name: str, lanes: int, *args: ir.Value) -> ir.Value:
+        """A processor's own intrinsic, whose result is like its first argument, on each `lanes` of wider vectors."""
+        kind, starts = ir.VectorType(args[0].type.element, lanes), range(0, args[0].type.count, lanes)
+        parts = [self.llvm(name, kind, *(self.shuffle(x, x, range(i, i + lanes)) for x in args)) for i in starts]
+        while len(parts) > 1:
+            parts = [self.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
+
     def bfloat16_bits(self, value: ir.Value) -> ir.Value:
         """Round to nearest, ties to even; NaN stays NaN."""
         builder, words = self.builder, ir.VectorType(I32, value.type.count)

@@ -1,0 +1,109 @@
+"""One block of a product: pack a panel of the right-hand side into cache, then stream rows past it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sneppx_kernels.runtime import pairs
+from sneppx_kernels.runtime.matrix import copy, fill, matmul, transpose
+from sneppx_kernels.runtime.simd import load_within, splat, total
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
+
+PANEL = 128, 64
+"""The depth and width of the packed panel, which fills most of the L1 cache."""
+
+FEW_ROWS = 12
+"""For this few rows, time goes to reading `w`. It is then read in place, `STREAMS` of its rows at a time."""
+STREAMS = 16
+FEW_DOTS = 4
+"""Likewise when `w` is transposed."""
+
+_WIDE = 2 * LANES
+
+
+@compiled
+def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
+    """`y = x @ w.T` with the lanes along the inner axis, which reads `w` in place, four distant rows at a time."""
+    quarter, last = -(-len(w) // 4), len(w) - 1
+    for j in range(quarter):
+        rows = j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last)
+        for i in range(len(y)):
+            a = b = c = d = splat(0.0, _WIDE)
+            for k in range(0, x.shape[1], _WIDE):
+                part = load_within(x, (i, k), _WIDE)
+                a += part * load_within(w, (rows[0], k), _WIDE)
+                b += part * load_within(w, (rows[1], k), _WIDE)
+                c += part * load_within(w, (rows[2], k), _WIDE)
+                d += part * load_within(w, (rows[3], k), _WIDE)
+            y[i, rows[0]], y[i, rows[1]], y[i, rows[2]], y[i, rows[3]] = total(a), total(b), total(c), total(d)
+
+
+def _by_panels(matmul: Any) -> Any:
+    @inlined
+    def add(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray, onto: bool) -> None:
+        inner, (depth, width) = x.shape[1], PANEL
+        for k in range(0, inner, depth):
+            for j in range(0, y.shape[1], width):
+                block = y[:, j : j + width]
+                packed = panel[: inner - k, : block.shape[1]]
+                if transposed:
+                    transpose(packed, w[j : j + width, k : k + depth])
+                else:
+                    copy(packed, w[k:, j:])
+                matmul(block, x[:, k:], packed, onto or k > 0)
+
+    return add
+
+
+_of_floats, _of_pairs = _by_panels(matmul), _by_panels(pairs.matmul)
+
+
+@compiled
+def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray) -> None:
+    """`y = x @ w`, or `y = x @ w.T`, for `x` and `y` in float32."""
+    if x.shape[1] == 0:
+        fill(y, 0.0)
+    elif len(y) <= FEW_DOTS and transposed:
+        _dots(y, x, w)
+    elif len(y) <= FEW_ROWS and not transposed and y.shape[1] % LANES == 0:
+        for k in range(0, x.shape[1], STREAMS):
+            matmul(y, x[:, k:], w[k : k + STREAMS], k > 0)
+    else:
+        _of_floats(y, x, w, transposed, panel, False)
+
+
+@functools.cache
+def staged(paired: bool) -> Callable[..., None]:
+    """Make a `multiply` for any dtype, which copies the operands to float32 or to `pairs`, a panel's depth at a time.
+
+    It takes `x` as it lies, and whether that and `w` are transposed.
+    """
+    along, down, add = (pairs.along_rows, pairs.down_columns, _of_pairs) if paired else (copy, copy, _of_floats)
+    per_word = 2 if paired else 1
+    depth = PANEL[0] * per_word
+
+    @inlined
+    def stage(room: np.ndarray, source: np.ndarray, k: int, inner_first: bool) -> None:
+        if inner_first:
+            down(room, source[k : k + depth])
+        else:
+            along(room, source[:, k : k + depth])
+
+    @compiled
+    def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], scratch: Any) -> None:
+        panel, left, right, room = scratch
+        sums, inner = room[: len(y), : y.shape[1]], len(x) if transposed[0] else x.shape[1]
+        if inner == 0:
+            fill(sums, 0.0)
+        for k in range(0, inner, depth):
+            words, (height, width) = -(-min(depth, inner - k) // per_word), y.shape
+            a = left[:words, :height] if transposed[0] else left[:height, :words]
+            b = right[:width, :words] if transposed[1] else right[:words, :width]
+            stage(a, x, k, transposed[0])
+            stage(b, w, k, not transposed[1])
+            add(sums, a.T if transposed[0] else a, b, transposed[1], panel, k > 0)
+        copy(y, sums)
+
+    return multiply

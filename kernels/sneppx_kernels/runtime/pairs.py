@@ -1,0 +1,58 @@
+"""Products of bfloat16 matrices at twice the float32 rate, where `target.MULTIPLIES_PAIRS`.
+
+Two neighbours along the inner axis share one float32-sized *word*. Words are copied and transposed as floats are, and
+one instruction adds both of their exact products to a float32 sum.
+"""
+
+import numpy as np
+from llvmlite import ir
+
+from sneppx_kernels.runtime.matrix import product_by
+from sneppx_kernels.runtime.native import I32
+from sneppx_kernels.runtime.simd import load_within, splat, store
+from sneppx_kernels.runtime.target import LANES, compiled
+from sneppx_kernels.runtime.vector import Emitter, Vector, operation
+
+
+def _bits(emit: Emitter, x: ir.Value) -> ir.Value:
+    return emit.builder.bitcast(x, ir.VectorType(I32, x.type.count))
+
+
+@operation(lambda first, second: first)
+def _joined(emit: Emitter, first: ir.Value, second: ir.Value) -> ir.Value:
+    low, high = _bits(emit, first), _bits(emit, second)
+    return emit.builder.bitcast(emit.builder.or_(emit.builder.lshr(low, low.type(16)), high), first.type)
+
+
+@operation(lambda x: Vector(x.lanes // 2))
+def _halved(emit: Emitter, x: ir.Value) -> ir.Value:
+    bits, lanes = _bits(emit, x), x.type.count
+    halves = emit.builder.trunc(emit.builder.lshr(bits, bits.type(16)), ir.VectorType(ir.IntType(16), lanes))
+    return emit.builder.bitcast(halves, Vector(lanes // 2).llvm)
+
+
+_TWICE = 2 * LANES
+
+
+@compiled
+def along_rows(words: np.ndarray, source: np.ndarray) -> None:
+    """Pair the neighbours in each row. `words` must lie in padded scratch."""
+    for i in range(len(source)):
+        for j in range(0, source.shape[1], _TWICE):
+            store(words, (i, j // 2), _halved(load_within(source, (i, j), _TWICE)))
+
+
+@compiled
+def down_columns(words: np.ndarray, source: np.ndarray) -> None:
+    """Likewise for the neighbours in each column."""
+    for i in range(0, len(source), 2):
+        for j in range(0, source.shape[1], LANES):
+            below = load_within(source, (i + 1, j), LANES) if i + 1 < len(source) else splat(0.0, LANES)
+            store(words, (i // 2, j), _joined(load_within(source, (i, j), LANES), below))
+
+
+def _multiply_add(emit: Emitter, x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
+    return emit.by_registers("x86.avx512bf16.dpbf16ps.512", 16, sums, _bits(emit, x), _bits(emit, y))
+
+
+matmul = product_by(_multiply_add)
