@@ -19,9 +19,15 @@ def abs_squared(a: Array) -> Array:
     return (a * a.conj()).real
 
 
-def rotate(x: Array, turn: tuple[Array, Array]) -> Array:
+def turn(angles: Array) -> tuple[Array, Array]:
+    """Cosines and sines that XLA computes once. It would repeat them for every head, but never repeats a division."""
+    one = 1 + 0 * angles
+    return jnp.cos(angles) / one, jnp.sin(angles) / one
+
+
+def rotate(x: Array, by: tuple[Array, Array]) -> Array:
     """Turn channels `i` and `i + dim/2` by the angles with these cosines and sines, in their precision."""
-    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), turn
+    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), by
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 
 
@@ -57,3 +63,12 @@ def cutoff(bits: Array, weights: ArrayLike, budget: ArrayLike) -> Array:
 def subkey(key: Array | None, number: int) -> Array | None:
     """An independent key for each `number`. Without a key there is no randomness, and so no subkey."""
     return None if key is None else jax.random.fold_in(key, number)
+
+
+@jax.custom_batching.custom_vmap
+def in_any_example(flag: Array) -> Array:
+    """One answer for a whole `vmap`, so that a `lax.cond` on it still skips work."""
+    return jnp.any(flag)
+
+
+in_any_example.def_vmap(lambda size, batched, flag: (in_any_example(jnp.any(flag)), False))

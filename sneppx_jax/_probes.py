@@ -58,6 +58,7 @@ def probes(platform: str) -> dict[str, Probe]:
         "convolution": Probe(
             lambda x, w, backend: ops.conv2d(x, w, None, window, backend=backend), (image, (5, 3, 3, 8))
         ),
+        "draws": Probe(lambda x, backend: ops.dropout(x, 0.5, jax.random.key(0), backend=backend), ((40, 70),)),
         "grouped_matmul": Probe(
             lambda x, w, backend: ops.grouped_matmul(x, w, jnp.array([30, 0, 9]), backend=backend),
             ((40, 20), (3, 20, 33)),

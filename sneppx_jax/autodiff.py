@@ -22,12 +22,11 @@ from jaxtyping import Array, Float, PyTree
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_range, known
 from sneppx_jax._numerics import abs_squared, widen
+from sneppx_jax._trees import Mask, differentiable, merge, select
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# One bool, a pytree of bools (a bool may stand for a whole subtree), or a function from the pytree to either.
-Mask = Any
 # A pullback. It is itself a pytree, so it can enter and leave `jax.jit` and `jax.vmap`.
 Tape = jax.tree_util.Partial
 
@@ -86,12 +85,12 @@ def record(
     >>> print(y, backward(tape, jnp.array([1.0, 10.0])))
     [1. 4.] [ 2. 40.]
     """
-    live = _select(params, requires_grad)
+    live = select(params, requires_grad)
     if not jax.tree.leaves(live):
         raise ValueError("params has no floating-point leaf for which requires_grad is true")
 
     def run(live: PyTree) -> tuple[Any, Any]:
-        result = fn(_merge(params, live), *args)
+        result = fn(merge(params, live), *args)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"with has_aux, fn must return (output, aux), got {type(result).__name__}")
         return result if has_aux else (result, None)
@@ -112,7 +111,7 @@ def detach(var: T) -> T:
 
 def set_requires_grad(var: T, requires_grad: Mask) -> T:
     """Detach the leaves where `requires_grad` is false, so that plain `jax.grad` gives them zeros."""
-    return _merge(detach(var), _select(var, requires_grad))
+    return merge(detach(var), select(var, requires_grad))
 
 
 def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
@@ -139,7 +138,7 @@ def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
 
 def global_norm(grads: PyTree) -> Float[Array, ""]:
     """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better."""
-    squares = (abs_squared(widen(g)).sum() for g in jax.tree.leaves(grads) if _differentiable(g))
+    squares = (abs_squared(widen(g)).sum() for g in jax.tree.leaves(grads) if differentiable(g))
     total = sum(squares, jnp.float32(0))
     # The slope of sqrt is infinite at 0; stepping around it keeps derivatives of the norm finite.
     return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
@@ -153,12 +152,12 @@ def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     """
     check_range(0, open_low=True, **known(max_norm=max_norm))
     scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
-    return jax.tree.map(lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if _differentiable(g) else g, grads)
+    return jax.tree.map(lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if differentiable(g) else g, grads)
 
 
 def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:
     """Zeros with the structure of the gradient of `var`: where a sum over micro-batches starts."""
-    return jax.tree.map(jnp.zeros_like, _select(var, requires_grad))
+    return jax.tree.map(jnp.zeros_like, select(var, requires_grad))
 
 
 def copy(var: T) -> T:
@@ -176,32 +175,6 @@ def item(var: PyTree) -> bool | int | float | complex:
     if numel(var) != 1:
         raise ValueError(f"var must have exactly one element, got {numel(var)}")
     return next(np.asarray(x).item() for x in jax.tree.leaves(var) if numel(x))
-
-
-def _differentiable(leaf: object) -> bool:
-    return jnp.issubdtype(leaf.dtype, jnp.inexact) if hasattr(leaf, "dtype") else type(leaf) in (float, complex)
-
-
-def _select(tree: PyTree, requires_grad: Mask = True) -> PyTree:
-    """`tree` with None in place of every leaf that gets no gradient."""
-    # A mask in the shape of an NNX module is callable too, but it is not a leaf.
-    if callable(requires_grad) and jax.tree_util.all_leaves([requires_grad]):
-        requires_grad = requires_grad(tree)
-
-    def select(wanted: object, subtree: PyTree) -> PyTree:
-        if not isinstance(wanted, bool | np.bool):
-            raise TypeError(f"requires_grad must hold Python bools, got {wanted!r}")
-        return jax.tree.map(lambda x: x if wanted and _differentiable(x) else None, subtree)
-
-    try:
-        return jax.tree.map(select, requires_grad, tree)
-    except ValueError as error:
-        raise ValueError(f"requires_grad must have the structure of the pytree it masks: {error}") from None
-
-
-def _merge(tree: T, selected: PyTree) -> T:
-    """`selected` with its gaps filled from `tree`."""
-    return jax.tree.map(lambda old, new: old if new is None else new, tree, selected)
 
 
 def _pull_back(pullback: Callable[[PyTree], tuple[PyTree]], output: PyTree, cotangent: PyTree = None) -> PyTree:

@@ -24,14 +24,16 @@ import optax
 from jaxtyping import Array, PyTree
 
 from sneppx_jax._checks import check_choice, check_int, check_range, known
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
-from sneppx_jax.autodiff import Mask, _differentiable, _merge, _select
+from sneppx_jax._trees import Mask, differentiable, merge, select
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]
 
 # Added under square roots. It vanishes beside eps, but keeps derivatives through a step finite where v is 0.
 _TINY = float(jnp.finfo(jnp.float32).tiny)
+_apply_updates = one_call()(optax.apply_updates)
 
 
 def sgd(
@@ -102,7 +104,7 @@ def step(
 ) -> tuple[PyTree, optax.OptState]:
     """The parameters and state after one update. The first state is `optimizer.init(params)`."""
     updates, state = optimizer.update(grads, state, params)
-    return _merge(params, optax.apply_updates(_select(params), updates)), state
+    return merge(params, _apply_updates(select(params), updates)), state
 
 
 def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
@@ -206,7 +208,7 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
     chain = optax.chain(*transforms, optax.scale_by_learning_rate(lr))
 
     def init(params: PyTree) -> optax.OptState:
-        return chain.init(jax.tree.map(_weight, _select(params)))
+        return chain.init(jax.tree.map(_weight, select(params)))
 
     def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
         if params is None:
@@ -214,7 +216,7 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
 
         def or_zero(path: jax.tree_util.KeyPath, p: Any, g: Any, value: Any) -> Array | None:
             """`value` where there is a gradient and zeros where not, so the state keeps its structure."""
-            if not _differentiable(p):
+            if not differentiable(p):
                 return None
             if g is not None and jnp.shape(g) != jnp.shape(p):
                 name = jax.tree_util.keystr(path)
@@ -229,7 +231,7 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
 
         updates, state = chain.update(masked(grads), state, masked(params))
         # Integer leaves get an update of 0, which `optax.apply_updates` can add.
-        return _merge(jax.tree.map(lambda _: 0, params), masked(updates)), state
+        return merge(jax.tree.map(lambda _: 0, params), masked(updates)), state
 
     return optax.GradientTransformation(init, update)
 

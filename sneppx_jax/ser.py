@@ -25,6 +25,7 @@ from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey, widen
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
+from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.sharding import possible_shards
 
@@ -208,7 +209,7 @@ class SERLayer(nnx.Module):
     def _route(self, u: Tokens, key: PRNGKeyArray | None, backend: BackendName | None) -> Routing:
         scores = widen(self.router(u, backend))
         if key is not None and self.config.noise_std:
-            scores += self.config.noise_std * jax.random.normal(key, scores.shape, scores.dtype)
+            scores += self.config.noise_std * draws.normal(key, scores.shape, backend=backend)
         probabilities = ops.softmax(scores, backend=backend)
         best, experts = _top_k(probabilities, self.config.num_active)
         return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))

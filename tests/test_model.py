@@ -98,11 +98,11 @@ def test_an_ensemble_runs_under_vmap():
 
 @pytest.mark.parametrize(
     ("stages", "kernels"),
-    [((), set()), (("hss",), {"linear_scan"}), (("ser", "attention"), {"attention", "grouped_matmul"})],
+    [((), set()), (("hss",), {"linear_scan"}), (("ser", "attention"), {"attention", "grouped_matmul", "softmax"})],
 )
 def test_stages_can_be_switched_off(stages, kernels):
     choices = sx.ops.which_backend(build(stages=stages), TOKENS)
-    assert {choice.kernel for choice in choices} == {"linear", *kernels}
+    assert {choice.kernel for choice in choices} == {"linear", "normalize", *kernels}
 
 
 def test_dropout_needs_a_key():

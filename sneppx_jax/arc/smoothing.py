@@ -21,10 +21,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_int, check_range, known
-from sneppx_jax._numerics import widen
 from sneppx_jax.arc._geometry import check_examples
 from sneppx_jax.arc._staging import stage
 from sneppx_jax.arc.attacks import Examples
+from sneppx_kernels.draws.rules import normal
 
 ABSTAIN = -1
 MAX_SAMPLES = 10**7
@@ -97,7 +97,7 @@ def _certify(
 
     def count(key: Array, total: int) -> Int[Array, "batch classes"]:
         def draw(number: Array) -> Array:
-            noise = jax.random.normal(jax.random.fold_in(key, number), x.shape, widen(x).dtype)
+            noise = normal(jax.random.fold_in(key, number), x.shape, backend=None)
             return (number < total) * votes((x + sigma * noise).astype(x.dtype))
 
         def add(chunk: Array, counts: Array) -> Array:

@@ -44,11 +44,11 @@ def _keep_largest(x: Array, count: int) -> Array:
     check_array("grad", x.ravel(), "size", jnp.inexact)
     magnitudes = jax.lax.stop_gradient(jnp.abs(widen(x)).ravel())
     if x.size < _SORTED_BELOW:
-        kept = jnp.zeros(x.size, bool).at[jax.lax.top_k(magnitudes, count)[1]].set(True, unique_indices=True)
-    else:
-        bits = jax.lax.bitcast_convert_type(magnitudes, f"int{8 * magnitudes.itemsize}")
-        least = cutoff(bits, 1, count)
-        kept = (bits > least) | ((bits == least) & ((bits == least).cumsum() <= count - (bits > least).sum()))
+        flat, places = x.ravel(), jax.lax.top_k(magnitudes, count)[1]
+        return jnp.zeros_like(flat).at[places].set(flat[places], unique_indices=True).reshape(x.shape)
+    bits = jax.lax.bitcast_convert_type(magnitudes, f"int{8 * magnitudes.itemsize}")
+    least = cutoff(bits, 1, count)
+    kept = (bits > least) | ((bits == least) & ((bits == least).cumsum() <= count - (bits > least).sum()))
     return jnp.where(kept.reshape(x.shape), x, 0)
 
 

@@ -8,6 +8,7 @@ import jax
 from jax import Array
 
 import sneppx_jax as sx
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Node, Value
 
@@ -66,7 +67,7 @@ def check_device(device: object) -> None:
 
 
 def _jitted(steps: tuple[Step, ...], outputs: tuple[int, ...], device: "Device | None") -> Function:
-    @functools.partial(jax.jit, inline=True)
+    @one_call()
     def graph(sources: Sequence[Any], key: Array | None) -> list[Array]:
         data = list(sources)
         for step in steps:

@@ -131,7 +131,9 @@ class Sneppx(nnx.Module):
                 x, before, memory, segment_ids=segment_ids, mask=mask, key=subkey(key, 2 * number), backend=backend
             )
             if key is not None and self.config.dropout:
-                y = x + tensor.dropout(y - x, self.config.dropout, jax.random.fold_in(key, 2 * number + 1))
+                y = x + tensor.dropout(
+                    y - x, self.config.dropout, jax.random.fold_in(key, 2 * number + 1), backend=backend
+                )
             x, aux_loss = y, aux_loss + loss
             after.append(block_state)
             seen.append(block_seen)

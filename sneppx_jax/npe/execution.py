@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_int32
+from sneppx_jax._eager import one_call
+from sneppx_jax._numerics import in_any_example
 from sneppx_jax.npe import flow
 from sneppx_jax.npe.config import NPEOptions, check_options
 from sneppx_jax.npe.instruction import Instruction, Opcode, Slot
@@ -76,9 +78,9 @@ def jumps(branch: Instruction, slots: dict[Slot, Array]) -> Any:
     return not branch.srcs or slots[branch.srcs[0]].ravel()[0] > 0
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), inline=True)
+@one_call("config", "backend")
 def _run(
-    program: Program, x: Array, key: Array | None, config: NPEOptions, backend: BackendName | None
+    program: Program, x: Any, key: Array | None, config: NPEOptions, backend: BackendName | None
 ) -> tuple[Array, tuple[Array, Array] | None]:
     types: dict[int, Any] = infer_types(program, x, config)
     weights, blocks, context = program.named_weights(), flow.blocks(program), Context(float_type(x), key, backend)
@@ -144,20 +146,11 @@ def _repeat(sweep: Callable[[State], State], blocks: list[range], max_steps: int
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def once(state: State, _: None) -> tuple[State, None]:
             inside = (blocks[0].start <= state.pc) & (state.pc < blocks[-1].stop) & (state.steps < max_steps)
-            return jax.lax.cond(_in_any_example(inside), function, lambda x: x, state), None
+            return jax.lax.cond(in_any_example(inside), function, lambda x: x, state), None
 
         return lambda state: jax.lax.scan(once, state, length=rounds)[0]
 
     return many(many(sweep))(state)
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_example(flag: Array) -> Array:
-    """One answer for a whole `vmap`, so that a `lax.cond` on it still skips work."""
-    return jnp.any(flag)
-
-
-_in_any_example.def_vmap(lambda size, batched, flag: (_in_any_example(jnp.any(flag)), False))
 
 
 def _spoiled_unless(halted: Any, output: Array, inputs: Any) -> Array:

@@ -76,8 +76,8 @@ def _power(x: Array, y: Array | None = None, *, exponent: float | None = None) -
     return ops.pow(x, exponent)
 
 
-def _dropout(x: Array, *, rate: float, stream: int, key: Array | None) -> Array:
-    return x if key is None else ops.dropout(x, rate, key)
+def _dropout(x: Array, *, rate: float, stream: int, key: Array | None, backend: BackendName | None) -> Array:
+    return x if key is None else ops.dropout(x, rate, key, backend=backend)
 
 
 def _conv2d(
@@ -113,7 +113,7 @@ OPERATIONS: dict[Opcode, Operation] = {
     Opcode.SOFTMAX: Operation(ops.softmax, [1], ("dim",), context=("backend",)),
     Opcode.LAYERNORM: Operation(ops.layer_norm, [1, 2, 3], ("eps",), context=("backend",)),
     Opcode.ATTENTION: Operation(_attention, [3], ("scale", "causal"), context=("backend",)),
-    Opcode.DROPOUT: Operation(_dropout, [1], ("rate", "stream"), 1, ("key",)),
+    Opcode.DROPOUT: Operation(_dropout, [1], ("rate", "stream"), 1, ("key", "backend")),
     Opcode.CONV2D: Operation(_conv2d, [2, 3], ("g",), context=("backend",)),
     Opcode.POOL2D: Operation(_pool2d, [1], ("g", "mode"), 1, ("backend",)),
     Opcode.BATCHNORM: Operation(_batchnorm, [3], ("epsilon",), context=("backend",)),

@@ -1,7 +1,7 @@
 """Attention and its rotary positions."""
 
-import functools
 from numbers import Real
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from sneppx_jax._checks import (
     known,
 )
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import rotate
+from sneppx_jax._numerics import rotate, turn
 from sneppx_kernels.attention import rules
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
@@ -69,13 +69,13 @@ def attention(
     return _attention(q, k, v, traced, q_offset, mask, segment_ids, fixed, bool(causal), window, backend)
 
 
-@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10), inline=True)
+@one_call("scale", "causal", "window", "backend")
 def _attention(
     q: Array,
     k: Array,
     v: Array,
-    traced_scale: Array | None,
-    q_offset: Array | None,
+    traced_scale: Any,
+    q_offset: ArrayLike | None,
     mask: Array | None,
     segment_ids: SegmentIds | None,
     scale: float | None,
@@ -140,5 +140,4 @@ def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike) -> Array
     wide = jnp.promote_types(x.dtype, jnp.float32)
     positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
     angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
-    # Without the barrier, XLA fuses the sines into the products and recomputes them for every head.
-    return rotate(x, jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles))))
+    return rotate(x, turn(angles))

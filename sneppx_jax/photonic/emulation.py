@@ -14,6 +14,7 @@ from sneppx_jax._checks import check_array
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Tcos, unit_gain
+from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.photonic import rules, xla
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.kernel import Kernel
@@ -126,7 +127,7 @@ def _emulate(kernel: Kernel, x: Array, w: Array, chip: Chip, **params: Any) -> A
         y *= chip.gain
     if chip.key is not None:
         # The sum of independent Gaussian errors, one for each product, is one Gaussian error.
-        errors = jax.random.normal(chip.key, y.shape, jnp.float32) * x_span * w_span.reshape(across)
+        errors = draws.normal(chip.key, y.shape, backend=params["backend"]) * x_span * w_span.reshape(across)
         y = jnp.where(chip.noise_std == 0, y, y + chip.noise_std * math.sqrt(terms) * errors)
     return rounded(y).astype(x.dtype)
 

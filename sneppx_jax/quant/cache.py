@@ -1,7 +1,5 @@
 """Keys and values as symmetric INT8, with a float32 scale for each token, head and 32 channels."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int8
 
 from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
+from sneppx_jax._eager import one_call
 from sneppx_kernels.cached_attention import rules
 from sneppx_kernels.quant_matmul import layout, xla
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -76,7 +75,7 @@ def attention_int8_hybrid(
     return _attend((query, key_new, value_new), cache, length, scale, window, backend)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5), inline=True)
+@one_call("scale", "window", "backend")
 def _attend(
     new: tuple[Array, ...],
     cache: tuple[Array, ...],

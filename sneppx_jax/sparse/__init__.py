@@ -3,11 +3,11 @@
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.edge_list import ReadOptions
 from sneppx_jax.sparse.ell import ELL
-from sneppx_jax.sparse.files import read, read_graph, top_nodes
+from sneppx_jax.sparse.files import read, read_graph
 from sneppx_jax.sparse.matrix import SparseMatrix, Transposed
 from sneppx_jax.sparse.measure import Timing, benchmark
 from sneppx_jax.sparse.optimized import Optimized
-from sneppx_jax.sparse.ranking import ConvergenceWarning, PageRank, pagerank
+from sneppx_jax.sparse.ranking import ConvergenceWarning, PageRank, pagerank, top_nodes
 from sneppx_jax.sparse.strategies import SpMVConfig, auto_config, spmv
 
 __all__ = [

@@ -17,11 +17,14 @@ from jax.typing import ArrayLike
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_int
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, at_least_float32, constant, on_host
+from sneppx_jax.sparse.matrix import ALWAYS_ALLOWED, MAX_INDEX, SparseMatrix, at_least_float32, constant, on_host
 from sneppx_kernels.spmv.layouts import Rows
 
 Values = ArrayLike | Sequence[complex]
 Indices = ArrayLike | Sequence[int]
+
+SIDE_PER_BYTE = 16
+"""The most rows or columns for each uncompressed byte of a file, once there are more than `ALWAYS_ALLOWED`."""
 
 
 class CSR(SparseMatrix):
@@ -61,15 +64,14 @@ class CSR(SparseMatrix):
         rows, cols = _indices("rows", rows, shape[0]), _indices("cols", cols, shape[1])
         if len(rows) != len(cols):
             raise ValueError(f"rows and cols must be equally long, got {len(rows)} and {len(cols)}")
-        keys = rows.astype(np.int64) * shape[1] + cols
-        values = _values(values, len(keys))
-        if not (keys[1:] > keys[:-1]).all():
-            keys, places = np.unique(keys, return_inverse=True)
-            rows, cols = np.divmod(keys, shape[1])
-            values = _summed(values, places, len(keys))
-        pointers = np.zeros(shape[0] + 1, np.int32)
-        np.cumsum(np.bincount(rows, minlength=shape[0]), out=pointers[1:])
-        return cls(values, cols, pointers, shape)
+        values = _values(values, len(rows))
+        traced = isinstance(values, jax.core.Tracer)
+        wide = np.ones(len(rows), bool) if traced else at_least_float32(np.asarray(values))
+        m = scipy.sparse.csr_array((wide, (rows, cols)), shape)  # A counting sort, which also adds duplicates.
+        if traced:
+            _, places = np.unique(rows.astype(np.int64) * shape[1] + cols, return_inverse=True)
+            return cls(_summed(values, places, m.nnz), m.indices, m.indptr, shape)
+        return cls(m.data.astype(values.dtype, copy=False), m.indices, m.indptr, shape)
 
     @classmethod
     def from_dense(cls, a: ArrayLike) -> Self:
@@ -137,6 +139,15 @@ def check_shape(shape: Sequence[int]) -> tuple[int, int]:
     return int(shape[0]), int(shape[1])
 
 
+def check_claim(shape: tuple[int, ...], size: int) -> None:
+    """Refuse a shape whose row pointers or vectors would dwarf a file of `size` bytes."""
+    if max(check_shape(shape)) > (limit := max(ALWAYS_ALLOWED, SIDE_PER_BYTE * size)):
+        raise ValueError(
+            f"the header claims shape {shape}, but the limit for a file of {size} bytes is {limit} a side; "
+            "if that is meant, read it with SciPy and use CSR.from_scipy"
+        )
+
+
 def check_structure(col_indices: Indices, row_ptrs: Indices, shape: tuple[int, int]) -> tuple[np.ndarray, ...]:
     """The two arrays as int32, and each row's length."""
     columns, pointers = _indices("col_indices", col_indices, shape[1]), _indices("row_ptrs", row_ptrs, MAX_INDEX + 1)
@@ -158,7 +169,8 @@ def _indices(name: str, given: Indices, limit: int) -> np.ndarray:
         raise ValueError(f"{name} must be a vector of at most {MAX_INDEX} entries, got shape {x.shape}")
     if len(x) and x.dtype.kind not in "iu":
         raise TypeError(f"{name} must be integers, got {x.dtype}")
-    if len(x) and not 0 <= int(x.min()) <= int(x.max()) < limit:
+    # Read without a sign, a negative number is larger than any other, so one pass finds both faults.
+    if len(x) and int(x.view(x.dtype.str.replace("i", "u")).max()) > min(limit - 1, np.iinfo(x.dtype).max):
         place = np.argmax((x < 0) | (x >= limit))
         raise ValueError(f"{name}[{place}] is {x[place]}, outside [0, {limit})")
     return x.astype(np.int32, copy=False)

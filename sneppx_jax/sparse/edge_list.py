@@ -1,6 +1,6 @@
 r"""Edge lists as people publish them. What the rules cannot settle is an error that names the option that does.
 
->>> matrix, ids = parse("# votes\nfrom,to,weight\n70,9,2.5\n", ReadOptions())
+>>> matrix, ids = parse(TextFile(b"# votes\nfrom,to,weight\n70,9,2.5\n", "ascii"), ReadOptions())
 >>> ids.tolist(), matrix.toarray().tolist()
 ([9, 70], [[0.0, 0.0], [2.5, 0.0]])
 """
@@ -17,8 +17,9 @@ import numpy as np
 import scipy.sparse
 
 from sneppx_jax._checks import check_choice, check_int
-from sneppx_jax.sparse import node_ids, plain_rows
+from sneppx_jax.sparse import node_ids
 from sneppx_jax.sparse.node_ids import INTEGER
+from sneppx_jax.sparse.text_file import TextFile
 
 # Column titles, in lower case and with nothing but their letters and digits.
 SOURCE = re.compile(r"(source|src|from|start|origin)(node)?(id)?|(node|id|vertex)1")
@@ -28,7 +29,7 @@ WEIGHT = re.compile(r"(edge)?weights?|value|count|w")
 COMMENT = re.compile(r"\s*(%|#(?!N/A|NAME\?|(DIV/0|REF|VALUE|NUM|NULL)!))")  # But not a spreadsheet's error.
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 EARLIEST_TIMESTAMP = 10**8  # 1973 in Unix seconds.
-HEAD = 2048  # Characters.
+HEAD = 8  # Rows.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,26 +65,26 @@ def option(name: str, value: object) -> str:
     return f"{name}={value!r} (--{name.replace('_', '-')} {value})"
 
 
-def parse(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
+def parse(file: TextFile, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
     """The matrix with each edge's weight at [source, target], and the id of each node."""
-    return _parse_mostly_plain(text, options) or _parse(text, options)[:2]
+    return _parse_mostly_plain(file, options) or _parse(file.text(), options)[:2]
 
 
-def _parse_mostly_plain(text: str, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray] | None:
+def _parse_mostly_plain(file: TextFile, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray] | None:
     """The file's head settles what the columns mean. If the rest is plain, it needs no rules."""
-    cut = text.find("\n", HEAD) + 1
+    cut = file.head(HEAD, options.skip_lines)
     try:
-        head, ids, (delimiter, width, places) = _parse(text[:cut], options)
+        head, ids, (delimiter, width, places) = _parse(file.text(cut), options)
     except ValueError:
         return None
     if ids.dtype != np.int64 or options.decimal != "." or not places:
         return None
     kinds: list[type] = [int if place in places[:2] else float for place in range(width)]
-    if (rest := plain_rows.columns(text[cut:], delimiter, kinds)) is None:
+    if (rest := file.columns(cut, delimiter, kinds)) is None:
         return None
     weights = rest[places[2]] if len(places) > 2 else np.ones(len(rest[0]))
     ends = [part for side, place in zip(head.coords, places, strict=False) for part in (ids[side], rest[place])]
-    ids, nodes = plain_rows.numbered(np.concatenate(ends))
+    ids, nodes = node_ids.numbered(np.concatenate(ends))
     entries = np.concatenate([head.data, weights]), tuple(nodes.reshape(2, -1))
     return scipy.sparse.coo_array(entries, shape=(len(ids), len(ids))), ids
 

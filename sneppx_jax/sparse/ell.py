@@ -8,13 +8,11 @@ import numpy as np
 from jax import Array
 
 from sneppx_jax.sparse.csr import CSR
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, constant, on_host
+from sneppx_jax.sparse.matrix import ALWAYS_ALLOWED, MAX_INDEX, SparseMatrix, constant, on_host
 from sneppx_kernels.spmv.layouts import Columns
 
 MAX_PADDING = 32
 """The most stored values for each entry and row, once there are more than `ALWAYS_ALLOWED`."""
-
-ALWAYS_ALLOWED = 1 << 24
 
 
 class ELL(SparseMatrix):

@@ -17,6 +17,8 @@ from sneppx_kernels.spmv.layouts import Layout
 
 MAX_INDEX = 2**31 - 64
 """The most rows, columns or stored values: indices are 32-bit, with room for a vector's lanes."""
+ALWAYS_ALLOWED = 1 << 24
+"""Up to this many rows or stored values, no matrix is refused for being out of proportion to its entries."""
 
 
 class SparseMatrix(abc.ABC):
@@ -194,4 +196,4 @@ def on_host(name: str, x: Any) -> np.ndarray:
 def constant(x: np.ndarray) -> Array:
     """A copy on the device that stays known even when it is made under `jit`."""
     with jax.ensure_compile_time_eval():
-        return jnp.array(x)
+        return jnp.array(x)  # Even with `may_alias=False`, `device_put` shares an aligned array.

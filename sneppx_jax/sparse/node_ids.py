@@ -39,3 +39,12 @@ def stray_name(column: list[str]) -> int | None:
     if not 0 < 2 * sum(map(names.__contains__, column)) < len(column):
         return None
     return next(row for row, spelling in enumerate(column) if spelling in names)
+
+
+def numbered(ids: np.ndarray) -> tuple[np.ndarray, ...]:
+    """As `np.unique(ids, return_inverse=True)`, without a sort if the ids lie close together."""
+    if ids.min() < 0 or ids.max() > 4 * ids.size:
+        return np.unique(ids, return_inverse=True)
+    present = np.zeros(ids.max() + 1, bool)
+    present[ids] = True
+    return np.flatnonzero(present), (present.cumsum(dtype=np.int32) - 1)[ids]

@@ -9,9 +9,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax.sparse.csr import CSR, check_structure, gpu_strategy
-from sneppx_jax.sparse.ell import ALWAYS_ALLOWED
-from sneppx_jax.sparse.matrix import MAX_INDEX, SparseMatrix, on_host, values_shape
+from sneppx_jax.sparse.matrix import ALWAYS_ALLOWED, MAX_INDEX, SparseMatrix, on_host, values_shape
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+from sneppx_kernels.runtime.host import aligned_zeros
 from sneppx_kernels.spmv.blocking import pack_blocks
 from sneppx_kernels.spmv.layouts import BLOCK, SLICE, Blocks, Layout, Rows
 
@@ -60,8 +60,6 @@ class Optimized(SparseMatrix):
 def _pack(values: Array, slots: Array, size: int) -> Array:
     if isinstance(values, jax.core.Tracer) or isinstance(slots, jax.core.Tracer):
         return jnp.zeros(size, values.dtype).at[slots].set(values, mode="drop")
-    from sneppx_kernels.spmv.packing import aligned_zeros
-
     packed = aligned_zeros(size + 1, values.dtype)  # NumPy scatters several times faster than XLA does.
     packed.put(np.asarray(slots), np.asarray(values), mode="clip")
     return _adopted(packed[:size])

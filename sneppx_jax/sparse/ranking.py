@@ -19,6 +19,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._checks import check_int, check_range, known
+from sneppx_jax._numerics import in_any_example
+from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
@@ -69,6 +71,32 @@ def pagerank(
         personalization = _checked_personalization(jnp.asarray(personalization), nodes)
     _check_weights(A)
     return _pagerank(A, damping, tolerance, max_iterations, personalization, backend)
+
+
+def top_nodes(A: CSR, ids: np.ndarray, top: int = 10, **options: Any) -> list[tuple[int | str, float]]:
+    """The ids and ranks of the `top` nodes by `pagerank(A, **options)`. It raises if that does not converge."""
+    check_int(1, top=top)
+    if np.shape(ids) != A.shape[:1]:
+        raise ValueError(f"ids must have shape {A.shape[:1]}, one for each node; got {np.shape(ids)}")
+    if A.dtype.kind == "c":
+        raise ValueError(f"PageRank's weights must be real, got {A.dtype}")
+    weights = np.asarray(A.values)
+    if (bad := _unusable(weights)).any():
+        source, target = ids[[np.asarray(ends)[bad][0] for ends in A.entries()[:2]]].tolist()
+        raise ValueError(
+            f"the edge from {source!r} to {target!r} has weight {weights[bad][0]:g}; "
+            "PageRank's weights must be finite and not negative"
+        )
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        result = jax.block_until_ready(pagerank(A, **options))
+    if not result.converged:
+        raise ValueError(
+            f"PageRank did not converge: after {result.iterations} iterations the change is {result.residual:.3g}; "
+            "raise max_iterations (--max-iterations) or tolerance (--tolerance)"
+        )
+    ranks = np.asarray(result.ranks)
+    order = np.argsort(-ranks, kind="stable")[:top]
+    return list(zip(ids[order].tolist(), ranks[order].tolist(), strict=True))
 
 
 def _unusable(x: Any) -> Any:
@@ -135,13 +163,16 @@ def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, li
 
     start = b, b, jnp.int32(0), jnp.array(jnp.inf, b.dtype)
     x, _, count, residual = lax.while_loop(lambda state: (state[3] > tolerance) & (state[2] < limit), step, start)
-    warn = functools.partial(jax.debug.callback, _warn_unless_converged, count, residual, tolerance)
-    lax.cond(residual <= tolerance, lambda: None, warn)  # Under `vmap` both branches run.
+    # The result waits for the warning. A callback with a declared effect would slow every call down, converged or not.
+    zero = jax.ShapeDtypeStruct((), x.dtype)
+    warn = functools.partial(jax.pure_callback, _warn, zero, count, residual, tolerance, vmap_method="sequential")
+    x += lax.cond(in_any_example(~(residual <= tolerance)), warn, lambda: jnp.zeros((), x.dtype))
     return x, (count, residual)
 
 
-def _warn_unless_converged(count: Array, residual: Array, tolerance: Array) -> None:
+def _warn(count: Array, residual: Array, tolerance: Array) -> np.ndarray:
     if not np.asarray(residual) <= np.asarray(tolerance):
         cause = "a weight is negative or not finite" if np.isnan(residual) else "raise max_iterations"
         message = f"PageRank did not converge: after {count} iterations the change is {float(residual):.3g}; {cause}"
         warnings.warn(message, ConvergenceWarning, stacklevel=1)
+    return np.zeros((), residual.dtype)

@@ -83,9 +83,9 @@ def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
         raise TypeError(f"{name} is complex, so dtype must be too; got {dtype}")
     with np.errstate(all="ignore"):
         out = values.astype(dtype)
-    lost = out != values
-    if jnp.issubdtype(dtype, jnp.inexact):
-        lost &= ~np.isfinite(out) & ~np.isnan(values)
+    inexact = jnp.issubdtype(dtype, jnp.inexact)
+    if (lost := ~np.isfinite(out) if inexact else out != values).any() and inexact:
+        lost &= (out != values) & ~np.isnan(values)
     if lost.any():
         raise ValueError(f"{name} has {values[lost][0]}, which {dtype} cannot hold; use a dtype that can")
     return jnp.array(out)

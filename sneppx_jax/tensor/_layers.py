@@ -14,6 +14,7 @@ from sneppx_jax._numerics import abs_squared, by_rows, widen
 from sneppx_jax.tensor._types import as_axis
 from sneppx_kernels.convolution import rules as convolution
 from sneppx_kernels.convolution.windows import Window
+from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -62,7 +63,7 @@ def _normalize(
     x: Array,
     gain: Array | None,
     bias: Array | None,
-    traced: Array,
+    traced: Any,
     fixed: float | None,
     names: tuple[str, ...],
     centered: bool,
@@ -76,16 +77,18 @@ def _normalize(
     return by_rows(lambda x: rows.normalize(x, gain, bias, centered=centered, epsilon=epsilon, backend=backend), x)
 
 
-def dropout(a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray) -> Float[Array, "*shape"]:
+def dropout(
+    a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray, *, backend: BackendName | None = None
+) -> Float[Array, "*shape"]:
     """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean."""
     check_range(0, 1, **known(rate=rate))
-    return _dropout(a, rate, key)
+    return _dropout(a, rate, key, backend)
 
 
-@one_call()
-def _dropout(a: Array, rate: float | Array, key: Array) -> Array:
+@one_call("backend")
+def _dropout(a: Array, rate: float | Array, key: Array, backend: BackendName | None) -> Array:
     check_kind("a", a, jnp.floating)
-    keep = jax.random.uniform(key, a.shape) >= rate
+    keep = draws.uniform(key, a.shape, backend=backend) >= rate
     return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))
 
 

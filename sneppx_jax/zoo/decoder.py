@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops, quant
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._numerics import turn
 from sneppx_jax.quant.weights import BITS, Precision
 from sneppx_jax.zoo import cache as caching
 from sneppx_jax.zoo import inventory, rope
@@ -156,17 +157,17 @@ class Decoder(nnx.Module):
         rates = rope.frequencies(c.head_dim, c.rope_theta, c.rope_scaling).astype(np.float32)
         angles = positions[:, :, None, None].astype(jnp.float32) * rates[None, None, None]
         amplitude = c.rope_scaling.amplitude if c.rope_scaling else 1
-        return lax.optimization_barrier((amplitude * jnp.cos(angles), amplitude * jnp.sin(angles)))
+        return jax.tree.map(lambda wave: amplitude * wave, turn(angles))
 
     def hidden(self, tokens: Tokens, backend: BackendName | None = None) -> Hidden:
         """The last layer's output. Each layer is recomputed for a gradient, so only its input is kept."""
-        c, x, turn = self.config, self._embed(tokens), self._turn(jnp.arange(tokens.shape[1])[None])
+        c, x, turns = self.config, self._embed(tokens), self._turn(jnp.arange(tokens.shape[1])[None])
 
         def step(window: int | None, x: Hidden, weights: dict[str, Any]) -> tuple[Hidden, None]:
             def attend(*qkv: Array) -> tuple[Array, None]:
                 return ops.attention(*qkv, scale=c.softmax_scale, causal=True, window=window, backend=backend), None
 
-            return self._layer(weights, None, backend)(x, turn, attend)
+            return self._layer(weights, None, backend)(x, turns, attend)
 
         for layers, weights in zip(inventory.stacks(c), self.arrays()[1:], strict=True):
             x, _ = lax.scan(jax.checkpoint(functools.partial(step, c.window(layers[0])), prevent_cse=False), x, weights)
@@ -177,12 +178,12 @@ class Decoder(nnx.Module):
     ) -> tuple[Hidden, Cache]:
         """Like `hidden` after the cached tokens. Layers are picked by index, since `scan` would copy their weights."""
         c, x, stores = self.config, self._embed(tokens), []
-        turn = self._turn(cache.lengths[:, None] + jnp.arange(tokens.shape[1])[None])
+        turns = self._turn(cache.lengths[:, None] + jnp.arange(tokens.shape[1])[None])
 
         def step(weights: dict[str, Any], window: int | None, carry: Any, index: Array) -> tuple[Any, None]:
             options: dict[str, Any] = {"scale": c.softmax_scale, "window": window, "backend": backend}
             attend = functools.partial(caching.attend, carry[1], index, cache.lengths, **options)
-            return self._layer(weights, index, backend)(carry[0], turn, attend), None
+            return self._layer(weights, index, backend)(carry[0], turns, attend), None
 
         for layers, weights, store in zip(inventory.stacks(c), self.arrays()[1:], cache.stores, strict=True):
             indices = jnp.arange(len(layers), dtype=jnp.int32)

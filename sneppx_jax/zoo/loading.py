@@ -23,15 +23,13 @@ from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.inventory import Slot
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.quant_matmul.layout import COLUMNS, GROUP
+from sneppx_kernels.runtime.host import aligned_zeros
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 _CHUNK = 1 << 18
 """Weights converted at a time, which bounds the memory beyond the model's own."""
-
-_ALIGNMENT = 64
-"""XLA's CPU runtime adopts a buffer that is aligned to this, and copies any other."""
 
 
 def locate(name_or_folder: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -123,12 +121,6 @@ def survey(folder: Path, config: LLMConfig) -> tuple[LLMConfig, dict[str, Entry]
     return config, entries
 
 
-def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-
-
 def _quantize(rows: np.ndarray, bits: int) -> tuple[np.ndarray, np.ndarray]:
     """Every call to JAX has one shape, so it compiles once."""
     rows = layout.pad(rows, GROUP)
@@ -147,13 +139,16 @@ def _read(slot: Slot, entries: dict[str, Entry], dtype: np.dtype, bits: int) -> 
         (index, *chunk) for index, parts in slot.tensors() for chunk in _chunks([entries[name] for name in parts])
     )
     if bits == 16:
-        array = _empty(slot.shape, dtype)
+        array = aligned_zeros(slot.shape, dtype)
         for index, top, rows in chunks:
             array[index][top : top + len(rows)] = rows
         return jax.device_put(array, may_alias=True)
     *stack, out, inner = slot.shape
     blocks = *stack, -(-out // COLUMNS), -(-inner // GROUP)
-    packed = _empty((*blocks, COLUMNS * GROUP * bits // 8), np.uint8), _empty((*blocks, COLUMNS), jnp.bfloat16)
+    packed = (
+        aligned_zeros((*blocks, COLUMNS * GROUP * bits // 8), np.uint8),
+        aligned_zeros((*blocks, COLUMNS), jnp.bfloat16),
+    )
     for index, top, rows in chunks:
         for array, tiles in zip(packed, _quantize(rows, bits), strict=True):
             array[index][top // COLUMNS :][: len(tiles)] = tiles

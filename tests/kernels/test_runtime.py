@@ -30,7 +30,7 @@ def python(*arguments, **environment):
     return done.stdout
 
 
-@over(SMALL)
+@over(TYPICAL)
 def test_the_platform_decides_the_backend(case):
     traced = jax.jit(grad(case.function)).trace(*case.arrays())
     on_cpu = traced.lower(lowering_platforms=("cpu",)).as_text()

@@ -10,6 +10,7 @@ import numpy as np
 from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.attention.cpu_passes import LOWEST, SUM, TOP
 from sneppx_kernels.attention.cpu_sweep import HEAD, QUERY, gather
+from sneppx_kernels.runtime.indexed import prefetch, put
 from sneppx_kernels.runtime.matrix import PANEL, fill
 from sneppx_kernels.runtime.simd import exp, largest, load, load_within, maximum, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
@@ -27,22 +28,41 @@ class Work(NamedTuple):
 
 
 @inlined
+def _hide(x: Operands, w: Work, r: int, block: int, start: int, stop: int) -> bool:
+    """Give -inf to the keys from `start` to `stop` that an option hides from a row. Returns whether any is left."""
+    query, head, seen = w.rows[QUERY, r], w.rows[HEAD, r], False
+    for key in range(start, stop):
+        if (len(x.k_segments) and x.k_segments[key] != x.q_segments[query]) or (
+            len(x.mask) and not x.mask[min(head, len(x.mask) - 1), min(query, x.mask.shape[1] - 1), key]
+        ):
+            w.scores[r, key - block] = -np.inf
+        else:
+            seen = True
+    return seen
+
+
+@inlined
 def _score(x: Operands, w: Work, r: int, block: int) -> bool:
-    """Score one row against the keys that it sees in a block. Returns whether there are any."""
-    query, head, kv_head = w.rows[QUERY, r], w.rows[HEAD, r], w.rows[KV_HEAD, r]
+    """Score one row against a block of keys, four at a time. Returns whether it sees any."""
+    query, k, v = w.rows[QUERY, r], x.k[:, w.rows[KV_HEAD, r]], x.v[:, w.rows[KV_HEAD, r]]
+    start, stop = max(block, x.band[0] + query), min(block + KEYS, len(k), x.band[1] + query + 1)
     for i in range(0, KEYS, LANES):
         store(w.scores, (r, i), splat(-np.inf, LANES))
-    seen = False
-    for key in range(max(block, x.band[0] + query), min(block + KEYS, len(x.k), x.band[1] + query + 1)):
-        if len(x.k_segments) and x.k_segments[key] != x.q_segments[query]:
-            continue
-        if len(x.mask) and not x.mask[min(head, len(x.mask) - 1), min(query, x.mask.shape[1] - 1), key]:
-            continue
-        product = splat(0.0, PANEL)
-        for d in range(0, x.k.shape[2], PANEL):
-            product += load_within(w.q, (r, d), PANEL) * load_within(x.k, (key, kv_head, d), PANEL)
-        w.scores[r, key - block], seen = total(product), True
-    return seen
+    for key in range(start, stop, 4):
+        keys = key, min(key + 1, stop - 1), min(key + 2, stop - 1), min(key + 3, stop - 1)
+        a = b = c = e = splat(0.0, LANES)
+        for d in range(0, k.shape[1], LANES):
+            q = load(w.q, (r, d), LANES)
+            a += q * load_within(k, (keys[0], d), LANES)
+            b += q * load_within(k, (keys[1], d), LANES)
+            c += q * load_within(k, (keys[2], d), LANES)
+            e += q * load_within(k, (keys[3], d), LANES)
+            for i in range(4):
+                prefetch(k, (key + i + KEYS, d))
+                prefetch(v, (key + i, d))
+        for i, product in enumerate((a, b, c, e)):
+            put(w.scores, (r, keys[i] - block), total(product))
+    return _hide(x, w, r, block, start, stop) if len(x.k_segments) or len(x.mask) else start < stop
 
 
 @inlined

@@ -20,7 +20,7 @@ GAIN, BIAS = range(2)
 
 
 @inlined
-def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> tuple[float, float]:
+def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> tuple[np.float32, np.float32]:
     """What to take from a row, and what then to multiply it by."""
     width, sums, squares = np.float32(x.shape[1]), splat(0.0, LANES), splat(0.0, LANES)
     mean = np.float32(0)

@@ -28,7 +28,7 @@ def cross_entropy(
     logits: Rows, labels: Integer[Array, " *rows"], mask: Bool[Array, " *rows"]
 ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, " *rows"], Float[Array, " *rows"]]:
     """The mean loss; then the number of rows that count, and each row's largest logit and sum of weights."""
-    labels = jnp.where(mask, labels.astype(int), 0)
+    labels = jnp.where(mask, jnp.astype(labels, int), 0)
     logits = jnp.where(mask[..., None], _wide(logits), 0)
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top

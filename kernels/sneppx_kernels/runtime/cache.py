@@ -5,6 +5,7 @@ the key covers every kernel source file, and a warm start only links.
 """
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -102,3 +103,9 @@ def link(code: bytes, **imports: int) -> int:
     library = builder.link(_linker(), f"sneppx{next(_library_numbers)}")
     _libraries.append(library)
     return library[_ENTRY]
+
+
+def host_function(name: str, function: Callable[..., int]) -> Callable[..., int]:
+    """`function`, which takes and returns int64s, compiled for calls from Python. They release the GIL."""
+    words = [ctypes.c_int64] * len(inspect.signature(function).parameters)
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *words)(link(object_code(name, function)))

@@ -44,6 +44,11 @@ def read32(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.load(pointer(builder, address, I32))
 
 
+@_on_words(types.int64)
+def read8(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
+    return builder.zext(builder.load(pointer(builder, address, ir.IntType(8))), I64)
+
+
 @_on_words(types.none)
 def write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
     builder.store(value, pointer(builder, address))

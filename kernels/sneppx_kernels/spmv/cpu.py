@@ -11,7 +11,8 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, ints
-from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_slices, cpu_walks
+from sneppx_kernels.runtime.target import LANES
+from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_scatter, cpu_slices, cpu_walks
 from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Rows, Slices, Tiles
 from sneppx_kernels.spmv.rules import Strategy
 
@@ -23,6 +24,8 @@ _FOR_VECTORS = {
     (Rows, "scalar_csr"): cpu_rows.scalar_csr,
     (Rows, "vector_csr"): cpu_rows.vector_csr,
     (Rows, "merge_path"): cpu_rows.merge_path,
+    (Rows, "scatter"): cpu_scatter.scatter,
+    (Rows, "precise"): cpu_scatter.scatter_precisely,
     (Columns, "multiply"): cpu_rows.ell,
     (Diagonals, "multiply"): cpu_slices.diagonals_multiply,
     (Diagonals, "scatter"): cpu_slices.diagonals_scatter,
@@ -56,7 +59,7 @@ class _Call:
         layout: Any = type(self.a)
         if self.width > 1:
             lanes = lanes or cpu_dense.lanes_for(self.width)
-            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_dense.CACHED_BYTES
+            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_walks.CACHED_BYTES
             task = cpu_dense.tasks(layout, *options["variant"])[name]
         else:
             task = _FOR_VECTORS.get((layout, name)) or cpu_walks.tasks(layout)[name]
@@ -102,14 +105,15 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
     affordable = (call.a.size + x.shape[-2]) // size if call.width == 1 else call.a.size // (4 * size)
     shares = max(1, min(CORES // groups, call.parts, affordable))
     options: dict[str, Any] = {"tasks": groups * shares}
+    terms = ShapeDtypeStruct((cpu_scatter.CHUNK + LANES,), x.dtype)
     if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
         results = ShapeDtypeStruct((shares, size, groups * lanes), x.dtype)
         y = call.launch("scatter", values, x, results, lanes, **options)[..., : call.width]
     elif precise:
         sums = ShapeDtypeStruct((size,), np.float64)
-        y = call.launch("precise", values, x, call.dense(shares, size), scratch=sums, **options)
+        y = call.launch("precise", values, x, call.dense(shares, size), scratch=(sums, terms), **options)
     else:
-        y = call.launch("scatter", values, x, call.dense(shares, size), **options)
+        y = call.launch("scatter", values, x, call.dense(shares, size), scratch=terms, **options)
     return functools.reduce(jnp.add, jnp.unstack(y, axis=len(call.batch)))
 
 

@@ -10,11 +10,11 @@ from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, total, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, WALKS, extent
+from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, WALKS, extent, is_scattered
 from sneppx_kernels.spmv.layouts import Rows
 
-CACHED_BYTES = 2 << 20
-"""Rows of a smaller dense matrix arrive soon enough without a prefetch."""
+LINES_AHEAD = 128
+"""The most cache lines of dense rows that are on their way at once."""
 
 
 def lanes_for(width: int) -> int:
@@ -61,28 +61,47 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool) -> dict[str, Call
             sum_ += total(read(y, (row, j), lanes) * read(x, (column, j), lanes))
         put(values, (entry,), sum_)
 
-    @inlined
-    def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Any:
-        fetch(x, item(columns, (min(entry + AHEAD, len(columns) - 1),)), j)
-        column = item(columns, (entry,))
-        return item(values, (entry,)) * read(x, (column if within(column, len(x)) else 0, j), lanes)
+    def row_summer(ahead: int) -> Any:
+        @inlined
+        def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Any:
+            if ahead:
+                fetch(x, item(columns, (min(entry + ahead, len(columns) - 1),)), j)
+            column = item(columns, (entry,))
+            return item(values, (entry,)) * read(x, (column, j), lanes) if within(column, len(x)) else zeros(x, lanes)
 
-    @compiled
-    def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
-        """CSR keeps a row's sums in registers: two of them, so that each addition need not wait for the last."""
-        values, x, a = operands
-        for j in range(0, y.shape[1], lanes):
-            for row in range(*span(a, len(y), part, parts)):
+        @inlined
+        def sum_rows(operands: Any, y: np.ndarray, first: int, last: int, j: int) -> None:
+            """CSR keeps a row's sums in registers: two of them, so that each addition need not wait for the last."""
+            values, x, a = operands
+            for row in range(first, last):
                 (entry, stop), even, odd = extent(a.row_ptrs, row, len(values)), zeros(x, lanes), zeros(x, lanes)
                 prefetch(values, (entry + STREAM_AHEAD,))
                 prefetch(a.col_indices, (entry + STREAM_AHEAD,))
-                while entry + 1 < stop:
-                    even += term(values, x, a.col_indices, entry, j)
-                    odd += term(values, x, a.col_indices, entry + 1, j)
-                    entry += 2
-                if entry < stop:
-                    even += term(values, x, a.col_indices, entry, j)
+                while entry + 3 < stop:
+                    prefetch(values, (entry + STREAM_AHEAD,))
+                    prefetch(a.col_indices, (entry + STREAM_AHEAD,))
+                    for i in range(0, 4, 2):
+                        even += term(values, x, a.col_indices, entry + i, j)
+                        odd += term(values, x, a.col_indices, entry + i + 1, j)
+                    entry += 4
+                for rest in range(entry, stop):
+                    even += term(values, x, a.col_indices, rest, j)
                 write(y, (row, j), even + odd)
+
+        return sum_rows
+
+    sum_near_rows, sum_far_rows = row_summer(0), row_summer(min(2 * AHEAD, LINES_AHEAD * 16 // lanes))
+
+    @compiled
+    def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+        a = operands[2]
+        first, last = span(a, len(y), part, parts)
+        begin, end = max(item(a.row_ptrs, (first,)), 0), min(item(a.row_ptrs, (last,)), len(a.col_indices))
+        for j in range(0, y.shape[1], lanes):
+            if large and is_scattered(a.col_indices, begin, end):
+                sum_far_rows(operands, y, first, last, j)
+            else:
+                sum_near_rows(operands, y, first, last, j)
 
     @compiled
     def multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:

@@ -7,7 +7,14 @@ import numpy as np
 from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, cut, extent, span_evenly, span_rows
+from sneppx_kernels.spmv.cpu_walks import (
+    STREAM_AHEAD,
+    cut,
+    extent,
+    span_evenly,
+    span_rows,
+)
+from sneppx_kernels.spmv.layouts import Rows
 
 LONG_ROW = 4
 """From this length, the merge path sums a row in vectors."""
@@ -16,7 +23,7 @@ TAIL = 8
 
 
 @inlined
-def _prefetch(values: np.ndarray, columns: np.ndarray, entry: int) -> None:
+def prefetch_entries(values: np.ndarray, columns: np.ndarray, entry: int) -> None:
     prefetch(values, (entry + STREAM_AHEAD,))
     prefetch(columns, (entry + STREAM_AHEAD,))
 
@@ -42,7 +49,7 @@ def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
     if entry + LANES <= stop:
         sums = zeros(x, LANES)
         while entry + LANES <= stop:
-            _prefetch(values, columns, entry)
+            prefetch_entries(values, columns, entry)
             first = item(columns, (entry,))
             # Columns rise, so these are neighbours if the ends are, and one load fetches them all.
             if item(columns, (entry + LANES - 1,)) == first + LANES - 1 and 0 <= first <= len(x) - LANES:
@@ -65,7 +72,7 @@ def _by_rows(part: int, operands: Any, y: np.ndarray, parts: int, dot: Any) -> N
     values, x, a = operands
     for row in range(*span_rows(a, len(y), part, parts)):
         start, stop = extent(a.row_ptrs, row, len(values))
-        _prefetch(values, a.col_indices, start)
+        prefetch_entries(values, a.col_indices, start)
         put(y, (row,), dot(values, a.col_indices, x, start, stop))
 
 
@@ -88,6 +95,14 @@ def _any_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, start: int,
     return _vector_dot(values, columns, x, start, stop)
 
 
+@inlined
+def share_of(a: Rows, part: int, parts: int) -> tuple[int, int, int, int]:
+    """The rows that end in one part of the merge path, and its entries."""
+    first, last, entries = cut(a.row_ptrs, part, parts), cut(a.row_ptrs, part + 1, parts), len(a.col_indices)
+    length = len(a.row_ptrs) - 1 + entries
+    return first, last, max(length * part // parts - first, 0), min(length * (part + 1) // parts - last, entries)
+
+
 @compiled
 def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int) -> None:
     """Equal shares of rows plus entries, even inside a row (Merrill and Garland 2016).
@@ -95,12 +110,10 @@ def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int)
     A part finishes the rows that end in it, and leaves its sum for the row that runs on as a carry.
     """
     (values, x, a), (y, carry_rows, carries) = operands, results
-    first, last = cut(a.row_ptrs, part, parts), cut(a.row_ptrs, part + 1, parts)
-    length = len(y) + len(values)
-    begin, end = max(length * part // parts - first, 0), min(length * (part + 1) // parts - last, len(values))
+    first, last, begin, end = share_of(a, part, parts)
     for row in range(first, last):
         stop = min(item(a.row_ptrs, (row + 1,)), end)
-        _prefetch(values, a.col_indices, begin)
+        prefetch_entries(values, a.col_indices, begin)
         put(y, (row,), _any_dot(values, a.col_indices, x, begin, stop))
         begin = max(begin, stop)
     carry_rows[part], carries[part] = last, _any_dot(values, a.col_indices, x, begin, end)

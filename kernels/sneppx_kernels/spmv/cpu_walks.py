@@ -16,9 +16,11 @@ from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.target import compiled, inlined
 from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Columns, Diagonals, Rows, Slices, Tiles
 
-AHEAD = 12
-"""Entries between a prefetch and its use."""
+AHEAD = 64
+"""Entries between a prefetch and its use, which must cover the wait for memory."""
 
+CACHED_BYTES = 2 << 20
+"""Rows of a smaller dense matrix arrive soon enough without a prefetch."""
 STREAM_AHEAD = 1024
 """The same for arrays that are read in order. The processor's own prefetcher stops at every page's end."""
 
@@ -40,6 +42,18 @@ def cut(starts: np.ndarray, part: int, parts: int) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if middle + item(starts, (middle,)) <= goal else (low, middle - 1)
     return low
+
+
+@inlined
+def is_scattered(columns: np.ndarray, begin: int, end: int) -> bool:
+    """Whether some of these entries have no follower in a neighbouring column, so that a prefetch would pay."""
+    for sample in range(4):
+        entry, near = begin + (end - begin) * sample // 4, False
+        for later in range(entry + 1, min(entry + 32, end)):
+            near |= abs(item(columns, (later,)) - item(columns, (entry,))) <= 2
+        if not near:
+            return True
+    return False
 
 
 @inlined
@@ -141,6 +155,38 @@ def _sample_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
     put(values, (entry,), item(y, (row,)) * item(x, (column,)) if within(column, len(x)) else 0.0)
 
 
+def scatter_by_walk(layout: type) -> Callable[..., None]:
+    _, walk = WALKS[layout]
+
+    @inlined
+    def add_share(sums: np.ndarray, share: int, shares: int, operands: Any, _: np.ndarray) -> None:
+        values, x, a = operands
+        walk(a, len(x), share, shares, _scatter_one, (values, x, sums))
+
+    return add_share
+
+
+def scatter_tasks(add_share: Callable[..., None]) -> tuple[Callable[..., None], ...]:
+    """The two tasks for `A.T @ x`, given `add_share(sums, share, shares, operands, scratch)`."""
+
+    @compiled
+    def scatter(share: int, operands: Any, y: np.ndarray, scratch: np.ndarray, _: int) -> None:
+        fill(y[share : share + 1], 0.0)
+        add_share(y[share], share, len(y), operands, scratch)
+
+    @compiled
+    def scatter_precisely(share: int, operands: Any, y: np.ndarray, scratch: Any, _: int) -> None:
+        """Sums are float64, because a column's entries are added one by one, and a hub may have millions."""
+        sums, rest = scratch
+        for column in range(len(sums)):
+            put(sums, (column,), 0.0)
+        add_share(sums, share, len(y), operands, rest)
+        for column in range(len(sums)):
+            put(y, (share, column), item(sums, (column,)))
+
+    return scatter, scatter_precisely
+
+
 @functools.cache
 def tasks(layout: type) -> dict[str, Callable[..., None]]:
     """The products of one layout with a vector."""
@@ -154,24 +200,9 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
         walk(a, len(y), part, parts, _multiply_one, (values, x, y))
 
     @compiled
-    def scatter_one(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
-        values, x, a = operands
-        fill(y[share : share + 1], 0.0)
-        walk(a, len(x), share, len(y), _scatter_one, (values, x, y[share]))
-
-    @compiled
-    def scatter_precisely(share: int, operands: Any, y: np.ndarray, sums: np.ndarray, _: int) -> None:
-        """Sums are float64, because a column's entries are added one by one, and a hub may have millions."""
-        values, x, a = operands
-        for column in range(len(sums)):
-            put(sums, (column,), 0.0)
-        walk(a, len(x), share, len(y), _scatter_one, (values, x, sums))
-        for column in range(len(sums)):
-            put(y, (share, column), item(sums, (column,)))
-
-    @compiled
     def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
         y, x, a = operands
         walk(a, len(y), part, parts, _sample_one, (y, x, values))
 
-    return {"multiply": multiply_one, "scatter": scatter_one, "precise": scatter_precisely, "sample": sample_one}
+    scatter, precise = scatter_tasks(scatter_by_walk(layout))
+    return {"multiply": multiply_one, "scatter": scatter, "precise": precise, "sample": sample_one}

@@ -4,11 +4,10 @@ These run once for a matrix and allocate, so they are ordinary Numba functions a
 their input: valid row pointers, and columns that are in range and rise within each row.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
 
+from sneppx_kernels.runtime.host import aligned_zeros
 from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Diagonals, Layout, Slices, Tiles
 
 Packed = tuple[Layout, np.ndarray]
@@ -16,13 +15,6 @@ Packed = tuple[Layout, np.ndarray]
 NO_COLUMN, REACH = 2**31 - 1, 2**16
 
 _host = numba.njit(cache=True, nogil=True)
-
-
-def aligned_zeros(size: int, dtype: Any) -> np.ndarray:
-    """An array that JAX can adopt without copying. Pages that are never written cost nothing."""
-    size *= np.dtype(dtype).itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size].view(dtype)
 
 
 def _room(row_ptrs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -1,0 +1,39 @@
+"""The kernel takes the data of JAX's default kind of key, and leaves any other to JAX."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import ShapeDtypeStruct
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from sneppx_kernels.draws import xla
+from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.kernel import Kernel
+
+SMALL = 1024
+"""Fewer numbers than this gain nothing that would pay for compiling a kernel."""
+
+_uniform = Kernel(
+    "uniform",
+    ranks=(1,),
+    results=lambda key, shape: [ShapeDtypeStruct(shape, jnp.float32)],
+    xla=xla.uniform,
+    tuned={"cpu": Implementation("sneppx_kernels.draws.cpu", "uniform")},
+    xla_if_partitioned=True,
+)
+
+
+def uniform(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) -> Float[Array, "*shape"]:
+    """`jax.random.uniform` in float32."""
+    usual = jax.random.key_impl(key) == "threefry2x32" and jax.config.values["jax_threefry_partitionable"]
+    if usual and (backend or math.prod(shape) >= SMALL) and (data := jax.random.key_data(key)).ndim == 1:
+        return _uniform(data, shape=shape, backend=backend)[0]
+    return jax.random.uniform(key, shape, jnp.float32)
+
+
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) -> Float[Array, "*shape"]:
+    """`jax.random.normal` in float32, which is the inverse error function on (-1, 1)."""
+    low = np.nextafter(np.float32(-1), np.float32(0))
+    return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * uniform(key, shape, backend=backend) + low)
