@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from sneppx_jax._checks import check_array, check_broadcast, known
 from sneppx_jax._numerics import widen
+from sneppx_kernels.draws import rules as draws
 
 Norm = Literal["linf", "l2"]
 Bounds = tuple[ArrayLike, ArrayLike]
@@ -79,7 +80,7 @@ def linf_ball(x: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Ball:
         return jnp.clip((point + delta).astype(x.dtype), low, high)
 
     return Ball(
-        lambda key: move(x, eps * jax.random.uniform(key, x.shape, eps.dtype, -1, 1)),
+        lambda key: move(x, eps * (2 * draws.uniform(key, x.shape, backend=None) - 1).astype(eps.dtype)),
         lambda point, gradient, size: move(point, jnp.where(gradient > 0, size, jnp.where(gradient < 0, -size, 0))),
     )
 
@@ -88,7 +89,7 @@ def l2_ball(x: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Ball:
     def start(key: Array) -> Array:
         # Dropping two coordinates of a point on a sphere leaves a uniform point of the ball.
         size = math.prod(x.shape[1:])
-        _, point = polar(jax.random.normal(key, (len(x), size + 2), eps.dtype))
+        _, point = polar(draws.normal(key, (len(x), size + 2), backend=None).astype(eps.dtype))
         return project_l2(x, eps * point[:, :size].reshape(x.shape), eps, bounds)
 
     return Ball(

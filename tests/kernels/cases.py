@@ -299,6 +299,8 @@ EDGES = [
     sparse("no-columns", np.zeros((3, 0), bool), "ell"),
     sparse("no-width", _SKEWED, width=0),
     convolution("strips", (1, 45, 40, 3), 20, (45, 40), 3, 3, 1, 1, 1, 1, 1, 1),
+    convolution("few-filters", (2, 9, 8, 17), 2, (9, 10), 3, 2, 1, 1, 2, 1, 2, 1),
+    convolution("few-channels", (2, 15, 14, 1), 9, (8, 7), 7, 7, 2, 2, 1, 1, 3, 3),
     convolution("deep", (9, 4, 4, 150), 5, (2, 2), 3, 3),
     convolution("unread-pixels", (2, 12, 12, 2), 3, (2, 3), 2, 1, 3, 2, 3, 1),
     convolution("only-padding", (2, 3, 3, 2), 3, (9, 9), 2, 2, 2, 2, 1, 1, 6, 7),

@@ -54,8 +54,26 @@ def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[in
     )
 
 
+def _tap_by_tap(x: Array, w: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
+    """Few filters would leave most lanes empty. So every tap gets lanes of its own, and their shifts are added up."""
+    down, across = w.shape[-3:-1]
+    pixels = tuple(Window.fitting(window.size, 1, 1, 1, 0) for window in windows)
+    columns = jax.lax.collapse(jnp.moveaxis(w, -4, -2), w.ndim - 4, w.ndim - 1).mT
+    products = _launch(cpu_tasks.forward, x, columns, pixels, batch)
+    terms = [
+        windows[1].read(windows[0].read(part, part.ndim - 3)[tap // across], part.ndim - 2)[tap % across]
+        for tap, part in enumerate(jnp.split(products, down * across, -1))
+    ]
+    return functools.reduce(jnp.add, terms)
+
+
 def forward(x: Array, w: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
-    y = _launch(cpu_tasks.forward, x, jax.lax.collapse(w, w.ndim - 3).mT, windows, batch)
+    filters, down, across, channels = w.shape[-4:]
+    dense = windows[0].stride == windows[1].stride == 1 and 4 <= down * across <= 16
+    if dense and 0 < filters <= LANES // 4 and channels >= 8 * filters and x.size:
+        y = _tap_by_tap(x, w, windows, batch)
+    else:
+        y = _launch(cpu_tasks.forward, x, jax.lax.collapse(w, w.ndim - 3).mT, windows, batch)
     return [y.astype(x.dtype)]
 
 

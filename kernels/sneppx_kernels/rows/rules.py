@@ -16,7 +16,7 @@ from sneppx_kernels.runtime.derivatives import define_derivatives
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 
-SMALL = 2048
+SMALL = 512
 """Fewer elements than this gain nothing that would pay for compiling a kernel."""
 
 
