@@ -1,7 +1,8 @@
 """The XLA custom-call handler: a parallel loop over a kernel's tasks, on XLA's own thread pool.
 
-The same machine code serves every kernel; the linker binds `sneppx_task` to the kernel's body. The calling
-thread and its helpers take tasks from one atomic counter, so the call never waits for a helper to start.
+The same machine code serves every kernel; the linker binds `sneppx_task` to the kernel's body. Each thread
+starts on its own run of the tasks, whose data the kernel before has likely left in its cache, and then takes from the
+others' runs. So the call never waits for a helper to start.
 """
 
 import mmap
@@ -31,7 +32,8 @@ PLAN_BATCH_RANK, PLAN_TASKS, PLAN_COST, PLAN_SCRATCH_BYTES, PLAN_SETTINGS = rang
 ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE, ENTRY_BYTES = range(0, 4 * WORD, WORD)
 
 # A helper may start after the call has returned, so the job record is freed by its last owner.
-_NEXT, _DONE, _TOTAL, _OWNERS, _SEATS, _FRAME, _BODY, _MEMORY, _JOB_BYTES = range(0, 9 * WORD, WORD)
+# A counter of the tasks taken from each run follows it, each in a cache line of its own.
+_DONE, _TOTAL, _WORKERS, _OWNERS, _SEATS, _FRAME, _BODY, _MEMORY, _COUNTERS = range(0, 9 * WORD, WORD)
 
 ALIGNMENT = 64
 COST_PER_THREAD = 2_000_000
@@ -104,23 +106,24 @@ def _locate(frame: int, example: int, table: int) -> None:
 
 
 @compiled
-def _work(job: int) -> None:
+def _work(job: int, seat: int) -> None:
     """Run tasks until none is left. The frame is touched only while a task is held, which keeps it alive."""
-    table, located = 0, -1
-    while True:
-        task = atomic_add(job + _NEXT, 1)
-        if task >= read(job + _TOTAL):
-            return
-        frame = read(job + _FRAME)
-        plan = _plan(frame)
-        if table == 0:
-            table = read(job + _MEMORY) + atomic_add(job + _SEATS, 1) * _worker_bytes(frame)
-        example, index = divmod(task, read(plan + PLAN_TASKS))
-        if example != located:
-            _locate(frame, example, table)
-            located = example
-        call(read(job + _BODY), index, table, table + _table_bytes(frame), plan + PLAN_SETTINGS)
-        atomic_add(job + _DONE, 1)
+    total, workers, located, done = read(job + _TOTAL), read(job + _WORKERS), -1, 0
+    for turn in range(workers):
+        run = (seat + turn) % workers
+        while True:
+            task = total * run // workers + atomic_add(job + _COUNTERS + ALIGNMENT * run, 1)
+            if task >= total * (run + 1) // workers:
+                break
+            frame = read(job + _FRAME)
+            plan, table = _plan(frame), read(job + _MEMORY) + seat * _worker_bytes(frame)
+            example, index = divmod(task, read(plan + PLAN_TASKS))
+            if example != located:
+                _locate(frame, example, table)
+                located = example
+            call(read(job + _BODY), index, table, table + _table_bytes(frame), plan + PLAN_SETTINGS)
+            done += 1
+    atomic_add(job + _DONE, done)
 
 
 @inlined
@@ -153,7 +156,7 @@ def _request_huge_pages(frame: int) -> None:
 
 def helper(job: int) -> int:
     """What a thread of XLA's pool runs."""
-    _work(job)
+    _work(job, 1 + atomic_add(job + _SEATS, 1))
     _release(job)
     return 0
 
@@ -177,7 +180,7 @@ def handler(frame: int) -> int:
         _failed(api, call_xla(read(api + abi.API_COUNT_THREADS), context, threads))
         workers = max(1, min(workers, read(threads)))
 
-    job = _allocate(ALIGNMENT, _aligned(_JOB_BYTES, ALIGNMENT))
+    job = _allocate(ALIGNMENT, _COUNTERS + ALIGNMENT * workers)
     memory = _allocate(ALIGNMENT, workers * _worker_bytes(frame))
     if job == 0 or memory == 0:
         _free(job)
@@ -186,8 +189,11 @@ def handler(frame: int) -> int:
     if _MADV_HUGEPAGE:
         _request_huge_pages(frame)
 
-    for counter in (_NEXT, _DONE, _SEATS):
+    for run in range(workers):
+        write(job + _COUNTERS + ALIGNMENT * run, 0)
+    for counter in (_DONE, _SEATS):
         write(job + counter, 0)
+    write(job + _WORKERS, workers)
     write(job + _TOTAL, total)
     write(job + _OWNERS, workers)
     write(job + _FRAME, frame)
@@ -196,7 +202,7 @@ def handler(frame: int) -> int:
     for _ in range(workers - 1):
         if _failed(api, call_xla(read(api + abi.API_SCHEDULE), context, _helper_address(), job)):
             _release(job)
-    _work(job)
+    _work(job, 0)
     while atomic_read(job + _DONE) < total:
         _yield()
     _free(memory)
