@@ -36,10 +36,12 @@ def with_backward(function: Callable[..., jax.Array], cotangent: jax.Array, *arg
     return jitted(both, cotangent, *args)
 
 
-def _check_equal(name: str, actual: Any, expected: Any, tolerance: float) -> None:
+def _check_equal(name: str, actual: Any, expected: Any, tolerance: float, outliers: float) -> None:
     for pair in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         x, y = (np.asarray(x.detach().float() if isinstance(x, torch.Tensor) else x, np.float32) for x in pair)
-        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * max(1.0, np.abs(y).max()), err_msg=name)
+        limit = tolerance * max(1.0, np.abs(y).max())
+        if x.shape != y.shape or not np.mean(np.isclose(x, y, rtol=0, atol=limit)) >= 1 - outliers:
+            np.testing.assert_allclose(x, y, rtol=0, atol=limit, err_msg=name)
 
 
 def _one_round(contender: Contender, seconds: float) -> float:
@@ -60,14 +62,18 @@ def race(
     rounds: int = 5,
     seconds: float = 0.2,
     tolerance: float = 2e-4,
+    outliers: float = 0.0,
 ) -> dict[str, float]:
-    """Median seconds over alternating rounds. All but the `unchecked` must give the first one's result."""
+    """Median seconds over alternating rounds.
+
+    All but the `unchecked` must give the first one's result, apart from a share of `outliers`.
+    """
     expected = None
     for name, contender in contenders.items():
         result = contender()
         expected = result if expected is None else expected
         if name not in unchecked:
-            _check_equal(name, result, expected, tolerance)
+            _check_equal(name, result, expected, tolerance, outliers)
     times = [[_one_round(contender, seconds) for contender in contenders.values()] for _ in range(rounds)]
     return dict(zip(contenders, np.median(times, axis=0).tolist(), strict=True))
 

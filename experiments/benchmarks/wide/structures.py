@@ -21,8 +21,9 @@ def _module(module: Any, x: Array, s: Size, pick: Callable[[Any], Array] = lambd
         return pick(module(x, backend=backend))
 
     module = jax.tree.map(lambda weights: weights.astype(s.dtype), module)
-    skip = ("grad", "vmap") if s.dtype == "bfloat16" else ()
-    return Case(functools.partial(call, None), functools.partial(call, "xla"), (x, module), skip=skip, tolerance=0.05)
+    case = Case(functools.partial(call, None), functools.partial(call, "xla"), (x, module), tolerance=0.05)
+    # XLA skips roundings to bfloat16 between its own operations, so a few tokens go to another expert.
+    return case._replace(skip=("grad", "vmap"), outliers=0.002) if s.dtype == "bfloat16" else case
 
 
 def hss_layers(s: Size) -> Case:
