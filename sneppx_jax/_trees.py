@@ -1,4 +1,4 @@
-"""The leaves of a pytree that take gradients, and the way back to the whole."""
+"""The leaves of a pytree: which take gradients, what they are called, and their size."""
 
 from typing import Any, TypeVar
 
@@ -37,3 +37,16 @@ def select(tree: PyTree, requires_grad: Mask = True) -> PyTree:
 def merge(tree: T, selected: PyTree) -> T:
     """`selected` with its gaps filled from `tree`."""
     return jax.tree.map(lambda old, new: old if new is None else new, tree, selected)
+
+
+def dotted(path: jax.tree_util.KeyPath) -> str:
+    """A leaf's name, without the `.value` that an NNX variable adds."""
+    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+
+
+def by_name(tree: PyTree, **options: Any) -> dict[str, Any]:
+    return {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, **options)}
+
+
+def nbytes(tree: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend import core
 
 from sneppx_jax import ops
+from sneppx_jax._jaxprs import interpret, unchanged
 
 SMALL_PRODUCT = 2**18
 """Multiplications below which a product stays with XLA, so that small problems compile no kernel."""
@@ -20,23 +20,15 @@ SMALL_PRODUCT = 2**18
 
 def evaluate(jaxpr: Any, constants: Sequence[Any], *args: Any) -> list[Any]:
     """`jax.core.eval_jaxpr`, looking into `jit` but not into loops or branches."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
+    return interpret(jaxpr, constants, args, _apply)
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
 
-    for equation in jaxpr.eqns:
-        primitive, params, operands = equation.primitive, equation.params, list(map(read, equation.invars))
-        if rule := _rule(equation):
-            results = [rule(equation, *operands)]
-        elif _contains(equation):
-            results = evaluate(params["jaxpr"].jaxpr, params["jaxpr"].consts, *operands)
-        else:
-            with equation.ctx.manager:
-                results = primitive.bind(*operands, **primitive.get_bind_params(params))
-            results = results if primitive.multiple_results else [results]
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
+def _apply(_: int, equation: Any, *operands: Any) -> Sequence[Any]:
+    if rule := _rule(equation):
+        return [rule(equation, *operands)]
+    if _contains(equation):
+        return evaluate(equation.params["jaxpr"].jaxpr, equation.params["jaxpr"].consts, *operands)
+    return unchanged(equation, *operands)
 
 
 def _contains(equation: Any) -> bool:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from sneppx_jax._text import printable
+
 if TYPE_CHECKING:
     from sneppx_jax.graph.ir import Graph, Node, Value
 
@@ -13,10 +15,6 @@ MOST_DRAWN = 300
 
 _WIDTH, _HEIGHT, _GAP, _LETTERS = 190, 38, 22, 27
 _FILLS = {"input": "#d6eaf8", "parameter": "#fdebd0", "cpu": "#f2f3f4", "npu": "#e8daef"}
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
 
 
 def _call(node: "Node") -> str:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 from jax import Array
 
-from sneppx_jax.graph.display import aligned, printable
+from sneppx_jax._text import printable
+from sneppx_jax.graph.display import aligned
 from sneppx_jax.graph.plan import Plan, plan_of
 
 if TYPE_CHECKING:

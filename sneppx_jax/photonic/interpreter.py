@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
+from sneppx_jax._jaxprs import interpret, unchanged
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.emulation import Chip, straight_through
 from sneppx_jax.photonic.products import AS_MATRICES
@@ -17,28 +18,14 @@ from sneppx_jax.photonic.survey import Place, bodies
 
 def evaluate(body: Any, place: Place, chip: Chip, *args: Any) -> list[Any]:
     """Run an open or closed jaxpr. Each equation gets noise of its own."""
-    jaxpr, constants = getattr(body, "jaxpr", body), getattr(body, "consts", ())
-    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *args), strict=True))
 
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [atom.val if isinstance(atom, core.Literal) else values[atom] for atom in atoms]
+    def apply(number: int, equation: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
+        if not place.offloads(equation):
+            return unchanged(equation, *operands)
+        rule = _RULES.get(equation.primitive.name, _call)
+        return rule(equation, place.inside(equation), chip.fold_in(number), *operands)
 
-    for number, equation in enumerate(jaxpr.eqns):
-        operands = read(equation.invars)
-        with equation.ctx.manager:
-            if place.offloads(equation):
-                rule = _RULES.get(equation.primitive.name, _call)
-                results = rule(equation, place.inside(equation), chip.fold_in(number), *operands)
-            else:
-                results = _unchanged(equation, *operands)
-        values.update(zip(equation.outvars, results, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _unchanged(equation: core.JaxprEqn, *operands: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    return results if primitive.multiple_results else [results]
+    return interpret(getattr(body, "jaxpr", body), getattr(body, "consts", ()), args, apply)
 
 
 def _product(equation: core.JaxprEqn, _: Place, chip: Chip, lhs: Any, rhs: Any) -> list[Array]:
@@ -68,7 +55,7 @@ def _remat(equation: core.JaxprEqn, place: Place, chip: Chip, *operands: Any) ->
 def _custom_derivative(equation: core.JaxprEqn, place: Place, chip: Chip, *operands: Any) -> list[Any]:
     """The value comes from the chip, and the derivative from the function's own, digital rule."""
     results = _call(equation, place, *lax.stop_gradient((chip, *operands)))
-    return straight_through(results, list(_unchanged(equation, *operands)))
+    return straight_through(results, list(unchanged(equation, *operands)))
 
 
 def _cond(equation: core.JaxprEqn, place: Place, chip: Chip, index: Any, *operands: Any) -> list[Any]:

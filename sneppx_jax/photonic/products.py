@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Shaped
 
+from sneppx_kernels.convolution.windows import Window
+
 Multiply = Callable[[Shaped[Array, "batch rows inner"], Shaped[Array, "batch _ _"], bool], Array]
 """`multiply(x, w, transposed)` gives `x @ w.mT` or `x @ w`, so that weights need not be moved."""
 
@@ -28,11 +30,10 @@ def dot_general(multiply: Multiply, lhs: Array, rhs: Array, *, dimension_numbers
 
 def _windows(x: Array, axis: int, size: int, stride: int, dilation: int) -> Array:
     """Replace an axis by the windows along it, whose own axis comes just before the channels."""
-    count = max(0, (x.shape[axis] - (size - 1) * dilation - 1) // stride + 1)
-    if count == 0:
+    window = Window.fitting(x.shape[axis], size, stride, dilation, 0)
+    if window.count <= 0:
         return jnp.zeros((*x.shape[:axis], 0, *x.shape[axis + 1 : -1], size, x.shape[-1]), x.dtype)
-    starts = range(0, size * dilation, dilation)
-    return jnp.stack([lax.slice_in_dim(x, i, i + (count - 1) * stride + 1, stride, axis) for i in starts], -2)
+    return jnp.stack(window.read(x, axis), -2)
 
 
 def conv_general_dilated(

@@ -1,6 +1,7 @@
 """Activations, layers and losses."""
 
 import math
+from numbers import Real
 from typing import Any
 
 import jax
@@ -54,7 +55,7 @@ def normalize(
     names: tuple[str, ...], x: Array, gain: Array | None, bias: Array | None, eps: float | Array, **options: Any
 ) -> Array:
     """Either norm, for arguments with these names."""
-    fixed, traced = (float(eps), None) if isinstance(eps, float | int) else (None, eps)
+    fixed, traced = (float(eps), None) if isinstance(eps, Real) else (None, eps)
     return _normalize(x, gain, bias, traced, fixed, names, **options)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import jax
 import orbax.checkpoint as ocp
 
+from sneppx_jax._trees import by_name
 from sneppx_jax.train.files import replace_file
 
 KEPT_CHECKPOINTS = 2
@@ -50,7 +51,7 @@ class Checkpoints:
         replace_file(path / f"crc32-{jax.process_index()}.json", json.dumps(sums).encode())
 
     def verify(self, step: int) -> None:
-        """Orbax would take a changed byte for data. A checkpoint that has no sums, as an older one, passes."""
+        """Orbax would take a changed byte for data. One that was saved just before a crash has no sums, and passes."""
         path = self.path / str(step)
         try:
             sums = [x for file in sorted(path.glob("crc32-*.json")) for x in json.loads(file.read_bytes()).items()]
@@ -91,9 +92,3 @@ def _crc32(path: Path) -> int:
         while block := file.read(1 << 20):
             crc = zlib.crc32(block, crc)
     return crc
-
-
-def by_name(tree: Any, **options: Any) -> dict[str, Any]:
-    """Leaves under dotted names, without the `.value` that an NNX variable adds."""
-    leaves = jax.tree.leaves_with_path(tree, **options)
-    return {jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): x for path, x in leaves}

@@ -20,8 +20,9 @@ from typing import Any
 import filelock
 from jaxtyping import PyTree
 
+from sneppx_jax._trees import by_name
 from sneppx_jax.train import hosts
-from sneppx_jax.train.checkpoints import Checkpoints, Tree, by_name
+from sneppx_jax.train.checkpoints import Checkpoints, Tree
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.files import replace_file, write
 from sneppx_jax.train.step import TrainState

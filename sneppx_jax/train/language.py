@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from sneppx_jax import ops, optim, tensor, zoo
+from sneppx_jax._trees import dotted
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train import report, trainer
 from sneppx_jax.train.config import TrainConfig
@@ -44,8 +45,7 @@ def learning_rate(numbers: dict[str, Any], step: Array) -> Array:
 
 def _matrices(model: PyTree) -> PyTree:
     def is_matrix(path: jax.tree_util.KeyPath, leaf: Array) -> bool:
-        name = jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-        return leaf.ndim > 1 and not name.endswith((".log_rate", "_bias", "_norm"))
+        return leaf.ndim > 1 and not dotted(path).endswith((".log_rate", "_bias", "_norm"))
 
     return jax.tree.map_with_path(is_matrix, model)
 

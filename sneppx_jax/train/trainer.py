@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from sneppx_jax._trees import nbytes
 from sneppx_jax.train.layout import Alone, Layout, on_host
 from sneppx_jax.train.recipe import Job, Program, Recipe
 from sneppx_jax.train.step import Metrics, TrainState, as_weighted, join_memory, split_memory, train_step
@@ -103,10 +104,6 @@ def _is_finite(layout: Layout, state: RunState) -> Array:
         return None, jnp.array([jnp.isfinite(x).all() for x in floats]).all()
 
     return layout.map(run, None, state)[1]
-
-
-def nbytes(tree: PyTree) -> int:
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def state_shapes(job: Job, layout: Alone, frozen: PyTree = None) -> RunState:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from sneppx_jax import ops, quant
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._numerics import turn
+from sneppx_jax._trees import nbytes
 from sneppx_jax.quant.weights import BITS, Precision
 from sneppx_jax.zoo import cache as caching
 from sneppx_jax.zoo import inventory, rope
@@ -75,7 +76,7 @@ class Decoder(nnx.Module):
 
     @property
     def nbytes(self) -> int:
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+        return nbytes(self)
 
     def arrays(self) -> list[dict[str, Any]]:
         """The weights by name: first those outside the layers, then those of each stack."""

@@ -10,6 +10,7 @@ import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub.utils import tqdm
 from jax.typing import DTypeLike
 
 from sneppx_jax import _safetensors, tensor
@@ -32,6 +33,13 @@ _CHUNK = 1 << 18
 """Weights converted at a time, which bounds the memory beyond the model's own."""
 
 
+class _PatientBar(tqdm):
+    """It appears after a second, so a model that is already here loads in silence."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
+
+
 def locate(name_or_folder: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
     """A folder as it is, or that of a model on the hub after downloading what is missing."""
     if (folder := Path(name_or_folder).expanduser()).is_dir():
@@ -40,7 +48,8 @@ def locate(name_or_folder: str | Path, revision: str | None = None, *, weights: 
         raise FileNotFoundError(f"{name_or_folder} is not a folder; pass the model's folder or its name on the hub")
     files = ["config.json", "generation_config.json", *TOKENIZER_FILES, *["model*.safetensors", INDEX] * weights]
     try:
-        return Path(huggingface_hub.snapshot_download(name_or_folder, revision=revision, allow_patterns=files))
+        options: dict[str, Any] = {"revision": revision, "allow_patterns": files, "tqdm_class": _PatientBar}
+        return Path(huggingface_hub.snapshot_download(name_or_folder, **options))
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise FileNotFoundError(f"{name_or_folder} is not a folder, and the hub did not give it: {cause}") from error

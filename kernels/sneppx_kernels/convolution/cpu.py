@@ -57,9 +57,9 @@ def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[in
 def _tap_by_tap(x: Array, w: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
     """Few filters would leave most lanes empty. So every tap gets lanes of its own, and their shifts are added up."""
     down, across = w.shape[-3:-1]
-    pixels = tuple(Window.fitting(window.size, 1, 1, 1, 0) for window in windows)
+    height, width = (Window.fitting(window.size, 1, 1, 1, 0) for window in windows)
     columns = jax.lax.collapse(jnp.moveaxis(w, -4, -2), w.ndim - 4, w.ndim - 1).mT
-    products = _launch(cpu_tasks.forward, x, columns, pixels, batch)
+    products = _launch(cpu_tasks.forward, x, columns, (height, width), batch)
     terms = [
         windows[1].read(windows[0].read(part, part.ndim - 3)[tap // across], part.ndim - 2)[tap % across]
         for tap, part in enumerate(jnp.split(products, down * across, -1))

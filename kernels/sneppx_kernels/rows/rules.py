@@ -13,7 +13,7 @@ from sneppx_kernels.rows import xla
 from sneppx_kernels.rows.xla import PerColumn, Rows
 from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import define_derivatives
-from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.dispatch import ADVICE, Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 
 SMALL = 512
@@ -46,7 +46,9 @@ def _kernel(
 
 
 def _first_result(kernel: Kernel, operands: Sequence[Array], backend: str | None, **params: Any) -> Array:
-    traced = any(isinstance(value, jax.Array) for value in params.values())
+    traced = isinstance(params.get("epsilon"), jax.Array)
+    if traced and backend not in (None, "xla"):
+        raise ValueError(f"backend={backend!r} cannot run {kernel.name}: epsilon must be a Python number{ADVICE}")
     if traced or sharding.left_to_xla(backend, *operands):
         return kernel.xla(*operands, **params)[0]
     return kernel(*operands, backend=backend, **params)[0]

@@ -8,11 +8,12 @@ import psutil
 from jaxtyping import PyTree
 
 from sneppx_jax import autodiff
+from sneppx_jax._trees import nbytes
 from sneppx_jax.train.layout import Alone, Layout, Sharding, Stacked
 from sneppx_jax.train.loop import Loop, Run
 from sneppx_jax.train.recipe import Job
 from sneppx_jax.train.step import as_weighted, join_memory, split_memory
-from sneppx_jax.train.trainer import Trainer, nbytes, state_shapes
+from sneppx_jax.train.trainer import Trainer, state_shapes
 
 _CPU_BYTES = 1 << 27
 """Larger chunks only slow a CPU down: they leave its caches, and each call faults in their memory afresh."""
