@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._checks import check_array, check_choice, check_int, check_kind, check_range, known
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
@@ -133,6 +133,7 @@ def rms_norm(
     x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5, *, backend: BackendName | None = None
 ) -> Float[Array, "*batch channels"]:
     """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
+    check_kind("weight", weight, jnp.floating)
     check_range(0, **known(epsilon=epsilon))
     return normalize(("x", "weight"), x, weight, None, epsilon, centered=False, backend=backend)
 

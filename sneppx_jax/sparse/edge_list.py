@@ -56,6 +56,8 @@ class ReadOptions:
         check_choice((True, False), names=self.names)
         check_choice((".", ","), decimal=self.decimal)
         check_int(0, skip_lines=self.skip_lines)
+        if not isinstance(self.encoding, str):
+            raise TypeError(f"encoding must be the name of one, such as 'latin-1'; got {self.encoding!r}")
         if self.delimiter is not None and len(self.delimiter) != 1:
             raise ValueError(f"delimiter must be one character, got {self.delimiter!r}")
 

@@ -163,11 +163,11 @@ def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, li
 
     start = b, b, jnp.int32(0), jnp.array(jnp.inf, b.dtype)
     x, _, count, residual = lax.while_loop(lambda state: (state[3] > tolerance) & (state[2] < limit), step, start)
-    # The result waits for the warning. A callback with a declared effect would slow every call down, converged or not.
-    zero = jax.ShapeDtypeStruct((), x.dtype)
-    warn = functools.partial(jax.pure_callback, _warn, zero, count, residual, tolerance, vmap_method="sequential")
-    x += lax.cond(in_any_example(~(residual <= tolerance)), warn, lambda: jnp.zeros((), x.dtype))
-    return x, (count, residual)
+    # Every result waits for the warning. A callback with a declared effect would slow all calls down, converged or not.
+    nothing = jnp.zeros((), x.dtype)
+    warn = functools.partial(jax.pure_callback, _warn, nothing, count, residual, tolerance, vmap_method="sequential")
+    zero = lax.cond(in_any_example(~(residual <= tolerance)), warn, lambda: nothing)
+    return x + zero, (count + zero.astype(count.dtype), residual + zero)
 
 
 def _warn(count: Array, residual: Array, tolerance: Array) -> np.ndarray:

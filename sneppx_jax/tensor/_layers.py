@@ -73,6 +73,7 @@ def _normalize(
     width = check_array(names[0], x, "*batch channels")[-1]
     for name, vector in zip(names[1:], (gain, bias), strict=False):
         if vector is not None:
+            check_kind(name, vector, jnp.floating)
             _check_shape(name, vector, (width,), f"the last axis of {names[0]}")
     epsilon = traced if fixed is None else fixed
     return by_rows(lambda x: rows.normalize(x, gain, bias, centered=centered, epsilon=epsilon, backend=backend), x)

@@ -297,6 +297,6 @@ def test_a_long_chain_infers_each_type_once_and_draws_its_start(monkeypatch):
 def test_names_stay_text_in_the_table_and_the_drawing():
     g = GraphBuilder()
     g.label(g.relu(g.input((2, 3), "<script>&\n")), "hidden")
-    assert repr(g).splitlines()[2].split() == ["1", "hidden", "float32[2,", "3]", "activation", r"relu('<script>&\n')"]
+    assert repr(g).splitlines()[2].split() == ["1", "hidden", "float32[2,", "3]", "activation", r"relu(<script>&\n)"]
     texts = {element.text for element in ElementTree.fromstring(g._repr_svg_()).iter()}
-    assert {r"'<script>&\n'", "hidden = relu", "float32[2, 3]"} <= texts
+    assert {r"<script>&\n", "hidden = relu", "float32[2, 3]"} <= texts

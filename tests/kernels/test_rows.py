@@ -62,13 +62,30 @@ def test_a_traced_label_outside_the_classes_spoils_the_loss_and_its_row():
 
 @pytest.mark.parametrize("mode", ["Auto", "Explicit"])
 def test_any_axis_of_rows_may_be_sharded(mode):
-    def layers(x):
-        return ops.softmax(ops.dropout(ops.rms_norm(x, jnp.ones(64)), 0.5, jax.random.key(0)))
+    @jax.grad
+    def gradient(x):
+        return (ops.softmax(ops.dropout(ops.rms_norm(x, jnp.ones(64)), 0.5, jax.random.key(0))) ** 2).sum()
 
     x = jax.random.normal(jax.random.key(1), (3, 40, 64))
     mesh = jax.make_mesh((2,), ("time",), (getattr(jax.sharding.AxisType, mode),))
-    expected, sharded = layers(x), jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "time")))
+    expected, sharded = gradient(x), jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "time")))
     with jax.set_mesh(mesh):
-        program = jax.jit(layers).lower(sharded).compile()
+        program = jax.jit(gradient).lower(sharded).compile()
         assert_allclose(program(sharded), expected, atol=1e-6)
     assert "all-gather" not in program.as_text()
+
+
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.bfloat16])
+def test_narrow_dtypes_are_widened_and_never_promoted(dtype):
+    x, labels = jnp.asarray(np.tile(ROWS, (2, 1)), dtype), jnp.asarray(np.arange(18) % 7, jnp.int4)
+    wide = x.astype(jnp.float32)
+    with jax.numpy_dtype_promotion("strict"):
+        for function in ops.softmax, ops.layer_norm, lambda x: ops.rms_norm(x, x[0]):
+            assert_allclose(function(x).astype(jnp.float32), function(wide), rtol=0.07, atol=0.002)
+        assert_allclose(ops.cross_entropy(x, labels), ops.cross_entropy(wide, labels.astype(jnp.int32)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("weight", [None, ROWS[0].tolist(), 1j * ROWS[0], np.ones(37, np.int32)])
+def test_a_gain_must_be_real_floats(weight):
+    with pytest.raises(TypeError, match="weight must be an array of floating"):
+        ops.rms_norm(ROWS, weight)

@@ -105,3 +105,9 @@ def test_bad_weights(weight):
 def test_mistakes_name_the_argument(options, message):
     with pytest.raises(ValueError, match=message):
         pagerank(**{"A": A} | options)
+
+
+@pytest.mark.parametrize("field", ["iterations", "residual", "converged"])
+def test_the_warning_comes_whichever_result_is_used(field):
+    with pytest.warns(ConvergenceWarning):
+        jax.jit(lambda A: getattr(pagerank(A, max_iterations=2), field))(A).block_until_ready()

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, Bool, Float, Integer
@@ -25,7 +24,7 @@ def _like_x(x: ShapeDtypeStruct, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
 
 
 def _loss_and_statistics(logits: ShapeDtypeStruct, *_: Any) -> list[ShapeDtypeStruct]:
-    wide, rows = jnp.promote_types(logits.dtype, jnp.float32), logits.shape[:-1]
+    wide, rows = xla.wide_type(logits), logits.shape[:-1]
     return [ShapeDtypeStruct(shape, wide) for shape in ((), (), rows, rows)]
 
 
@@ -46,7 +45,7 @@ def _kernel(
 
 
 def _first_result(kernel: Kernel, operands: Sequence[Array], backend: str | None, **params: Any) -> Array:
-    traced = isinstance(params.get("epsilon"), jax.Array)
+    traced = hasattr(params.get("epsilon"), "dtype")
     if traced and backend not in (None, "xla"):
         raise ValueError(f"backend={backend!r} cannot run {kernel.name}: epsilon must be a Python number{ADVICE}")
     if traced or sharding.left_to_xla(backend, *operands):
@@ -68,7 +67,7 @@ def normalize(
     backend: str | None,
 ) -> Rows:
     """An `epsilon` that is an array may have a derivative, which only the definition gives."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = xla.wide_type(x)
     vectors = [
         jnp.full(x.shape[-1], neutral, wide) if vector is None else jnp.asarray(vector, wide)
         for vector, neutral in ((gain, 1), (bias, 0))
@@ -80,6 +79,6 @@ def normalize(
 def cross_entropy(
     logits: Rows, labels: Integer[Array, " *rows"], mask: Bool[Array, " *rows"], *, backend: str | None
 ) -> Float[Array, ""]:
-    rows = labels.ndim
+    rows, labels = labels.ndim, labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
     kernel = _kernel("cross_entropy", (rows + 1, rows, rows), _loss_and_statistics, (0, 0, rows, rows), 1)
     return _first_result(kernel, [logits, labels, mask], backend)

@@ -1,5 +1,7 @@
 """The definitions, for arrays of any rank. Each computes in float32 or better."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
@@ -8,8 +10,12 @@ Rows = Float[Array, "*rows width"]
 PerColumn = Float[Array, " width"]
 
 
+def wide_type(x: Any) -> Any:
+    return x.dtype if x.dtype.itemsize >= 4 else jnp.float32
+
+
 def _wide(x: Array) -> Array:
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return x.astype(wide_type(x))
 
 
 def softmax(x: Rows, *, log: bool) -> tuple[Rows]:
@@ -33,6 +39,7 @@ def cross_entropy(
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
     chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top
     sums = jnp.exp(logits - top).sum(-1)
-    losses = (jnp.log(sums) - chosen[..., 0]) * jnp.where((labels < 0) | (labels >= logits.shape[-1]), jnp.nan, mask)
+    weights = jnp.where((labels < 0) | (labels >= logits.shape[-1]), jnp.nan, mask.astype(logits.dtype))
+    losses = (jnp.log(sums) - chosen[..., 0]) * weights
     count = jnp.maximum(mask.sum(), 1).astype(logits.dtype)
     return losses.sum() / count, count, top[..., 0], sums

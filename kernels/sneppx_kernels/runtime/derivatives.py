@@ -66,6 +66,7 @@ def define_derivatives(forward: Kernel, *, variables: int, result_ranks: Sequenc
         results=like_result,
         xla=xla_tangent,
         tuned=tuned("tangent"),
+        xla_if_partitioned=forward.xla_if_partitioned,
     )
     backward = Kernel(
         f"{forward.name}_backward",
@@ -73,6 +74,7 @@ def define_derivatives(forward: Kernel, *, variables: int, result_ranks: Sequenc
         results=like_variables,
         xla=xla_backward,
         tuned=tuned("backward"),
+        xla_if_partitioned=forward.xla_if_partitioned,
     )
 
     def jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
