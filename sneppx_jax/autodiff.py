@@ -21,6 +21,7 @@ from jaxtyping import Array, Float, PyTree
 
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_range, known
+from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import abs_squared, widen
 from sneppx_jax._trees import Mask, differentiable, merge, select
 
@@ -151,8 +152,13 @@ def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     [3. 4.]
     """
     check_range(0, open_low=True, **known(max_norm=max_norm))
+    return merge(grads, _clip(select(grads), max_norm))
+
+
+@one_call()
+def _clip(grads: T, max_norm: float | Array) -> T:
     scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
-    return jax.tree.map(lambda g: (widen(g) * scale).astype(jnp.result_type(g)) if differentiable(g) else g, grads)
+    return jax.tree.map(lambda g: (widen(g) * scale).astype(g.dtype), grads)
 
 
 def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:

@@ -57,7 +57,7 @@ def adam(
     p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
-    return _optimizer(lr, optax.add_decayed_weights(weight_decay), optax.scale_by_adam(beta1, beta2, eps, _TINY))
+    return _optimizer(lr, optax.add_decayed_weights(weight_decay), _scale_by_adam(beta1, beta2, eps))
 
 
 def adamw(
@@ -74,7 +74,7 @@ def adamw(
     `mask` chooses the leaves that decay: a pytree of bools, or a function from the parameters to one.
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
-    return _optimizer(lr, optax.scale_by_adam(beta1, beta2, eps, _TINY), optax.add_decayed_weights(weight_decay, mask))
+    return _optimizer(lr, _scale_by_adam(beta1, beta2, eps), optax.add_decayed_weights(weight_decay, mask))
 
 
 def rmsprop(
@@ -186,6 +186,19 @@ def _check(**hyperparameters: Any) -> None:
 def _momentum(momentum: Scalar) -> optax.GradientTransformation:
     """Momentum, with no buffer where it is known to be 0."""
     return optax.identity() if isinstance(momentum, int | float) and momentum == 0 else optax.trace(momentum)
+
+
+def _scale_by_adam(*settings: Scalar) -> optax.GradientTransformation:
+    """Optax's, in one compiled call if its betas and eps are plain numbers. Eagerly it takes a dozen for each leaf."""
+    adam = optax.scale_by_adam(*settings, _TINY)
+    if not all(isinstance(setting, int | float) for setting in settings):
+        return adam
+    return optax.GradientTransformation(adam.init, lambda grads, state, _=None: _adam_update(settings, grads, state))
+
+
+@one_call("settings")
+def _adam_update(settings: Any, grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+    return optax.scale_by_adam(*settings, _TINY).update(grads, state)
 
 
 def _scale_by_root(decay: Scalar, gain: Scalar, eps: Scalar) -> optax.GradientTransformation:
