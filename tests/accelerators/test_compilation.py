@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import sneppx_jax as sx
 from sneppx_kernels.cached_attention import rules as cached_attention
-from tests.kernels.cases import SMALL
+from tests.kernels.cases import NAMED
 from tests.kernels.test_conformance import grad, over
 
 pytestmark = pytest.mark.accelerators
@@ -116,7 +116,7 @@ def test_sparse_products_compile(assemble, family, dtype):
 
 
 @pytest.mark.parametrize("backend", PLATFORMS)
-@over([SMALL[0], SMALL[-1]])
+@over([NAMED["attention-small"], NAMED["sparse-small"]])
 def test_gradients_under_vmap_lower_in_x64_mode(card, case, backend):
     card(90)
     first, *rest = case.arrays(jnp.float16)

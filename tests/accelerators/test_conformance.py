@@ -15,7 +15,7 @@ from tests.kernels.test_conformance import check, grad, over, pattern, with_deri
 
 pytestmark = pytest.mark.accelerators
 
-ATTENTION, SPARSE = cases.SMALL[0], cases.SMALL[-1]
+ATTENTION, SPARSE = cases.NAMED["attention-small"], cases.NAMED["sparse-small"]
 MORE = [
     cases.attention("inner-blocks", 300, 330, 2, 1, batch=1, causal=True, window=250, scale=-0.3),
     cases.attention("no-scale", 20, 20, causal=True, scale=0.0),
@@ -25,7 +25,7 @@ MORE = [
     ),
     cases.sparse("merge-empty-rows", np.eye(3000, 7, -1500, dtype=bool), kernel="merge_path"),
 ]
-HALVES = [MORE[0], *(case for case in cases.TYPICAL if case.name in ("attention-decode", "sparse-vector"))]
+HALVES = [MORE[0], cases.NAMED["attention-decode"], cases.NAMED["sparse-vector"]]
 # These differ from other cases only in a CPU layout or strategy, and Pallas converts them all alike.
 SAME_SQUARES = ("scalar", "ell-matrix", "diagonals", "slices", "tiles", "one-column", "merge-skewed", "merge-path")
 

@@ -322,3 +322,5 @@ EDGES = [
     cross_entropy("all-masked", 4, 9, share=0),
     cross_entropy("no-rows", 0, 9),
 ]
+
+NAMED = {case.name: case for case in SMALL + TYPICAL}

@@ -100,12 +100,13 @@ def test_other_processors(cpu, features, lanes):
     script = f"""
 import jax.numpy as jnp
 from sneppx_kernels.runtime.target import LANES
-from tests.kernels.test_conformance import SMALL, TYPICAL, check, with_derivatives
+from tests.kernels.cases import NAMED, SMALL, TYPICAL
+from tests.kernels.test_conformance import check, with_derivatives
 assert LANES == {lanes}
 for case in SMALL + TYPICAL:
     check(with_derivatives, case, "cpu", case.arrays())
 for dtype in (jnp.bfloat16, jnp.float16):
-    check(with_derivatives, TYPICAL[2], None, TYPICAL[2].arrays(dtype))
+    check(with_derivatives, NAMED["scan-ragged"], None, NAMED["scan-ragged"].arrays(dtype))
 """
     python("-c", script, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
 
