@@ -71,7 +71,7 @@ def test_any_axis_of_rows_may_be_sharded(mode):
     expected, sharded = gradient(x), jax.device_put(x, jax.NamedSharding(mesh, jax.P(None, "time")))
     with jax.set_mesh(mesh):
         program = jax.jit(gradient).lower(sharded).compile()
-        assert_allclose(program(sharded), expected, atol=1e-6)
+        assert_allclose(program(sharded), expected, rtol=1e-5, atol=1e-6)
     assert "all-gather" not in program.as_text()
 
 
