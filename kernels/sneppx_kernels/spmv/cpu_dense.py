@@ -10,7 +10,7 @@ from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, total, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import AHEAD, STREAM_AHEAD, WALKS, extent, is_scattered
+from sneppx_kernels.spmv.cpu_walks import AHEAD, WALKS, extent, is_scattered, prefetch_entries
 from sneppx_kernels.spmv.layouts import Rows
 
 LINES_AHEAD = 128
@@ -75,11 +75,9 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool) -> dict[str, Call
             values, x, a = operands
             for row in range(first, last):
                 (entry, stop), even, odd = extent(a.row_ptrs, row, len(values)), zeros(x, lanes), zeros(x, lanes)
-                prefetch(values, (entry + STREAM_AHEAD,))
-                prefetch(a.col_indices, (entry + STREAM_AHEAD,))
+                prefetch_entries(values, a.col_indices, entry)
                 while entry + 3 < stop:
-                    prefetch(values, (entry + STREAM_AHEAD,))
-                    prefetch(a.col_indices, (entry + STREAM_AHEAD,))
+                    prefetch_entries(values, a.col_indices, entry)
                     for i in range(0, 4, 2):
                         even += term(values, x, a.col_indices, entry + i, j)
                         odd += term(values, x, a.col_indices, entry + i + 1, j)

@@ -7,25 +7,13 @@ import numpy as np
 from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import (
-    STREAM_AHEAD,
-    cut,
-    extent,
-    span_evenly,
-    span_rows,
-)
+from sneppx_kernels.spmv.cpu_walks import cut, extent, prefetch_entries, span_evenly, span_rows
 from sneppx_kernels.spmv.layouts import Rows
 
 LONG_ROW = 4
 """From this length, the merge path sums a row in vectors."""
 
 TAIL = 8
-
-
-@inlined
-def prefetch_entries(values: np.ndarray, columns: np.ndarray, entry: int) -> None:
-    prefetch(values, (entry + STREAM_AHEAD,))
-    prefetch(columns, (entry + STREAM_AHEAD,))
 
 
 @inlined

@@ -11,8 +11,15 @@ import numpy as np
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load_within, store
 from sneppx_kernels.runtime.target import LANES, inlined
-from sneppx_kernels.spmv.cpu_rows import prefetch_entries, share_of
-from sneppx_kernels.spmv.cpu_walks import AHEAD, CACHED_BYTES, is_scattered, scatter_by_walk, scatter_tasks
+from sneppx_kernels.spmv.cpu_rows import share_of
+from sneppx_kernels.spmv.cpu_walks import (
+    AHEAD,
+    CACHED_BYTES,
+    is_scattered,
+    prefetch_entries,
+    scatter_by_walk,
+    scatter_tasks,
+)
 from sneppx_kernels.spmv.layouts import Rows
 
 CHUNK = 512

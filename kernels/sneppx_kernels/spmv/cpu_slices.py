@@ -17,7 +17,7 @@ from sneppx_kernels.runtime.indexed import (
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, where, zeros
 from sneppx_kernels.runtime.target import compiled, inlined
-from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, extent, span_evenly
+from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, extent, prefetch_entries, span_evenly
 from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 
 
@@ -76,8 +76,7 @@ def slices_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts
         sums = zeros(x, SLICE)
         for step in range(*extent(a.starts, row // SLICE, len(a.columns))):
             entry, column = step * SLICE, item(a.columns, (step,))
-            prefetch(values, (entry + STREAM_AHEAD,))
-            prefetch(a.offsets, (entry + STREAM_AHEAD,))
+            prefetch_entries(values, a.offsets, entry)
             if within(column, len(x)):
                 terms = load(values, (entry,), SLICE) * gather(x[column:], a.offsets, entry, SLICE)
                 sums = where(lanes_of(item(a.masks, (step,)), SLICE), sums + terms, sums)

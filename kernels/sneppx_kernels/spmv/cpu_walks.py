@@ -19,10 +19,17 @@ from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, 
 AHEAD = 64
 """Entries between a prefetch and its use, which must cover the wait for memory."""
 
-CACHED_BYTES = 2 << 20
-"""Rows of a smaller dense matrix arrive soon enough without a prefetch."""
 STREAM_AHEAD = 1024
 """The same for arrays that are read in order. The processor's own prefetcher stops at every page's end."""
+
+CACHED_BYTES = 2 << 20
+"""Rows of a smaller dense matrix arrive soon enough without a prefetch."""
+
+
+@inlined
+def prefetch_entries(values: np.ndarray, columns: np.ndarray, entry: int) -> None:
+    prefetch(values, (entry + STREAM_AHEAD,))
+    prefetch(columns, (entry + STREAM_AHEAD,))
 
 
 @inlined
