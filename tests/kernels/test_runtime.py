@@ -1,9 +1,12 @@
 """The dispatcher, the bridge, the thread pool and the compile cache."""
 
+import ast
 import ctypes
 import functools
 import os
 import platform
+import resource
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -138,6 +141,60 @@ def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path,
     assert load_and_call() == (42, 3)
 
 
+def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # As a full disk does, this cuts the write short.
+    try:
+        assert cache.host_function("double", double)(21) == 42
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
+
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Path, "replace", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        cache.object_code("double", double)
+    assert not list(tmp_path.iterdir())
+
+
+PACKAGE = Path(cache.__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("edited", "stale"),
+    [
+        ("scan/xla.py", {"scan"}),
+        ("convolution/cpu_tasks.py", {"convolution", "maxpool"}),
+        ("runtime/simd.py", {"scan", "convolution", "maxpool"}),
+        ("tables.py", set()),
+    ],
+)
+def test_an_edit_recompiles_only_the_kernels_that_can_depend_on_it(edited, stale, tmp_path, monkeypatch):
+    copy = shutil.copytree(PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(cache, "_PACKAGE", copy)
+
+    def keys():
+        return {name: cache._key.__wrapped__(copy / name / "cpu.py") for name in ("scan", "convolution", "maxpool")}
+
+    before = keys()
+    with (copy / edited).open("a") as file:
+        file.write("EDITED = True\n")
+    assert {name for name, key in keys().items() if key != before[name]} == stale
+
+
+def test_the_cache_sees_every_import():
+    for file in PACKAGE.rglob("*.py"):
+        covered = {source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in cache.sources(file)}
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert node.level == 0, file
+                paths = [f"{node.module}.{alias.name}".split(".") for alias in node.names]
+                assert {path[1] for path in paths if path[0] == PACKAGE.name} <= covered, file
+
+
 @compiled
 def elementwise(index, x, results, scratch, settings):
     for i in range(0, len(x), LANES):
@@ -147,9 +204,7 @@ def elementwise(index, x, results, scratch, settings):
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))  # The cache's key does not cover this file.
-
+def run():
     def launch(x, scratch=()):
         results = bridge.floats(len(x)), jax.ShapeDtypeStruct(x.shape, jnp.bfloat16)
         return bridge.launch(elementwise, batch=(), tasks=1, cost=1, operands=x, results=results, scratch=scratch)

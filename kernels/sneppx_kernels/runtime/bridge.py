@@ -111,7 +111,7 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
     with _registering:
         if name not in _registered:
             handler_code, helper = _shared_code()
-            body = cache.link(cache.object_code(name, arguments.entry_point(task, kinds)))
+            body = cache.link(cache.object_code(name, arguments.entry_point(task, kinds), task))
             address = cache.link(handler_code, sneppx_task=body, sneppx_helper=helper)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             jax.ffi.register_ffi_target_as_batch_partitionable(name)

@@ -1,7 +1,7 @@
 """Compile a function to an object file once, keep it on disk, and link it into the process.
 
 Numba's own cache notices edits to one source file only, and loading from it starts the whole compiler. Here
-the key covers every kernel source file, and a warm start only links.
+the key covers every source file that the code can depend on, and a warm start only links.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import itertools
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Callable
@@ -23,6 +24,8 @@ import platformdirs
 
 from sneppx_kernels.runtime import abi, target
 
+_PACKAGE = Path(__file__).parents[1]
+_IMPORT = re.compile(r"sneppx_kernels(?:\.| import )(\w+)")
 _ENTRY = "sneppx_entry"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _libraries: list[llvm.ResourceTracker] = []  # Dropping one would unmap code that XLA still points to.
@@ -33,14 +36,34 @@ def directory() -> Path:
     return Path(os.environ.get("SNEPPX_CACHE_DIR") or platformdirs.user_cache_dir("sneppx"))
 
 
+def _files_of(part: str) -> list[Path]:
+    """The source of a folder or a module that lies directly in the package."""
+    return [*_PACKAGE.glob(f"{part}/**/*.py"), *_PACKAGE.glob(f"{part}.py")]
+
+
+def sources(file: Path) -> set[Path]:
+    """What code in `file` can depend on: the runtime, its own kernel's folder, and each folder that these import."""
+    pending = [file, *_files_of("runtime")]
+    if file.is_relative_to(_PACKAGE):
+        pending += _files_of(file.relative_to(_PACKAGE).parts[0])
+    found: set[Path] = set()
+    while pending:
+        source = pending.pop()
+        if source not in found:
+            found.add(source)
+            for part in set(_IMPORT.findall(source.read_text(encoding="utf-8"))) - {"runtime"}:
+                pending += _files_of(part)
+    return found
+
+
 @functools.cache
-def _toolchain() -> bytes:
-    """A digest of everything but its arguments that decides a kernel's machine code."""
+def _key(file: Path) -> str:
+    """A digest of everything but its arguments that decides the machine code of a function in `file`."""
     versions = numba.__version__, llvmlite.__version__, sys.version_info[:2], abi.installed_version()
     digest = hashlib.sha256(repr((versions, llvm.get_process_triple(), target.CPU, target.FEATURES)).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for source in sorted(sources(file)):
         digest.update(source.read_bytes())
-    return digest.digest()
+    return digest.hexdigest()[:16]
 
 
 def _machine() -> llvm.TargetMachine:
@@ -78,20 +101,25 @@ def _compile(function: Callable[..., int]) -> bytes:
     return machine.emit_object(module)
 
 
-def object_code(name: str, function: Callable[..., int]) -> bytes:
-    """The machine code of `function`, which takes and returns int64s. `name` must identify it."""
-    path = directory() / f"{name}-{_toolchain().hex()[:16]}.o"
+def object_code(name: str, function: Callable[..., int], wrapped: Callable[..., None] | None = None) -> bytes:
+    """The machine code of `function`, which takes and returns int64s. `name` must identify it.
+
+    If `function` is the runtime's wrapper of a task, `wrapped` is that task.
+    """
+    file = Path((wrapped or function).__code__.co_filename)
+    path = directory() / f"{name}-{_key(file)}.o"
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         code = stored[:-_DIGEST_BYTES]
         if hashlib.sha256(code).digest() == stored[-_DIGEST_BYTES:]:
             return code
     code = _compile(function)
-    with contextlib.suppress(OSError):  # A read-only cache costs time, nothing else.
+    with contextlib.suppress(OSError):  # A read-only cache or a full disk costs time, nothing else.
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(code + hashlib.sha256(code).digest())
-        Path(file.name).replace(path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(code + hashlib.sha256(code).digest())
+            draft.replace(path)
     return code
 
 
