@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from sneppx_jax import zoo
+from sneppx_jax._trees import nbytes
 from sneppx_jax.train import Batch, TrainConfig
-from sneppx_jax.train.language import LanguageProgram, traced_numbers
-from sneppx_jax.train.layout import Alone
-from sneppx_jax.train.recipe import Job
-from sneppx_jax.train.trainer import Trainer, nbytes
+from sneppx_jax.train.language import LanguageRecipe, traced_hyperparameters
+from sneppx_jax.train.layout import OneRun
+from sneppx_jax.train.loop import Loop
+from sneppx_jax.train.run import Run
 
 DEVICES = 8
 
@@ -21,19 +22,19 @@ def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
     config = TrainConfig(pretrained="llama3-8B", sharding="full", batch_size=DEVICES, context=2048)
     tokens = np.zeros((config.batch_size, config.context), np.int32)
-    job = Job(
-        program=LanguageProgram.create(config, zoo.config_from_name("llama3", "8B")),
-        numbers=traced_numbers(config),
+    run = Run(
+        make_recipe=LanguageRecipe.create(config, zoo.config_from_name("llama3", "8B")),
+        hyperparameters=traced_hyperparameters(config),
         seed=0,
         batch=lambda step: Batch(tokens, tokens),
-        held_out=list,
         steps=1,
         eval_every=1,
         checkpoint_every=1,
-        manifest=dict,
+        describe=dict,
     )
-    trainer = Trainer([job], Alone.create(config.sharding))
-    compiled, state = trainer.compiled(), trainer.shapes
+    loop = Loop([run], OneRun.create(config.sharding))
+    compiled = loop.compile()
+    state = loop.shapes
 
     held = dict.fromkeys(jax.devices(), 0)
     for x, sharding in zip(jax.tree.leaves(state), jax.tree.leaves(compiled.output_shardings[0]), strict=True):

@@ -88,3 +88,23 @@ def test_ctrl_c_is_not_lost_in_a_hook_of_the_garbage_collector():
     before = with_command(body) + "\nsignal.signal(signal.SIGINT, signal.default_int_handler)"
     done = in_new_process(["doctor"], before)
     assert (done.returncode, done.stdout, done.stderr) == (-signal.SIGINT, "", "")
+
+
+COMPILE = (
+    "import jax; jax.config.update('jax_persistent_cache_min_compile_time_secs', 0); "
+    "jax.jit(jax.numpy.sin)(1.0); jax.jit(jax.numpy.cos)(1.0)"
+)
+
+
+def test_programs_that_were_cut_short_in_the_cache_are_mended(tmp_path):
+    def entries():
+        done = in_new_process(["doctor"], with_command(COMPILE), env=os.environ | {"SNEPPX_CACHE_DIR": str(tmp_path)})
+        assert (done.returncode, done.stderr) == (0, "")
+        return sorted(tmp_path.glob("xla-*/*-cache"))
+
+    cosine, sine = entries()
+    cosine.write_bytes(cosine.read_bytes()[:100])
+    sine.write_bytes(b"")
+    sine.with_name(sine.name.replace("-cache", "-atime")).unlink()
+    assert entries() == [cosine, sine]
+    assert min(cosine.stat().st_size, sine.stat().st_size) > 100

@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import jax
 import numpy as np
 import tyro
 
-from sneppx_jax.train import TrainConfig, fit, trainer
-from sneppx_jax.train.language import Jobs
-from sneppx_jax.train.layout import Alone
-from sneppx_jax.train.loop import SECONDS_A_CALL, Loop, Run
+from sneppx_jax import optim
+from sneppx_jax.train import Recipe, TrainConfig, compiled, fit, sweep
+from sneppx_jax.train.language import Inputs, plan_run
+from sneppx_jax.train.layout import OneRun
+from sneppx_jax.train.loop import SECONDS_A_CALL, Loop
 from sneppx_jax.train.sweeps import chunks
 
 SMALL = ["--steps", "100", "--model.width", "32", "--model.num-layers", "1", "--context", "64"]
@@ -59,21 +61,25 @@ def commands(separate: int) -> None:
 
 def steps(name: str, config: TrainConfig) -> None:
     """A step of all twelve in a sweep's chunks, against twelve times that of one, in calls as long as the loop's."""
-    jobs = Jobs()
-    runs = [Run(jobs.create(dataclasses.replace(config, lr=lr, seed=seed)), None) for lr, seed in TRIALS]
-    stacked = [loop.trainer for loop in chunks.loops(runs, None, None)]
-    single = [trainer.Trainer([runs[0].job], Alone.create(None))]
+    inputs = Inputs()
+    configs = [dataclasses.replace(config, lr=lr, seed=seed) for lr, seed in TRIALS]
+    runs = [dataclasses.replace(plan_run(each, inputs), folder=None) for each in configs]
+    stacked = list(chunks.loops(runs, None, None))
+    single = [Loop(runs[:1], OneRun.create(None))]
 
-    def advance(trainers: list[trainer.Trainer], count: int) -> np.ndarray:
-        batches = [[[job.batch(step) for step in range(count)] for job in each.jobs] for each in trainers]
-        return np.concatenate([each.advance(x).loss for each, x in zip(trainers, batches, strict=True)])
+    def advance(loops: list[Loop], count: int) -> np.ndarray:
+        losses = []
+        for each in loops:
+            batches = [[run.batch(step) for step in range(count)] for run in each.runs]
+            losses.append(each.advance(batches)["loss"])
+        return np.concatenate(losses)
 
-    def a_step(trainers: list[trainer.Trainer]) -> float:
-        count = min(math.ceil(SECONDS_A_CALL * len(trainers) / _seconds(advance, trainers, 1)), trainers[0].max_steps)
-        return _seconds(advance, trainers, count) / count
+    def a_step(loops: list[Loop]) -> float:
+        count = min(math.ceil(SECONDS_A_CALL * len(loops) / _seconds(advance, loops, 1)), loops[0].max_steps_a_call)
+        return _seconds(advance, loops, count) / count
 
     for each in stacked + single:
-        each.start([None] * len(each.jobs))
+        each.resume()
     np.testing.assert_allclose(advance(stacked, 2)[:1], advance(single, 2), rtol=1e-4)
     together, alone = np.median([[a_step(stacked), len(TRIALS) * a_step(single)] for _ in range(3)], axis=0)
     width = stacked[0].layout.width
@@ -89,23 +95,23 @@ def loop() -> None:
             start = time.perf_counter()
             result = function(*args)
             if name == "steps":
-                result[1].loss.block_until_ready()
+                result[1]["loss"].block_until_ready()
             spent[name] += time.perf_counter() - start  # type: ignore[assignment]
             return result
 
         return wrapped
 
-    def calls(self: Loop, stop: Callable[[], bool], calls: Any = Loop.calls) -> Any:
+    def train(self: Loop, *args: Any, train: Any = Loop.train) -> Any:
         start = time.perf_counter()
-        yield from calls(self, stop)
+        yield from train(self, *args)
         spent["all"] += time.perf_counter() - start  # type: ignore[assignment]
 
     with tempfile.TemporaryDirectory() as out:
         fit(TrainConfig(steps=2, out=Path(out, "warm")), progress=False)
         with (
-            mock.patch.object(trainer, "_advance", timed("steps", trainer._advance)),
+            mock.patch.object(compiled, "advance", timed("steps", compiled.advance)),
             mock.patch.multiple(
-                Loop, calls=calls, _evaluate=timed("evaluation", Loop._evaluate), _save=timed("checkpoint", Loop._save)
+                Loop, train=train, evaluate=timed("evaluation", Loop.evaluate), _save=timed("checkpoint", Loop._save)
             ),
         ):
             fit(TrainConfig(steps=250, out=Path(out, "timed")))
@@ -116,12 +122,36 @@ def loop() -> None:
     )
 
 
-def main(parts: tuple[str, ...] = ("commands", "small", "default", "loop"), separate: int = len(TRIALS)) -> None:
+def tiny_trials(count: int = 1800) -> None:
+    """What a folder for each trial adds, where the trials themselves cost next to nothing."""
+
+    def quadratic(lr: float) -> Recipe:
+        return Recipe(
+            init=lambda key: jax.random.normal(key, (4,)),
+            loss_fn=lambda w, x, key: ((w - x) ** 2).mean(),
+            optimizer=optim.adam(lr),
+            batch=lambda seed, step: np.full(4, step % 3, np.float32),
+            held_out=[np.ones(4, np.float32)],
+        )
+
+    def run(out: str | None) -> None:
+        sweep(quadratic, {"lr": np.geomspace(1e-3, 1, count)}, steps=20, out=out, progress=False)
+
+    with tempfile.TemporaryDirectory() as out:
+        in_memory = _seconds(run, None)
+        stored = _seconds(run, out)
+    print(f"{count} tiny trials: {in_memory:.1f} s, and with out= {stored:.1f} s, {stored / in_memory:.1f}x")
+
+
+def main(
+    parts: tuple[str, ...] = ("commands", "small", "default", "loop", "tiny"), separate: int = len(TRIALS)
+) -> None:
     actions = {
         "commands": lambda: commands(separate),
         "small": lambda: steps("small", tyro.cli(TrainConfig, args=SMALL)),
         "default": lambda: steps("default", TrainConfig()),
         "loop": loop,
+        "tiny": tiny_trials,
     }
     for part in parts:
         actions[part]()

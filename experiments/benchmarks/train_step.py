@@ -15,9 +15,9 @@ import torch
 from experiments.benchmarks import torch_model
 from experiments.benchmarks.harness import Contender, race, report
 from sneppx_jax.train import Batch, Corpus, TrainConfig, python_reference
-from sneppx_jax.train.language import Jobs, learning_rate, traced_numbers
-from sneppx_jax.train.layout import Alone
-from sneppx_jax.train.trainer import Trainer
+from sneppx_jax.train.language import Inputs, learning_rate, plan_run, traced_hyperparameters
+from sneppx_jax.train.layout import OneRun
+from sneppx_jax.train.loop import Loop
 
 STEPS = 16
 COMPARED = 4
@@ -29,15 +29,17 @@ def _batches(config: TrainConfig) -> Iterator[Batch]:
     return (corpus.training_batch(config.seed, step, config.batch_size) for step in itertools.count())
 
 
-def _started(config: TrainConfig) -> Trainer:
-    trainer = Trainer([Jobs().create(config)], Alone.create(None))
-    trainer.start([None])
-    return trainer
+def _started(config: TrainConfig) -> Loop:
+    run = dataclasses.replace(plan_run(config, Inputs()), folder=None)
+    loop = Loop([run], OneRun.create(None))
+    loop.resume()
+    return loop
 
 
 def ours(config: TrainConfig) -> Contender:
-    trainer, batches = _started(config), _batches(config)
-    return lambda: np.asarray(trainer.advance([list(itertools.islice(batches, STEPS))]).loss)[0, :COMPARED]
+    loop = _started(config)
+    batches = _batches(config)
+    return lambda: loop.advance([list(itertools.islice(batches, STEPS))])["loss"][0, :COMPARED]
 
 
 def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Contender:
@@ -54,7 +56,10 @@ def pytorch(config: TrainConfig, loss_fn: Callable[..., torch.Tensor]) -> Conten
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), fused=True)
     parameters = list(named.values())
     averages = [x.detach().clone() for x in parameters]
-    rates, average = np.asarray(learning_rate(traced_numbers(config), jnp.arange(config.steps))), config.average or 0
+    rates, average = (
+        np.asarray(learning_rate(traced_hyperparameters(config), jnp.arange(config.steps))),
+        config.average or 0,
+    )
 
     def step(number: int, batch: Batch) -> float:
         for group in optimizer.param_groups:

@@ -1,29 +1,35 @@
-"""What the commands share: options whose mistakes take one line, and a Ctrl-C that waits for a save."""
+"""What the commands share: options whose mistakes take one line."""
 
+import argparse
 import contextlib
 import functools
 import io
 import re
-import signal
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import tyro
 
 
-def parse(target: Any, arguments: Sequence[str], prog: str) -> Any:
+def parse(target: Any, arguments: Sequence[str], prog: str, default: object = tyro.MISSING_NONPROP) -> Any:
     """`tyro.cli` for a dataclass, raising ValueError where it would draw a box and exit."""
     try:
         with contextlib.redirect_stderr(io.StringIO()) as box:
-            return tyro.cli(target, args=arguments, prog=prog)
+            return tyro.cli(target, args=arguments, prog=prog, default=default)
     except SystemExit as stop:
         if not stop.code:
             raise
-        lines = [line.strip("│ ") for line in re.sub(r"\x1b\[[0-9;]*m", "", box.getvalue()).splitlines()]
-        message = " ".join(line for line in lines if line and "──" not in line and "For full helptext" not in line)
-        padding = rf"^Error parsing [\w.]+: | (Argument helptext:.*|{prog} --help)$"
-        raise ValueError(re.sub(padding, "", " ".join(message.split()))) from None
+        raise ValueError(_one_line(box.getvalue(), prog)) from None
+
+
+def _one_line(box: str, prog: str) -> str:
+    """Tyro's message without its colours, its frame and its help."""
+    uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", box)
+    lines = [line.strip("│ ") for line in uncoloured.splitlines()]
+    message = " ".join(line for line in lines if "──" not in line and "For full helptext" not in line)
+    padding = rf"^Error parsing [\w.]+: | (Argument helptext:.*|{prog} --help)$"
+    return re.sub(padding, "", " ".join(message.split()))
 
 
 def call(command: Callable[..., None], arguments: Sequence[str]) -> None:
@@ -36,17 +42,8 @@ def call(command: Callable[..., None], arguments: Sequence[str]) -> None:
     parse(bind, arguments, f"sneppx {command.__name__}")()
 
 
-@contextlib.contextmanager
-def patient_interrupt() -> Iterator[Callable[[], bool]]:
-    """Yields a function that tells whether Ctrl-C was pressed. A second one does not wait."""
-    interrupted = threading.Event()
-
-    def finish_soon(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)  # It unwinds, so the terminal gets its cursor back.
-
-    previous = signal.signal(signal.SIGINT, finish_soon)
-    try:
-        yield interrupted.is_set
-    finally:
-        signal.signal(signal.SIGINT, previous)
+def folder_option(arguments: Sequence[str], default: Path) -> Path:
+    """The value of --out, which must be known before the other options, since it has their defaults."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, nargs="?", default=default, const=default)
+    return parser.parse_known_args(arguments)[0].out

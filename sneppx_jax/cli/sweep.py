@@ -1,32 +1,35 @@
 """`sneppx sweep`"""
 
-import operator
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
-from sneppx_jax.cli._options import parse, patient_interrupt
+from sneppx_jax._options import settings
+from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.train import LogUniform, TrainConfig, Uniform, sweep
-from sneppx_jax.train.sweeps.plans import option_names
+from sneppx_jax.train.sweeps.folder import SweepFolder
+from sneppx_jax.train.sweeps.space import distinct
 
-_RANGES = {"log": LogUniform, "uniform": Uniform}
+_RANGES: dict[str, type[Uniform | LogUniform]] = {"log": LogUniform, "uniform": Uniform}
+_DEFAULT_OUT = Path("runs/sweep")
 
 
 @dataclass(frozen=True)
 class Options:
-    """Train every combination of some values, side by side, and rank them. The same command resumes.
+    """Train every combination of some values, side by side, and rank them.
 
+    The same command resumes. An option that is not given then takes the folder's value.
     Give an option several values, as in --lr 1e-3 3e-3; repeat one that takes a list, such as --model.stages.
     For random search, give --samples and ranges such as --lr log:1e-4:1e-2 or --average uniform:0:0.5.
     """
 
     config: Annotated[TrainConfig, tyro.conf.arg(name="")]
-    seeds: int = 1
-    """Seeds for each setting, counted from --seed."""
+    seeds: int | None = None
+    """Seeds for each setting, counted from --seed. By default one."""
     samples: int | None = None
     """Draw this many settings at random, and not the whole grid."""
     search_seed: int = 0
@@ -35,21 +38,27 @@ class Options:
     """Bytes that the trials which train together may take on each device."""
 
 
-def _split(arguments: Sequence[str]) -> tuple[dict[str, list[list[str]]], list[str]]:
-    """The words of each value of each option of a config, and all other words."""
-    default, values, rest = TrainConfig(), dict[str, list[list[str]]](), list[str]()
-    current = {name: operator.attrgetter(name)(default) for name in option_names(default)}
+Words = list[str]
+"""One value of an option, as it was typed. A list, such as --model.stages, has several words."""
+
+
+def _separate(arguments: Sequence[str]) -> tuple[dict[str, list[Words]], list[str]]:
+    """The values of each of a config's options that was given, and all other words."""
     groups: list[list[str]] = [[]]
     for word in arguments:
         if word.startswith("--") or word == "-h":
             groups.append(word.split("=", 1))
         else:
             groups[-1].append(word)
+
+    defaults = settings(TrainConfig())
+    values: dict[str, list[Words]] = {}
+    rest: list[str] = []
     for flag, *words in filter(None, groups):
         name = flag.removeprefix("--").replace("-", "_")
-        if name not in current or isinstance(current[name], bool):
+        if name not in defaults or isinstance(defaults[name], bool):
             rest += [flag, *words]
-        elif isinstance(current[name], tuple):
+        elif isinstance(defaults[name], tuple):
             values.setdefault(name, []).append(words)
         elif not words:
             raise ValueError(f"the grid is empty: {flag} has no values")
@@ -58,38 +67,59 @@ def _split(arguments: Sequence[str]) -> tuple[dict[str, list[list[str]]], list[s
     return values, rest
 
 
-def _range(name: str, values: list[list[str]]) -> Any:
-    if len(values) == 1 and (found := re.fullmatch(r"(log|uniform):([^:]+):([^:]+)", " ".join(values[0]))):
-        try:
-            return _RANGES[found[1]](float(found[2]), float(found[3]))
-        except ValueError as error:
-            raise ValueError(f"bad range for {name}: {error}") from None
-    return None
+def _range(name: str, values: list[Words]) -> Uniform | LogUniform | None:
+    found = re.fullmatch(r"(log|uniform):([^:]+):([^:]+)", " ".join(values[0]))
+    if found is None or len(values) > 1:
+        return None
+    kind, low, high = found.groups()
+    try:
+        return _RANGES[kind](float(low), float(high))
+    except ValueError as error:
+        raise ValueError(f"bad range for {name}: {error}") from None
+
+
+def _parse_each(values: dict[str, list[Words]], rest: list[str], default: TrainConfig) -> list[Options]:
+    """The options with every first value, then with every second, and so on. One that runs out repeats its last."""
+    parsed = []
+    for index in range(max(map(len, values.values()), default=1)):
+        arguments = list(rest)
+        for name, given in values.items():
+            arguments += [f"--{name.replace('_', '-')}", *given[min(index, len(given) - 1)]]
+        parsed.append(parse(Options, arguments, "sneppx sweep", default=Options(default)))
+    return parsed
 
 
 def run(arguments: Sequence[str]) -> None:
-    values, rest = _split(arguments)
-    space = {name: found for name in values if (found := _range(name, values[name]))}
-    values = {"out": [["runs/sweep"]]} | values | {name: [[str(x.low)], [str(x.high)]] for name, x in space.items()}
+    folder = SweepFolder(folder_option(arguments, _DEFAULT_OUT))
+    values, rest = _separate(arguments)
+    ranges = {name: found for name in values if (found := _range(name, values[name]))}
+    values |= {name: [[str(found.low)], [str(found.high)]] for name, found in ranges.items()}
+    parsed = _parse_each(values, rest, folder.stored_config() or TrainConfig(out=_DEFAULT_OUT))
+    options = parsed[0]
 
-    def parsed(index: int) -> Options:
-        """With each option's value of this number, or its last."""
-        chosen = ((f"--{name.replace('_', '-')}", *x[min(index, len(x) - 1)]) for name, x in values.items())
-        return parse(Options, [*rest, *(word for words in chosen for word in words)], "sneppx sweep")
-
-    options, *others = map(parsed, range(max(map(len, values.values()))))
+    space: dict[str, Any] = dict(ranges)
     for name, given in values.items():
-        if name not in space and (len(given) > 1 or name == "lr"):
-            space[name] = [operator.attrgetter(name)(x.config) for x in [options, *others][: len(given)]]
-    if "seed" in space and options.seeds != 1:
+        is_swept = len(given) > 1 or name in folder.swept or (name == "lr" and not folder.trials)
+        if is_swept and name not in ranges:
+            space[name] = [settings(each.config)[name] for each in parsed[: len(given)]]
+    if "seed" in space and options.seeds not in (None, 1):
         raise ValueError("give either several values for --seed, or --seeds")
-    seeds, config = space.pop("seed", options.seeds), options.config
-    search = {name: getattr(options, name) for name in ("samples", "search_seed", "memory")}
-    with patient_interrupt() as interrupted:
-        result = sweep(config, space or None, seeds=seeds, stop=interrupted, **search)
-    if interrupted():
-        print(f"Saved the trials in {config.out}; the same command resumes.", file=sys.stderr)
-        raise KeyboardInterrupt
-    print(result, f"\nresults.csv, curves.png and a folder for each trial are in {config.out}.", sep="\n")
+    seeds = space.pop("seed", options.seeds)
+    if seeds is None and "seed" in values:
+        seeds = 1
+    if space:  # The rest of the folder's grid stays.
+        for name in folder.swept:
+            space.setdefault(name, distinct(trial.settings[name] for trial in folder.trials))
+
+    result = sweep(
+        options.config,
+        space or None,
+        seeds=seeds,
+        samples=options.samples,
+        search_seed=options.search_seed,
+        memory=options.memory,
+    )
+    print(result)
+    print(f"\nresults.csv, curves.png and a folder for each trial are in {options.config.out}.")
     if not any(row.scores for row in result.rows):
         raise FloatingPointError("every trial diverged; try a lower --lr")

@@ -10,34 +10,42 @@ import tyro
 
 from sneppx_jax import zoo
 from sneppx_jax._text import harmless
-from sneppx_jax.cli._options import parse, patient_interrupt
+from sneppx_jax.cli import _programs
+from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.model import Sneppx, continue_text
-from sneppx_jax.train import Hosts, TrainConfig, fit
+from sneppx_jax.train import Hosts, Result, TrainConfig, fit
+from sneppx_jax.train.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Options:
-    """Train a SNEPPX model on the bytes of a text, or fine-tune a pretrained one. The same command resumes."""
+    """Train a SNEPPX model on the bytes of a text, or fine-tune a pretrained one.
+
+    The same command resumes. An option that is not given then takes the folder's value.
+    """
 
     config: Annotated[TrainConfig, tyro.conf.arg(name="")]
     hosts: Annotated[Hosts, tyro.conf.arg(name="")]
 
 
 def run(arguments: Sequence[str]) -> None:
-    options = parse(Options, arguments, "sneppx train")
+    stored = RunFolder(folder_option(arguments, TrainConfig.out)).stored_config()
+    options = parse(Options, arguments, "sneppx train", default=Options(stored or TrainConfig(), Hosts()))
+    if options.hosts.coordinator:
+        _programs.stop_keeping()
     options.hosts.connect()
-    config = options.config
-    with patient_interrupt() as interrupted:
-        model, step, bits, corpus = fit(config, stop=interrupted)
-    if interrupted() or step < config.steps:
-        print(f"Saved step {step} in {config.out}; the same command resumes.", file=sys.stderr)
-        raise KeyboardInterrupt
-    if jax.process_index():
-        return
-    if step > config.steps:
+    result = fit(options.config)
+    if jax.process_index() == 0:
+        _summarise(options.config, result)
+
+
+def _summarise(config: TrainConfig, result: Result) -> None:
+    model = result.model
+    if result.step > config.steps:
         print(f"The run is already past --steps {config.steps}, so nothing was trained.", file=sys.stderr)
     print(
-        f"After {step} steps: {bits:.3f} bits per byte on held-out text; xz -9 needs {corpus.xz_bits_per_byte():.3f}."
+        f"After {result.step} steps: {result.val_bits_per_byte:.3f} bits per byte on held-out text; "
+        f"xz -9 needs {result.corpus.xz_bits_per_byte():.3f}."
     )
     if isinstance(model, Sneppx) and model.memory and "fm" in config.model.stages:
         spent = jax.device_get(model.memory[0]["fm"].budget).epsilon_spent()

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args, get_type_hints
 
 from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._options import Options
 from sneppx_jax.arc import ARCOptions
 from sneppx_jax.fm import FMOptions
 from sneppx_jax.hss import HSSOptions
@@ -16,7 +17,7 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SneppxConfig:
+class SneppxConfig(Options):
     """The shape of a SNEPPX model."""
 
     vocab_size: int = 256

@@ -48,7 +48,7 @@ class Sneppx(nnx.Module):
     """A causal language model.
 
     Its `memory` holds ARC's guards and FM's banks and budgets. A new model has None, and so only weights as leaves;
-    it flags nothing and recalls nothing. A memory is no parameter: keep it from gradients and optimizers.
+    it flags nothing and recalls nothing. A memory is no `nnx.Param`, so it does not train.
     """
 
     def __init__(self, config: SneppxConfig, *, rngs: nnx.Rngs) -> None:
@@ -58,6 +58,12 @@ class Sneppx(nnx.Module):
         self.norm = RMSNorm(config.width, rngs=rngs)
         self.head = Linear(config.width, config.vocab_size, rngs=rngs)
         self.memory: ByBlock | None = nnx.data(None)
+        self.deterministic = False  # `eval()` sets it, and a key then has no effect.
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`."""
+        if deterministic is not None:
+            self.deterministic = deterministic
 
     def init_memory(self) -> ByBlock | None:
         """The memory before training, or None if no stage has one."""
@@ -98,7 +104,7 @@ class Sneppx(nnx.Module):
             state: From `init_state` or an earlier call. The output has a state only if this is given.
             segment_ids: Runs of equal ids are separate documents. Give each its own id.
             mask: False for the padding at a sequence's end, which may hold any id and counts for nothing.
-            key: Turns on dropout and routing noise.
+            key: Turns on dropout and routing noise, unless the model is in `eval()` mode.
             backend: Force a backend for every kernel.
         """
         return self.observe(tokens, state, segment_ids=segment_ids, mask=mask, key=key, backend=backend)[0]
@@ -117,6 +123,8 @@ class Sneppx(nnx.Module):
         """`forward`, and for a model with a memory what it could `remember`."""
         if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
             raise ValueError("state must come from this model, but its blocks or stages differ")
+        if self.deterministic:
+            key = None
         if mask is not None:
             if state is not None:
                 raise ValueError("mask cannot be used with state, which would take in the padding; cut it off")

@@ -2,11 +2,13 @@
 
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.data import Corpus, python_reference, read_text
+from sneppx_jax.train.fitting import Result, fit, load_model
 from sneppx_jax.train.hosts import Hosts
 from sneppx_jax.train.layout import shardings
+from sneppx_jax.train.losses import Batch, language_model_loss
+from sneppx_jax.train.memory import join_memory, split_memory
 from sneppx_jax.train.recipe import Recipe
-from sneppx_jax.train.runs import Result, fit, load_model
-from sneppx_jax.train.step import Batch, Metrics, TrainState, join_memory, language_model_loss, split_memory, train_step
+from sneppx_jax.train.step import Metrics, MetricsWithAux, TrainState, train_step
 from sneppx_jax.train.sweeps import LogUniform, Row, SweepResult, Trial, Uniform, sweep
 
 __all__ = [
@@ -15,6 +17,7 @@ __all__ = [
     "Hosts",
     "LogUniform",
     "Metrics",
+    "MetricsWithAux",
     "Recipe",
     "Result",
     "Row",

@@ -1,31 +1,35 @@
-"""A run's checkpoints: for each, Orbax holds a flat mapping from names to arrays, which any devices can restore."""
+"""A run's checkpoints. Each is a flat mapping from names to arrays, which any devices can restore.
 
+Orbax writes them, each host its own shards. It takes a tenth of a second at the least, which a sweep would pay for
+every trial, so a small trial's checkpoint is one NumPy archive.
+"""
+
+import contextlib
+import errno
+import io
 import json
-import logging
+import os
+import shutil
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from jaxtyping import Array, PyTree
 
-from sneppx_jax._trees import by_name
-from sneppx_jax.train.files import replace_file
+from sneppx_jax._trees import dotted
+from sneppx_jax.train import files, hosts, orbax_noise
+from sneppx_jax.train.layout import is_key, to_numpy
 
 KEPT_CHECKPOINTS = 2
+ARCHIVE = "state.npz"
+_UNFINISHED = ".orbax-checkpoint-tmp"
 
 Tree = TypeVar("Tree")
-
-
-def _no_merge_warning(record: logging.LogRecord) -> bool:
-    """Orbax's default OCDBT format is unreadable under a path such as `runs/a[1]`, which it takes for a glob.
-
-    Without that format, every save warns that there is nothing to merge.
-    """
-    return "Skipping merge of OCDBT" not in str(record.msg)
-
-
-logging.getLogger("absl").addFilter(_no_merge_warning)
+Item = TypeVar("Item")
 
 
 class Checkpoints:
@@ -37,52 +41,144 @@ class Checkpoints:
         names = [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
         return sorted((int(name) for name in names if name.isdecimal()), reverse=True)
 
-    def save(self, step: int, tree: Any) -> None:
-        """Orbax writes beside the final name and renames, and only then drops the oldest checkpoint."""
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=KEPT_CHECKPOINTS, cleanup_tmp_directories=True, enable_async_checkpointing=False
-        )
-        handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)  # See `_no_merge_warning`.
-        with ocp.CheckpointManager(self.path, options=options, item_handlers=handler) as manager:
-            manager.save(step, args=ocp.args.PyTreeSave(by_name(tree)), force=True)
-        path = self.path / str(step)
-        files = sorted(file for file in (path / "default").rglob("*") if file.is_file())
-        sums = {file.relative_to(path).as_posix(): _crc32(file) for file in _own_share(files)}
-        replace_file(path / f"crc32-{jax.process_index()}.json", json.dumps(sums).encode())
+    def save(self, step: int, state: PyTree) -> None:
+        """With Orbax, which writes beside the final name and renames."""
+        with hosts.together(), self._saving(step):
+            options = ocp.CheckpointManagerOptions(enable_async_checkpointing=False)
+            # The default OCDBT format is unreadable under a path such as `runs/a[1]`, which it takes for a glob.
+            handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False)
+            arrays = {name: x for name, x in _named(state).items() if x.size}  # Orbax refuses an empty array.
+            with ocp.CheckpointManager(self.path, options=options, item_handlers=handler) as manager:
+                manager.save(step, args=ocp.args.PyTreeSave(arrays), force=True)
+            self._write_checksums(self.path / str(step))
+        self._drop_old()
 
-    def verify(self, step: int) -> None:
-        """Orbax would take a changed byte for data. One that was saved just before a crash has no sums, and passes."""
-        path = self.path / str(step)
+    def save_archive(self, step: int, state: PyTree) -> None:
+        """As one file, which has checksums of its own."""
+        archive = io.BytesIO()
+        np.savez(archive, allow_pickle=False, **{name: to_numpy(x) for name, x in _named(state).items()})
+        draft = self.path / f"{step}{_UNFINISHED}"
+        with self._saving(step):
+            draft.mkdir(parents=True, exist_ok=True)
+            files.write(draft / ARCHIVE, archive.getvalue(), "wb", sync=True)
+            draft.rename(self.path / str(step))
+        self._drop_old()
+
+    @contextlib.contextmanager
+    def _saving(self, step: int) -> Iterator[None]:
+        """A failure, such as a full disk, leaves the earlier checkpoints and becomes one line."""
         try:
-            sums = [x for file in sorted(path.glob("crc32-*.json")) for x in json.loads(file.read_bytes()).items()]
-            intact = all(_crc32(path / name) == crc for name, crc in _own_share(sums))
-        except (OSError, ValueError, AttributeError):
-            intact = False
-        if not intact:
-            raise ValueError(f"the checkpoint {path} is damaged")
+            with orbax_noise.silenced():
+                yield
+        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
+            self.drop_unfinished()
+            raise OSError(
+                f"cannot save step {step} in {self.path}: {_cause(error)}. Mend that, and the same command resumes"
+            ) from error
+
+    def _write_checksums(self, path: Path) -> None:
+        written = sorted(file for file in (path / "default").rglob("*") if file.is_file())
+        checksums = {file.relative_to(path).as_posix(): _crc32(file) for file in _own_share(written)}
+        files.replace_file(path / f"crc32-{jax.process_index()}.json", json.dumps(checksums).encode())
+
+    def _drop_old(self) -> None:
+        if hosts.is_first():
+            for step in self.steps()[KEPT_CHECKPOINTS:]:
+                (self.path / str(step)).rename(self.path / f"{step}{_UNFINISHED}")
+                self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        if hosts.is_first():
+            for draft in self.path.glob(f"*{_UNFINISHED}*"):
+                shutil.rmtree(draft, ignore_errors=True)
 
     def restore(self, step: int, shapes: Tree) -> Tree:
         """The part of a checkpoint that `shapes` describes, with their shardings or on the default device."""
-        here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        wanted = {
-            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or here)
-            for name, x in by_name(shapes).items()
-        }
-        request = ocp.args.PyTreeRestore(
-            wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
-        )
         path = self.path / str(step)
-        try:
-            with ocp.PyTreeCheckpointer() as checkpointer:
-                arrays = checkpointer.restore(path / "default", args=request)
-        except Exception as error:  # Orbax and TensorStore raise many kinds, Exception itself among them.
-            raise ValueError(f"the checkpoint {path} is damaged") from error
-        if any(not isinstance(arrays.get(name), jax.Array) for name in wanted):
-            raise ValueError(f"the checkpoint {path} is damaged")
+        default_device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        wanted = {
+            name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or default_device)
+            for name, x in _named(shapes).items()
+        }
+        with hosts.together(), _reading(path):
+            _verify(path)
+        with hosts.together(), _reading(path):
+            arrays = _read_archive(path, wanted) if (path / ARCHIVE).exists() else _read_orbax(path, wanted)
         return jax.tree.unflatten(jax.tree.structure(shapes), [arrays[name] for name in wanted])
 
 
-def _own_share(items: list[Any]) -> list[Any]:
+def _named(tree: PyTree) -> dict[str, Array]:
+    """The leaves by their dotted paths. Of two that read alike, as a key with a dot can, the later gets a mark."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = dotted(path)
+        while name in named:
+            name += "+"
+        named[name] = leaf
+    return named
+
+
+def _system_error(error: BaseException) -> str | None:
+    """What the system lacked, if that is behind `error`. TensorStore gives it only as text."""
+    codes = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.EACCES, errno.EROFS, errno.ENOMEM
+    text = f"{error} {error.__cause__}"
+    if isinstance(error, MemoryError) or "out of memory" in text.lower():
+        return os.strerror(errno.ENOMEM)
+    return next((os.strerror(code) for code in codes if os.strerror(code) in text), None)
+
+
+def _cause(error: BaseException) -> str:
+    return _system_error(error) or str(error).partition("\n")[0][:200]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A ValueError says that the checkpoint is damaged, and an OSError that it may be sound but cannot be read now."""
+    try:
+        with orbax_noise.silenced():
+            yield
+    except Exception as error:
+        if cause := _system_error(error):
+            raise OSError(f"cannot read the checkpoint {path}: {cause}") from error
+        raise ValueError(f"the checkpoint {path} is damaged") from error
+
+
+def _verify(path: Path) -> None:
+    """Orbax would take a changed byte for data. One that was saved just before a crash has no sums, and passes."""
+    checksums: dict[str, int] = {}
+    for file in sorted(path.glob("crc32-*.json")):
+        checksums |= json.loads(file.read_bytes())
+    for name in _own_share(list(checksums)):
+        if _crc32(path / name) != checksums[name]:
+            raise ValueError(f"{name} has changed")
+
+
+def _read_orbax(path: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    stored = {name: shape for name, shape in wanted.items() if shape.size}
+    request = ocp.args.PyTreeRestore(stored, ocp.checkpoint_utils.construct_restore_args(stored), partial_restore=True)
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        arrays = checkpointer.restore(path / "default", args=request)
+    if missing := [name for name in stored if not isinstance(arrays.get(name), jax.Array)]:
+        raise KeyError(missing[0])
+    empty = {name: _placed(np.zeros(x.shape, x.dtype), x) for name, x in wanted.items() if not x.size}
+    return arrays | empty
+
+
+def _read_archive(path: Path, wanted: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+    with np.load(path / ARCHIVE) as archive:
+        return {name: _placed(archive[name], shape) for name, shape in wanted.items()}
+
+
+def _placed(data: np.ndarray, wanted: jax.ShapeDtypeStruct) -> Array:
+    if is_key(wanted):
+        return jax.device_put(jax.random.wrap_key_data(jax.device_put(data), dtype=wanted.dtype), wanted.sharding)
+    if data.dtype.kind == "V":  # NumPy stores bfloat16 as plain bytes.
+        data = data.view(wanted.dtype)
+    data = data.astype(wanted.dtype, copy=False).reshape(wanted.shape)
+    return jax.make_array_from_callback(wanted.shape, wanted.sharding, lambda index: data[index])
+
+
+def _own_share(items: list[Item]) -> list[Item]:
     return items[jax.process_index() :: jax.process_count()]
 
 

@@ -7,14 +7,17 @@ from typing import Any, Literal, Self
 
 from sneppx_jax import optim
 from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._options import Options, given_settings, with_settings
 from sneppx_jax.model import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 MAY_CHANGE = ("data", "out", "steps", "checkpoint_every", "eval_every", "sharding", "tensorboard")
+DERIVED = ("lr", "warmup_steps", "weight_decay", "average")
+"""Settings for which None stands for a default that depends on other settings."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig:
+class TrainConfig(Options):
     """Train a SNEPPX model on the bytes of a text, or fine-tune a pretrained one. The same command resumes."""
 
     data: Path | None = None
@@ -68,18 +71,7 @@ class TrainConfig:
     model: SneppxConfig = field(default_factory=SneppxConfig)
 
     def __post_init__(self) -> None:
-        def given(*names: str) -> dict[str, Any]:
-            return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
-
-        counts = ("steps", "batch_size", "context", "micro_batches", "checkpoint_every", "eval_every")
-        positive = {name: getattr(self, name) for name in counts} | given("decay_steps", "lora_rank")
-        natural: dict[str, Any] = {"seed": self.seed} | given("privacy_seed", "warmup_steps")
-        check_int(1, **positive)
-        check_int(0, **natural)
-        check_range(0, 2**31, **positive, **natural)
-        check_range(0, open_low=True, **given("lr", "clip_norm"))
-        check_range(0, **given("weight_decay"))
-        check_range(0, 1, **given("average"))
+        self._check_numbers()
         check_choice([kind.value for kind in optim.OptimizerType], optimizer=self.optimizer)
         check_choice(("float32", "bfloat16"), compute_dtype=self.compute_dtype)
         check_choice((None, "data", "full"), sharding=self.sharding)
@@ -89,42 +81,76 @@ class TrainConfig:
             raise ValueError(f"micro_batches must divide batch_size={self.batch_size}, got {self.micro_batches}")
         if self.model.vocab_size != 256:
             raise ValueError(f"model.vocab_size must be 256 to model bytes, got {self.model.vocab_size}")
-        if self.pretrained is None and (options := given("lora_rank", "quantize")):
-            raise ValueError(f"{next(iter(options))} applies only to a pretrained model; name one with pretrained")
-        if self.pretrained is not None and not str(self.pretrained):
+        self._check_fine_tuning()
+
+    def _unless_none(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+    def _check_numbers(self) -> None:
+        counts = ("steps", "batch_size", "context", "micro_batches", "checkpoint_every", "eval_every")
+        positive = {name: getattr(self, name) for name in counts} | self._unless_none("decay_steps", "lora_rank")
+        natural: dict[str, Any] = {"seed": self.seed} | self._unless_none("privacy_seed", "warmup_steps")
+        check_int(1, **positive)
+        check_int(0, **natural)
+        check_range(0, 2**31, **positive, **natural)
+        check_range(0, open_low=True, **self._unless_none("lr", "clip_norm"))
+        check_range(0, **self._unless_none("weight_decay"))
+        check_range(0, 1, **self._unless_none("average"))
+
+    def _check_fine_tuning(self) -> None:
+        if self.pretrained is None:
+            for name in self._unless_none("lora_rank", "quantize"):
+                raise ValueError(f"{name} applies only to a pretrained model; name one with pretrained")
+            return
+        if not str(self.pretrained):
             raise ValueError("pretrained must be a folder or a name on the hub, got an empty text")
-        if self.pretrained is not None and self.model != SneppxConfig():
+        if self.model != SneppxConfig():
             raise ValueError("the model options shape a new SNEPPX model, and cannot change a pretrained one")
         if self.quantize and not self.lora_rank:
             raise ValueError("quantised weights cannot be trained; give lora_rank to train adapters over them")
 
     def resolved(self) -> Self:
         """With the defaults that depend on other settings filled in."""
-        new = self.pretrained is None
-        defaults = {
-            "lr": 5e-3 if new else 3e-4 if self.lora_rank else 3e-5,
-            "warmup_steps": 50 if new else 10,
-            "weight_decay": 0.1 if new and self.optimizer == "adamw" else 0.0,
-            "average": 0.1 if new else 0.0,
-        }
-        unset: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **unset)
+        defaults: dict[str, Any]
+        if self.pretrained is None:
+            weight_decay = 0.1 if self.optimizer == "adamw" else 0.0
+            defaults = {"lr": 5e-3, "warmup_steps": 50, "weight_decay": weight_decay, "average": 0.1}
+        else:
+            defaults = {"lr": 3e-4 if self.lora_rank else 3e-5, "warmup_steps": 10, "weight_decay": 0.0, "average": 0.0}
+        return dataclasses.replace(self, **defaults | self._unless_none(*DERIVED))
+
+    def continuing(self, stored: Self | None) -> Self:
+        """With `stored`'s value for each setting that this config was not given."""
+        if stored is None:
+            return self
+        given = given_settings(self)
+        given = {name: value for name, value in given.items() if value is not None or name not in DERIVED}
+        return with_settings(stored, given)
 
     def model_config(self) -> SneppxConfig:
         """The model, with attention that never looks further back than it did in training."""
         window = min(self.model.attention.window or self.context, self.context)
-        return dataclasses.replace(self.model, attention=dataclasses.replace(self.model.attention, window=window))
+        return with_settings(self.model, {"attention.window": window})
 
     def identity(self) -> dict[str, Any]:
         """The settings that decide the weights at each step, as JSON data."""
-        left_out = (*MAY_CHANGE, *(["pretrained", "lora_rank", "quantize"] if self.pretrained is None else ["model"]))
-        return {name: value for name, value in dataclasses.asdict(self.resolved()).items() if name not in left_out}
+        unused = ("pretrained", "lora_rank", "quantize") if self.pretrained is None else ("model",)
+        values = dataclasses.asdict(self.resolved())
+        return {name: value for name, value in values.items() if name not in (*MAY_CHANGE, *unused)}
+
+    def options(self) -> dict[str, Any]:
+        """The other settings but `out`, which may change when the run continues, as JSON data."""
+        values = {name: getattr(self, name) for name in MAY_CHANGE if name != "out"}
+        return values | {"data": None if self.data is None else str(Path(self.data).expanduser().absolute())}
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any]) -> Self:
-        return _build(cls, identity)
+        """The inverse of `identity`, and of `options`."""
+        data = {"data": Path(identity["data"])} if identity.get("data") else {}
+        return _build(cls, identity | data)
 
 
-def _build(kind: Any, values: dict[str, Any]) -> Any:
-    kinds = {item.name: item.type for item in dataclasses.fields(kind)}
-    return kind(**{name: _build(kinds[name], x) if isinstance(x, dict) else x for name, x in values.items()})
+def _build(config_class: Any, values: dict[str, Any]) -> Any:
+    classes = {setting.name: setting.type for setting in dataclasses.fields(config_class)}
+    nested = {name: _build(classes[name], value) for name, value in values.items() if isinstance(value, dict)}
+    return config_class(**values | nested)

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import lzma
+import mmap
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from sneppx_jax._checks import check_int
-from sneppx_jax.train.step import Batch
+from sneppx_jax.train.losses import Batch
 
 HELD_OUT_SHARE = 0.1
 MAX_HELD_OUT = 1 << 18
@@ -56,6 +57,7 @@ class Corpus:
     start: int | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "data", _as_bytes(self.data))
         check_int(1, context=self.context)
         tokens, boundary = self._tokens
         if boundary <= self.context or boundary == len(tokens):
@@ -79,10 +81,12 @@ class Corpus:
         if self.encode is None:
             return np.frombuffer(self.data, np.uint8), self.split
         try:
-            texts = self.data[: self.split].decode(), self.held_out.decode()
+            training_text = self.data[: self.split].decode()
+            held_out_text = self.held_out.decode()
         except UnicodeDecodeError:
             raise ValueError("the data must be UTF-8 text for a pretrained model; save it as UTF-8") from None
-        training, held_out = ([np.array(self.encode(x), np.int32) for x in _PIECES.findall(text)] for text in texts)
+        training = [np.array(self.encode(piece), np.int32) for piece in _PIECES.findall(training_text)]
+        held_out = [np.array(self.encode(piece), np.int32) for piece in _PIECES.findall(held_out_text)]
         return np.concatenate([np.empty(0, np.int32), *training, *held_out]), sum(map(len, training))
 
     @property
@@ -98,6 +102,11 @@ class Corpus:
     def digest(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
 
+    def tokens_digest(self) -> str:
+        """It changes with whatever decides the ids, in a tokenizer's files or in its library."""
+        tokens, _ = self._tokens
+        return hashlib.sha256(tokens.data).hexdigest()
+
     def xz_bits_per_byte(self) -> float:
         """What `xz -9` needs for the held-out text."""
         return 8 * len(lzma.compress(self.held_out, preset=9)) / len(self.held_out)
@@ -110,9 +119,11 @@ class Corpus:
         _, boundary = self._tokens
         windows = max(1, (boundary - self.context) // self.context)
         slack = boundary - windows * self.context
-        places = (divmod(number, windows) for number in range(step * batch_size, (step + 1) * batch_size)[rows])
-        starts = np.array([_epoch(seed, epoch, windows, self.context, slack)[place] for epoch, place in places])
-        return self._batch(starts, masked=False)
+        starts = []
+        for number in range(step * batch_size, (step + 1) * batch_size)[rows]:
+            epoch, place = divmod(number, windows)
+            starts.append(_window_starts(seed, epoch, windows, self.context, slack)[place])
+        return self._batch(np.array(starts), masked=False)
 
     def held_out_batches(self, batch_size: int, rows: slice = ALL) -> Iterator[Batch]:
         """Every held-out token once as a target, in batches of one shape."""
@@ -129,8 +140,20 @@ class Corpus:
         return Batch(tokens[:, :-1], tokens[:, 1:], mask)
 
 
+def _as_bytes(data: object) -> bytes:
+    """An array of token ids has a buffer too, whose raw bytes are not those ids."""
+    if isinstance(data, bytes | bytearray | mmap.mmap):
+        return data  # type: ignore[return-value]
+    if isinstance(data, np.ndarray | memoryview) and np.asarray(data).dtype == np.uint8 and data.ndim == 1:
+        return data.tobytes()
+    given = f"an array of {data.dtype} with shape {data.shape}" if isinstance(data, np.ndarray) else type(data).__name__
+    raise TypeError(
+        f"data must be a text's bytes, got {given}; for other tokens, give the text and a tokenizer's encode"
+    )
+
+
 @functools.lru_cache(maxsize=64)  # A sweep goes through its seeds in turn.
-def _epoch(seed: int, epoch: int, windows: int, context: int, slack: int) -> np.ndarray:
+def _window_starts(seed: int, epoch: int, windows: int, context: int, slack: int) -> np.ndarray:
     # RandomState, unlike Generator, gives the same numbers in every NumPy release.
     random = np.random.RandomState([seed, epoch])
     return random.randint(slack) + context * random.permutation(windows)

@@ -1,8 +1,9 @@
-"""A run's folder. Whenever a process is killed, what it leaves here can be resumed.
+"""A run's folder. Whenever a process is killed, what it leaves here can be resumed, and nothing here is erased.
 
 run.json        format version, settings, and digests of the data and of any base model
 metrics.jsonl   one object for each step
 checkpoints/N/  the state after N steps
+repeated.jsonl  the metrics of steps that no checkpoint covered, and that were therefore taken again
 damaged/        checkpoints that could not be read, each with the metrics as they stood
 loss.png        drawn from metrics.jsonl
 """
@@ -10,164 +11,177 @@ loss.png        drawn from metrics.jsonl
 import contextlib
 import json
 import logging
+import math
 import os
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import filelock
+import jax
 from jaxtyping import PyTree
 
-from sneppx_jax._trees import by_name
-from sneppx_jax.train import hosts
+from sneppx_jax.train import files, hosts
 from sneppx_jax.train.checkpoints import Checkpoints, Tree
+from sneppx_jax.train.compiled import RunState
 from sneppx_jax.train.config import TrainConfig
-from sneppx_jax.train.files import replace_file, write
-from sneppx_jax.train.step import TrainState
-from sneppx_jax.train.trainer import RunState
-
-FORMAT_VERSION = 1
+from sneppx_jax.train.manifest import Description, Manifest
+from sneppx_jax.train.parts import from_arrays
 
 Record = dict[str, float]
 
 
-class Manifest:
-    """The JSON file that says whose a folder is, and the lock that keeps a second writer out."""
+class RunFolder:
+    def __init__(self, path: Path | str) -> None:
+        self.path = files.local_folder(path)
+        self.manifest = Manifest(self.path, "run")
+        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.plot = self.path / "loss.png"
+        self._metrics = self.path / "metrics.jsonl"
 
-    def __init__(self, folder: Path, kind: str) -> None:
-        self.folder, self.kind, self.path = folder, kind, folder / f"{kind}.json"
+    def holds_work(self) -> bool:
+        """A run that failed before its first step holds none, and gives way to any other."""
+        has_metrics = self._metrics.is_file() and self._metrics.stat().st_size > 0
+        return self.manifest.path.is_file() and (has_metrics or bool(self.checkpoints.steps()))
 
-    def read(self) -> dict[str, Any]:
-        """Settings that a later release added get their defaults."""
-        if not self.path.is_file():
-            raise ValueError(f"{self.folder} is not the folder of a training {self.kind}: it has no {self.path.name}")
-        try:
-            manifest = json.loads(self.path.read_bytes())
-            version = manifest["format_version"]
-            if version == FORMAT_VERSION:
-                if self.kind == "run" and "settings" not in manifest:
-                    manifest["config"] = TrainConfig.from_identity(manifest["config"]).identity()
-                return manifest
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{self.path} does not describe a sneppx {self.kind}: {cause}") from None
-        raise ValueError(f"{self.folder} has format version {version!r}, and this sneppx-jax reads {FORMAT_VERSION}")
+    def stored_config(self) -> TrainConfig | None:
+        """What the run that is here was last started with."""
+        if not self.holds_work():
+            return None
+        description = self.manifest.read()
+        if "config" not in description:
+            return None
+        return TrainConfig.from_identity(description["config"] | description.get("options", {}) | {"out": self.path})
 
-    def check(self, manifest: dict[str, Any]) -> None:
-        """The folder must be new, empty, or the same run's."""
-        if self.path.exists():
-            if changes := _changes(self.read(), manifest):
-                raise ValueError(f"{self.folder} holds a different {self.kind} ({changes}); choose another --out")
-        elif self.folder.exists() and {x.name for x in self.folder.iterdir()} - {".lock", f".{self.path.name}"}:
-            raise ValueError(f"{self.folder} already holds other files; choose another --out")
+    def check(self, description: Description) -> None:
+        """Raise unless the run that is described may train here."""
+        self.manifest.check_may_write()
+        if self.holds_work():
+            self.manifest.check_describes(description)
+
+    def describe(self, description: Description) -> None:
+        """Write run.json, after `check`. The caller holds this folder's lock, or that of its sweep."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.holds_work():
+            self.manifest.update(description)
+        else:
+            self.manifest.write(description)
 
     @contextlib.contextmanager
-    def claim(self, manifest: dict[str, Any]) -> Iterator[None]:
+    def claim(self, description: Description) -> Iterator[None]:
         """Hold the folder for this run alone. Of many hosts the first holds it, and the others must agree."""
-        manifest = {"format_version": FORMAT_VERSION} | manifest
         with contextlib.ExitStack() as held:
             with hosts.together():
                 if hosts.is_first():
-                    self._take(manifest, held)
+                    self.check(description)
+                    self.path.mkdir(parents=True, exist_ok=True)
+                    held.enter_context(files.locked(self.path))
+                    self._check_no_sweep_is_running()
+                    self.check(description)  # Another run may have come and gone before the lock.
+                    self._check_checkpoints_remain()
+                    if not self.holds_work():
+                        self.manifest.write(description)
             with hosts.together():
-                if not self.path.exists():
-                    raise ValueError(f"{self.folder} must be on a file system that all hosts share")
-                self.check(manifest)
+                if not self.manifest.path.exists():
+                    raise ValueError(f"{self.path} must be on a file system that all hosts share")
+                self.manifest.check_describes(description)
             yield
 
-    def _take(self, manifest: dict[str, Any], held: contextlib.ExitStack) -> None:
-        self.check(manifest)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            held.enter_context(filelock.FileLock(self.folder / ".lock", timeout=0))
-        except filelock.Timeout:
-            raise ValueError(f"another process is training in {self.folder}; wait, or choose another --out") from None
-        self.check(manifest)  # Another run may have come and gone before the lock.
-        if not self.path.exists() or _location(self.read()) != _location(manifest):
-            replace_file(self.path, json.dumps(manifest, indent=2).encode())
+    def _check_no_sweep_is_running(self) -> None:
+        """A sweep may have more trials than a process has open files, so one lock covers them all."""
+        parent = self.path.resolve().parent
+        if Manifest(parent, "sweep").path.exists():
+            files.check_unlocked(parent)
 
+    def _check_checkpoints_remain(self) -> None:
+        """A run that ended in order has a plot and a last score. It has saved, so its checkpoints were removed."""
+        if self.checkpoints.steps() or not self.plot.exists():
+            return
+        records = self.records()
+        if records and "val_bits_per_byte" in records[-1]:
+            raise ValueError(
+                f"{self.path} holds the history of {records[-1]['step']} steps, but no checkpoint to continue from; "
+                "put checkpoints/ back, or choose another --out"
+            )
 
-def _location(manifest: dict[str, Any]) -> tuple[Any, Any]:
-    """A base model is known by its digests, so it may move."""
-    return manifest.get("config", {}).get("pretrained"), manifest.get("base_revision")
+    def log(self, records: Iterable[Record], *, sync: bool) -> None:
+        """`sync` before a checkpoint, which must never be ahead of the log."""
+        lines = "".join(json.dumps(_finite_or_null(record)) + "\n" for record in records)
+        files.write(self._metrics, lines.encode(), "ab", sync=sync)
 
-
-def _changes(*manifests: dict[str, Any]) -> str:
-    old, new = (by_name(json.loads(json.dumps(x)), is_leaf=lambda x: not isinstance(x, dict)) for x in manifests)
-    changes = []
-    for name in old | new:
-        section, _, rest = name.partition(".")
-        both = None not in (old.get(name), new.get(name))
-        if old.get(name) == new.get(name) or (name == "config.pretrained" and both):
-            continue
-        if section in ("config", "settings"):
-            changes.append(f"{rest} was {old.get(name)}, not {new.get(name)}")
-        elif section == "base_sha256":
-            changes.append(f"its base model's {rest} was different")
-        elif section == "data_sha256" or (section == "code_sha256" and both):
-            changes.append(f"its {section.removesuffix('_sha256')} was different")
-    return "; ".join(changes[:4])
-
-
-class RunFolder:
-    def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
-        self.manifest, self.checkpoints = Manifest(self.path, "run"), Checkpoints(self.path / "checkpoints")
-        self._metrics = self.path / "metrics.jsonl"
-
-    def log(self, records: Iterable[Record]) -> None:
-        if hosts.is_first():
-            write(self._metrics, "".join(json.dumps(record) + "\n" for record in records).encode(), "ab")
-
-    def records(self, step: int) -> list[Record]:
-        """Those up to `step`."""
-        return [record for record, _ in self._lines(step) if record]
+    def records(self, last_step: float = math.inf) -> list[Record]:
+        return [record for _, record in self._lines(last_step) if record]
 
     def latest(self, shapes: Tree) -> tuple[int, Tree | None]:
-        """The latest checkpoint that can be read, or (0, None) if there has never been one."""
+        """The latest checkpoint that can be read, or (0, None) if there is none at all."""
         steps = self.checkpoints.steps()
         for step in steps:
             try:
-                with hosts.together():
-                    self.checkpoints.verify(step)
-                with hosts.together():
-                    tree = self.checkpoints.restore(step, shapes)
-                return step, tree
+                return step, self.checkpoints.restore(step, shapes)
             except ValueError as error:
                 if step == steps[-1]:
                     raise ValueError(f"{error}, and there is no other to use") from error
                 logging.getLogger(__name__).warning("%s; trying the one before.", error)
         return 0, None
 
-    def model(self, shapes: RunState) -> PyTree:
-        """The model of the latest checkpoint, without the rest of the state."""
-        train = TrainState(shapes.model if shapes.average is None else None, None, None, None)  # type: ignore[arg-type]
-        _, state = self.latest(RunState(train, shapes.average))
+    def model(self, shapes: RunState, step: int | None = None) -> PyTree:
+        """The model of a checkpoint, by default the latest, without the rest of the state."""
+        nothing = jax.tree.map(lambda _: None, shapes)
+        if shapes.average is None:
+            wanted = nothing._replace(train=nothing.train._replace(model=shapes.train.model))
+        else:
+            wanted = nothing._replace(average=shapes.average)
+        if step is None:
+            _, state = self.latest(wanted)
+        elif step in self.checkpoints.steps():
+            state = self.checkpoints.restore(step, wanted)
+        else:
+            raise ValueError(f"{self.path} has no checkpoint of step {step} any more")
         if state is None:
             raise ValueError(f"{self.path} has no checkpoint yet")
-        return state.model
+        return from_arrays(state.model)
 
     def rewind(self, step: int) -> None:
-        """Drop the records after `step`, which no checkpoint covers, and set aside any later checkpoint."""
-        with hosts.together():
-            if hosts.is_first():
-                self._metrics.touch()
-                for later in (later for later in self.checkpoints.steps() if later > step):
-                    (self.path / "damaged").mkdir(exist_ok=True)
-                    aside = Path(tempfile.mkdtemp(prefix=f"{later}-", dir=self.path / "damaged"))
-                    shutil.copy(self._metrics, aside)
-                    (self.checkpoints.path / str(later)).rename(aside / "checkpoint")
-                os.truncate(self._metrics, sum(size for _, size in self._lines(step)))
+        """Set aside the records after `step`, which no sound checkpoint covers, and any later checkpoint."""
+        self.checkpoints.drop_unfinished()
+        for later in self.checkpoints.steps():
+            if later > step:
+                self._set_aside(later)
+        if self._metrics.exists():
+            kept_bytes = sum(len(line) for line, _ in self._lines(step))
+            if repeated := self._metrics.read_bytes()[kept_bytes:]:
+                files.write(self.path / "repeated.jsonl", repeated.rstrip(b"\n") + b"\n", "ab", sync=True)
+                os.truncate(self._metrics, kept_bytes)
+            self._end_last_line()
 
-    def _lines(self, step: int) -> Iterator[tuple[Record | None, int]]:
+    def _end_last_line(self) -> None:
+        """An editor may have dropped the last line's end."""
+        content = self._metrics.read_bytes()
+        if content and not content.endswith(b"\n"):
+            files.write(self._metrics, b"\n", "ab", sync=False)
+
+    def _set_aside(self, step: int) -> None:
+        damaged = self.path / "damaged"
+        damaged.mkdir(exist_ok=True)
+        aside = Path(tempfile.mkdtemp(prefix=f"{step}-", dir=damaged))
+        if self._metrics.exists():
+            shutil.copy(self._metrics, aside)
+        (self.checkpoints.path / str(step)).rename(aside / "checkpoint")
+
+    def _lines(self, last_step: float) -> Iterator[tuple[bytes, Record | None]]:
+        """The log up to a step, or to a line that a crash cut short."""
         with contextlib.suppress(FileNotFoundError), self._metrics.open("rb") as file:
             for line in file:
                 record = _parse(line)
-                if not line.endswith(b"\n") or (record and record["step"] > step):
+                was_cut = record is None and not line.endswith(b"\n")
+                if was_cut or (record and record["step"] > last_step):
                     return
-                yield record, len(line)
+                yield line, record
+
+
+def _finite_or_null(record: Record) -> dict[str, float | None]:
+    """JSON has no NaN, which a loss's own metric may be."""
+    return {name: value if math.isfinite(value) else None for name, value in record.items()}
 
 
 def _parse(line: bytes) -> Record | None:
@@ -176,4 +190,6 @@ def _parse(line: bytes) -> Record | None:
         record = json.loads(line)
     except ValueError:
         return None
-    return record if isinstance(record, dict) and {"step", "loss"} <= record.keys() else None
+    if not isinstance(record, dict) or not {"step", "loss"} <= record.keys():
+        return None
+    return {name: math.nan if value is None else value for name, value in record.items()}

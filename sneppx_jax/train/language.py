@@ -1,11 +1,11 @@
-"""From a `TrainConfig` to a job: a new SNEPPX model, a pretrained one, or adapters over a pretrained one."""
+"""From a `TrainConfig` to a run: of a new SNEPPX model, a pretrained one, or adapters over a pretrained one."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,30 +17,36 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from sneppx_jax import ops, optim, tensor, zoo
 from sneppx_jax._trees import dotted
 from sneppx_jax.model import Sneppx
-from sneppx_jax.train import report, trainer
+from sneppx_jax.train import evaluation, report
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.data import Corpus, python_reference, read_text
-from sneppx_jax.train.layout import Alone
+from sneppx_jax.train.folder import RunFolder
+from sneppx_jax.train.layout import OneRun
+from sneppx_jax.train.losses import Batch, Loss, language_model_loss
+from sneppx_jax.train.manifest import Description
 from sneppx_jax.train.pretrained import Base
-from sneppx_jax.train.recipe import Job, Recipe
-from sneppx_jax.train.step import Batch, Loss, language_model_loss
+from sneppx_jax.train.recipe import Hyperparameters, Recipe
+from sneppx_jax.train.run import Run, Unit
 
 TRACED = {"lr": 1.0, "weight_decay": 0.0, "warmup_steps": 0, "decay_steps": 1, "clip_norm": 1.0, "average": 0.5}
-"""Settings that compiled code takes as arguments, each with the value that stands for it in a program."""
+"""Settings that compiled code takes as arguments, each with a value to stand for it when configs are compared."""
 
 
-def traced_numbers(config: TrainConfig) -> dict[str, Any]:
-    values = {name: getattr(config.resolved(), name) for name in TRACED}
+def traced_hyperparameters(config: TrainConfig) -> dict[str, np.ndarray]:
+    resolved = config.resolved()
+    values = {name: getattr(resolved, name) for name in TRACED}
     values["average"] = values["average"] or None  # Then there is no second copy of the weights.
     return {name: np.asarray(value, np.float32) for name, value in values.items() if value is not None}
 
 
-def learning_rate(numbers: dict[str, Any], step: Array) -> Array:
+def learning_rate(hyperparameters: Hyperparameters, step: Array) -> Array:
     """It does not depend on `steps`, so a run that is continued equals one that was longer from the start."""
-    rate = numbers["lr"]
-    if "decay_steps" in numbers:
-        rate = optim.cosine(rate / 10, rate, 1)(step / numbers["decay_steps"])
-    return (rate * jnp.minimum((step + 1) / jnp.maximum(numbers["warmup_steps"], 1), 1)).astype(jnp.float32)
+    rate = hyperparameters["lr"]
+    if "decay_steps" in hyperparameters:
+        progress = step / hyperparameters["decay_steps"]
+        rate = optim.cosine(rate / 10, rate, 1)(progress)
+    warm_up = jnp.minimum((step + 1) / jnp.maximum(hyperparameters["warmup_steps"], 1), 1)
+    return (rate * warm_up).astype(jnp.float32)
 
 
 def _matrices(model: PyTree) -> PyTree:
@@ -51,19 +57,22 @@ def _matrices(model: PyTree) -> PyTree:
 
 
 @dataclass(frozen=True)
-class LanguageProgram:
-    """The `Program` of all the runs that differ only in seed, length, data and `TRACED` settings."""
+class LanguageRecipe:
+    """The `MakeRecipe` of all the runs that differ only in seed, length, data and `TRACED` settings."""
 
     config: TrainConfig
-    architecture: zoo.LLMConfig | None = None
-    source: str | None = None
+    architecture: zoo.LLMConfig | None = None  # Of the pretrained model.
+    source: str | None = None  # Its folder.
 
     @classmethod
-    def create(cls, config: TrainConfig, *base: Any) -> "LanguageProgram":
-        stand_ins = {name: TRACED[name] for name in traced_numbers(config)}
-        return cls(TrainConfig.from_identity(config.identity() | stand_ins | {"seed": 0}), *base)
+    def create(
+        cls, config: TrainConfig, architecture: zoo.LLMConfig | None = None, source: str | None = None
+    ) -> "LanguageRecipe":
+        stand_ins = {name: TRACED[name] for name in traced_hyperparameters(config)}
+        shared = TrainConfig.from_identity(config.identity() | stand_ins | {"seed": 0})
+        return cls(shared, architecture, source)
 
-    def __call__(self, frozen: zoo.Decoder | None, numbers: dict[str, Array]) -> Recipe:
+    def __call__(self, frozen: zoo.Decoder | None, hyperparameters: Hyperparameters) -> Recipe:
         config = self.config
 
         def init(key: PRNGKeyArray) -> PyTree:
@@ -77,99 +86,115 @@ class LanguageProgram:
             model = trained if frozen is None else frozen.with_lora(trained)
             padding = {"mask": batch.mask} if isinstance(model, Sneppx) else {}
             logits = model(batch.inputs, backend=config.backend, **padding)
-            count = batch.targets.size if batch.mask is None else batch.mask.sum()
-            return tensor.cross_entropy(logits, batch.targets, batch.mask, backend=config.backend), count
+            return tensor.cross_entropy(logits, batch.targets, batch.mask, backend=config.backend), batch.num_targets
 
-        new, seed = self.architecture is None, config.privacy_seed
+        is_new = self.architecture is None
+        privacy_key = None if config.privacy_seed is None else jax.random.key(config.privacy_seed, impl="threefry2x32")
         return Recipe(
             init=init,
-            loss_fn=functools.partial(language_model_loss, backend=config.backend) if new else cross_entropy,
+            loss_fn=functools.partial(language_model_loss, backend=config.backend) if is_new else cross_entropy,
             score=cross_entropy,
-            optimizer=self._optimizer(numbers),
-            average=numbers.get("average"),
-            clip_norm=numbers.get("clip_norm"),
+            optimizer=self._optimizer(hyperparameters),
+            average=hyperparameters.get("average"),
+            clip_norm=hyperparameters.get("clip_norm"),
             micro_batches=config.micro_batches,
             compute_dtype=config.compute_dtype,
-            privacy_key=None if seed is None else jax.random.key(seed, impl="threefry2x32"),
+            privacy_key=privacy_key,
         )
 
-    def _optimizer(self, numbers: dict[str, Array]) -> optax.GradientTransformation:
+    def _optimizer(self, hyperparameters: Hyperparameters) -> optax.GradientTransformation:
+        decay_mask = {"mask": _matrices} if self.config.optimizer == "adamw" else {}
         return optim.OptimizerConfig(optim.OptimizerType(self.config.optimizer), beta2=0.99).build(
-            lr=functools.partial(learning_rate, numbers),
-            weight_decay=numbers["weight_decay"],
-            **({"mask": _matrices} if self.config.optimizer == "adamw" else {}),
+            lr=functools.partial(learning_rate, hyperparameters),
+            weight_decay=hyperparameters["weight_decay"],
+            **decay_mask,
         )
 
 
-class Jobs:
-    """Makes jobs that share whatever they have in common: a text, its tokens, a base model."""
+class Inputs:
+    """The texts and base models that runs read. A sweep's trials share one of these, so each is read once."""
 
     def __init__(self) -> None:
-        self._base, self._corpus = functools.cache(Base), functools.cache(self._read)
-        self._digest, self._held_out = functools.cache(Corpus.digest), functools.cache(self._cut)
+        self.base: Callable[[str], Base] = functools.cache(Base)
+        self.digest = functools.cache(Corpus.digest)
+        self.tokens_digest = functools.cache(Corpus.tokens_digest)
+        self.held_out = functools.cache(self._held_out)
+        self._corpus = functools.cache(self._read)
 
     def corpus(self, config: TrainConfig) -> Corpus:
         return self._corpus(config.data, config.context, config.pretrained)
 
     def _read(self, path: Path | None, context: int, pretrained: str | None) -> Corpus:
-        data = python_reference() if path is None else read_text(Path(path))
-        return Corpus(data, context) if pretrained is None else self._base(pretrained).corpus(data, context)
+        data = python_reference() if path is None else read_text(Path(path).expanduser())
+        if pretrained is None:
+            return Corpus(data, context)
+        return self.base(pretrained).corpus(data, context)
 
-    def _cut(self, corpus: Corpus, batch_size: int) -> list[Batch]:
+    def _held_out(self, corpus: Corpus, batch_size: int) -> Sequence[Batch]:
         return list(corpus.held_out_batches(batch_size, _own_rows(batch_size)))
 
-    def create(self, config: TrainConfig) -> Job:
-        """Whatever is wrong with the settings or the files raises here, before anything is written."""
-        layout, part = Alone.create(config.sharding), config.batch_size // config.micro_batches
-        if part % (devices := layout.mesh.size):
-            raise ValueError(
-                f"batch_size must be a multiple of {devices * config.micro_batches} to divide over {devices} devices"
-                f"{f' in {config.micro_batches} micro-batches' * (config.micro_batches > 1)}, got {config.batch_size}"
-            )
-        if config.tensorboard:
-            report.check_tensorboard()
-        corpus, rows = self.corpus(config), _own_rows(config.batch_size)
-        manifest: dict[str, Any] = {"data_sha256": self._digest(corpus)}
-        program, weights = LanguageProgram.create(config), dict[str, Any]()
-        if config.pretrained is not None:
-            base = self._base(config.pretrained)
-            config = dataclasses.replace(config, pretrained=base.name)
-            program = LanguageProgram.create(config, base.architecture, str(base.folder))
-            tied = base.architecture.tie_word_embeddings
-            manifest |= {"base_sha256": base.digests, "base_revision": base.revision, "base_tied": tied}
-            if config.lora_rank:
-                weights["frozen"] = functools.partial(base.frozen, config.quantize, devices > 1)
-            else:
-                weights["initial"] = functools.partial(base.master, devices > 1)
-        job = Job(
-            program=program,
-            numbers=traced_numbers(config),
-            seed=config.seed,
-            batch=lambda step: corpus.training_batch(config.seed, step, config.batch_size, rows),
-            held_out=functools.partial(self._held_out, corpus, part),
-            steps=config.steps,
-            eval_every=config.eval_every,
-            checkpoint_every=config.checkpoint_every,
-            score_name="val_bits_per_byte",
-            score_scale=corpus.tokens_per_byte / math.log(2),
-            speed_name="tokens_per_second",
-            speed_scale=config.batch_size * config.context,
-            tensorboard=config.tensorboard,
-            manifest=lambda: manifest | {"config": config.identity()},
-            **weights,
+
+def plan_run(config: TrainConfig, inputs: Inputs) -> Run:
+    """Whatever is wrong with the settings or the files raises here, before anything is written."""
+    folder = RunFolder(config.out)
+    layout = OneRun.create(config.sharding)
+    _check_batch_divides(config, layout.mesh.size)
+    if config.tensorboard:
+        report.check_tensorboard()
+    corpus = inputs.corpus(config)
+    rows = _own_rows(config.batch_size)
+
+    description: Description = {"format_version": 1, "data_sha256": inputs.digest(corpus)}
+    run = Run(
+        make_recipe=LanguageRecipe.create(config),
+        hyperparameters=traced_hyperparameters(config),
+        seed=config.seed,
+        batch=functools.partial(corpus.training_batch, config.seed, batch_size=config.batch_size, rows=rows),
+        held_out=inputs.held_out(corpus, config.batch_size // config.micro_batches),
+        steps=config.steps,
+        eval_every=config.eval_every,
+        checkpoint_every=config.checkpoint_every,
+        folder=folder,
+        describe=lambda: description,
+        tensorboard=config.tensorboard,
+        score_unit=Unit("val_bits_per_byte", corpus.tokens_per_byte / math.log(2)),
+        speed_unit=Unit("tokens_per_second", config.batch_size * config.context),
+    )
+    if config.pretrained is not None:
+        base = inputs.base(config.pretrained)
+        config = dataclasses.replace(config, pretrained=base.name)
+        description |= base.describe() | {"tokens_sha256": inputs.tokens_digest(corpus)}
+        run.make_recipe = LanguageRecipe.create(config, base.architecture, str(base.folder))
+        on_host = layout.mesh.size > 1  # Weights to divide among devices may not fit the first one.
+        if config.lora_rank:
+            run.frozen = functools.partial(base.frozen, config.quantize, on_host)
+        else:
+            run.pretrained = functools.partial(base.master, on_host)
+    description |= {"config": config.identity(), "options": config.options()}
+    if config.backend not in (None, "xla"):
+        _check_backend(run, layout)
+    return run
+
+
+def _check_batch_divides(config: TrainConfig, devices: int) -> None:
+    multiple = devices * config.micro_batches
+    if config.batch_size % multiple:
+        parts = f" in {config.micro_batches} micro-batches" if config.micro_batches > 1 else ""
+        raise ValueError(
+            f"batch_size must be a multiple of {multiple} to divide over {devices} devices{parts}, "
+            f"got {config.batch_size}"
         )
-        if config.backend not in (None, "xla"):
-            _check_backend(job, layout)
-        return job
 
 
 def _own_rows(batch_size: int) -> slice:
-    each = batch_size // jax.process_count()
-    return slice(each * jax.process_index(), each * (jax.process_index() + 1))
+    rows_a_process = batch_size // jax.process_count()
+    first = rows_a_process * jax.process_index()
+    return slice(first, first + rows_a_process)
 
 
-def _check_backend(job: Job, layout: Alone) -> None:
-    def score(frozen: PyTree, model: PyTree) -> Any:
-        return trainer.score(job.program(frozen, job.numbers), model, job.batch(0))
+def _check_backend(run: Run, layout: OneRun) -> None:
+    def score(frozen: PyTree, model: PyTree) -> PyTree:
+        return evaluation.score(run.make_recipe(frozen, run.hyperparameters), model, run.batch(0))
 
-    ops.which_backend(score, job.frozen(), jax.eval_shape(lambda x: x, trainer.state_shapes(job, layout).model))
+    model = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), run.state_shapes(layout).model)
+    ops.which_backend(score, run.frozen(), model)

@@ -1,126 +1,205 @@
 """The training loop: resume, step, evaluate, log and save. It drives one run, or a sweep's runs side by side."""
 
 import contextlib
-import itertools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 
-from sneppx_jax.train import hosts, report
-from sneppx_jax.train.folder import Record, RunFolder
-from sneppx_jax.train.recipe import Job
-from sneppx_jax.train.trainer import RunState, Trainer
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, PyTree
+
+from sneppx_jax._trees import nbytes
+from sneppx_jax.train import compiled, hosts, report
+from sneppx_jax.train.compiled import RunState
+from sneppx_jax.train.folder import Record
+from sneppx_jax.train.layout import Layout, StackedRuns, map_on_host
+from sneppx_jax.train.run import Run
 
 SECONDS_A_CALL = 1.0
-
-
-@dataclass(eq=False)
-class Run:
-    """How far a job has come. Without a folder it is kept in memory alone."""
-
-    job: Job
-    folder: RunFolder | None
-    step: int = 0
-    saved_step: int = 0
-    records: list[Record] = field(default_factory=list)
-    failure: str | None = None  # What was not finite, and when.
-
-    @property
-    def active(self) -> bool:
-        return self.step < self.job.steps and self.failure is None
-
-    @property
-    def steps_to_event(self) -> int:
-        intervals = self.job.eval_every, self.job.checkpoint_every
-        return min(self.job.steps - self.step, *(every - self.step % every for every in intervals))
-
-    def is_due(self, every: int, stopping: bool) -> bool:
-        return self.failure is None and (stopping or self.step == self.job.steps or self.step % every == 0)
-
-    def require(self, finite: bool, what: str, step: int) -> None:
-        if not finite and self.failure is None:
-            self.failure = f"{what} is not finite at step {step}"
-
-    @contextlib.contextmanager
-    def opened(self, shapes: RunState) -> Iterator[list[RunState | None]]:
-        """Hold the folder, and yield a list from which to pop the state to resume."""
-        if self.folder is None:
-            yield [None]
-            return
-        with self.folder.manifest.claim(self.job.manifest()):
-            self.step, *restored = self.folder.latest(shapes)
-            self.folder.rewind(self.step)
-            self.saved_step, self.records = self.step, self.folder.records(self.step)
-            try:
-                yield restored
-            finally:
-                if hosts.is_first():
-                    report.plot_losses(self.records, self.job, self.folder.path / "loss.png")
+_BATCH_BYTES_A_CALL = 1 << 24
+_MAX_ARCHIVE_BYTES = 1 << 24
 
 
 class Loop:
-    """Runs that one trainer steps together. One that has ended or diverged rides along, and is ignored."""
+    """Runs of one recipe that step together. One that has ended or diverged rides along, and is ignored.
 
-    def __init__(self, runs: Sequence[Run], trainer: Trainer) -> None:
-        self.runs, self.trainer = runs, trainer
-        self._steps_a_call, self._stopping = 1, False
+    Lists have an entry, and arrays a row, for each run.
+    """
 
-    @contextlib.contextmanager
-    def resumed(self) -> Iterator[None]:
+    def __init__(self, runs: Sequence[Run], layout: Layout) -> None:
+        self.runs = runs
+        self.layout = layout
+        self.frozen = layout.place(runs[0].frozen())
+        self.shapes = runs[0].state_shapes(layout.single)
+        self.signal = 0  # The one that ended the loop, on any host.
+
+        hyperparameters = layout.stack([run.hyperparameters for run in runs])
+        self._recipe = runs[0].make_recipe, layout, self.frozen, hyperparameters  # How each compiled call starts.
+        self._first_batch = map_on_host(np.asarray, runs[0].batch(0))
+        batches_a_call = _BATCH_BYTES_A_CALL // max(1, nbytes(self._first_batch))
+        self.max_steps_a_call = min(max(1, batches_a_call), compiled.MAX_STEPS_A_CALL)
+
+    def resume(self) -> None:
+        """Take each run's state from its folder, or make a new one."""
+        states = []
+        for run in self.runs:
+            state = self._restored(run) or self._first_state(run)
+            if isinstance(self.layout, StackedRuns):
+                state = map_on_host(np.asarray, state)  # The device need not hold each state twice.
+            states.append(state)
+        self.state: RunState = self.layout.stack(states)
+
+    def _restored(self, run: Run) -> RunState | None:
+        if run.folder is None:
+            return None
+        run.step, state = run.folder.latest(self.shapes)
+        with hosts.together():
+            if hosts.is_first():
+                run.folder.rewind(run.step)
+        run.saved_step = run.step
+        run.records = run.folder.records(run.step)
+        return state
+
+    def _first_state(self, run: Run) -> RunState:
+        single = self.layout.single
+        frozen = self.frozen if single is self.layout else single.place(run.frozen())
+        model = single.place(run.pretrained())
+        state = compiled.start(run.make_recipe, single, frozen, run.hyperparameters, np.int32(run.seed), model)
+        return compiled.with_structure(self.shapes, state)
+
+    def train(self, stop: Callable[[], bool], signal: Callable[[], int]) -> Iterator[None]:
+        """Train, yielding about once a second. When `stop()` turns true or a signal comes, every run is saved first."""
+        steps_a_call = 1
+        stopping = False
         with contextlib.ExitStack() as stack:
-            self.trainer.start(stack.enter_context(run.opened(self.trainer.shapes)).pop() for run in self.runs)
-            self._boards = {run: stack.enter_context(report.board(run.job, run.folder, run.step)) for run in self.runs}
-            yield
+            boards = {run: stack.enter_context(report.tensorboard(run)) for run in self.runs}
+            while not stopping and (active := [run for run in self.runs if run.active]):
+                count = min(steps_a_call, *(run.steps_to_event for run in active))
+                records, seconds_a_step = self._step(active, count)
 
-    def calls(self, stop: Callable[[], bool]) -> Iterator[None]:
-        """Train, yielding about once a second. When `stop()` turns true, every run is evaluated and saved first."""
-        while not self._stopping and (active := [run for run in self.runs if run.active]):
-            records = self._advance(active, stop)
-            try:
-                self._evaluate(records)
-            finally:
+                wanted = min(math.ceil(SECONDS_A_CALL / seconds_a_step), self.max_steps_a_call)
+                steps_a_call, stop_asked, self.signal = hosts.largest(wanted, bool(stop()), signal())
+                stopping = bool(stop_asked or self.signal)
+
+                try:
+                    # After a signal there may be only seconds left, and they go to the checkpoint.
+                    self._add_scores(records, now=bool(stop_asked))
+                finally:
+                    due = [run for run in active if run.is_due(run.checkpoint_every, now=stopping)]
+                    self._log(records, due)
+                self._save(due)
                 for run, new in records.items():
-                    run.records += new
-                    self._boards[run](new)
-                    if run.folder:
-                        run.folder.log(new)
-            self._save([run for run in active if run.is_due(run.job.checkpoint_every, self._stopping)])
-            yield
+                    boards[run](new)
+                yield
 
-    def _advance(self, active: list[Run], stop: Callable[[], bool]) -> dict[Run, list[Record]]:
-        count, start = min(self._steps_a_call, *(run.steps_to_event for run in active)), time.perf_counter()
-        batches = {run: [run.job.batch(run.step + i) for i in range(count)] for run in active}
-        metrics = self.trainer.advance([batches.get(run, batches[active[0]]) for run in self.runs])
+    def _step(self, active: list[Run], count: int) -> tuple[dict[Run, list[Record]], float]:
+        """Take `count` steps. Returns the records of those that were finite, and the seconds that each took."""
+        start = time.perf_counter()
+        batches = {run: [run.batch(run.step + i) for i in range(count)] for run in active}
+        spare = batches[active[0]]
+        metrics = self.advance([batches.get(run, spare) for run in self.runs])
         seconds = (time.perf_counter() - start) / count
-        wanted = min(math.ceil(SECONDS_A_CALL / seconds), self.trainer.max_steps)
-        self._steps_a_call, stopping = hosts.largest(wanted, bool(stop()))
-        self._stopping, records = bool(stopping), {}
-        for run, losses, norms in zip(self.runs, *(x.tolist() for x in metrics), strict=True):
-            if run in batches:
-                speed = {run.job.speed_name: round(run.job.speed_scale / seconds, 1)}
-                finite = itertools.takewhile(lambda pair: math.isfinite(sum(pair)), zip(losses, norms, strict=True))
-                records[run] = [
-                    {"step": step, "loss": loss, "grad_norm": norm} | speed
-                    for step, (loss, norm) in enumerate(finite, run.step + 1)
-                ]
-                run.step += len(records[run])
-                run.require(len(records[run]) == count, "the loss or its gradient", run.step + 1)
-        return records
 
-    def _evaluate(self, records: dict[Run, list[Record]]) -> None:
-        if due := [run for run in records if run.is_due(run.job.eval_every, self._stopping) and run.job.held_out()]:
-            for run, score in zip(self.runs, self.trainer.evaluate().tolist(), strict=True):
-                if run in due:
-                    run.require(math.isfinite(score), "the held-out loss", run.step)
-                    records[run][-1] |= {} if run.failure else {run.job.score_name: score}
+        records: dict[Run, list[Record]] = {run: [] for run in active}
+        names = ["loss", "grad_norm", *(name for name in metrics if name not in ("loss", "grad_norm"))]
+        table = np.stack([metrics[name] for name in names], axis=-1).tolist()
+        for run, steps in zip(self.runs, table, strict=True):
+            if run not in records:
+                continue
+            speed = {run.speed_unit.name: round(run.speed_unit.scale / seconds, 1)}
+            for values in steps:
+                record = {"step": run.step + 1} | dict(zip(names, values, strict=True)) | speed
+                finite = math.isfinite(record["loss"]) and math.isfinite(record["grad_norm"])
+                run.require(finite, "the loss or its gradient", run.step + 1)
+                if run.failure:
+                    break
+                records[run].append(record)
+                run.step += 1
+        return records, seconds
+
+    def advance(self, batches: Sequence[Sequence[PyTree]]) -> dict[str, Float[np.ndarray, "runs steps"]]:
+        """Take a step for each of a run's batches. How steps are grouped into calls never changes a bit."""
+        count = len(batches[0])
+        self.state, metrics = compiled.advance(*self._recipe, self.state, self._stacked(batches), np.int32(count))
+        return {name: np.asarray(values)[: len(self.runs), :count] for name, values in metrics.items()}
+
+    def compile(self) -> jax.stages.Compiled:
+        """The call that `advance` makes, compiled before there is a state. `advance` then reuses it."""
+        state = self.layout.stack_shapes(self.shapes)
+        batches = self._stacked([[self._first_batch]] * len(self.runs))
+        return compiled.advance.lower(*self._recipe, state, batches, np.int32(1)).compile()
+
+    def _stacked(self, batches: Sequence[Sequence[PyTree]]) -> PyTree:
+        """Each run's batches along an axis of steps, padded to the length that every call has."""
+
+        def stack_steps(first: np.ndarray, *steps: np.ndarray) -> np.ndarray:
+            for x in steps:
+                if np.shape(x) != first.shape:
+                    raise ValueError(f"every batch must have the same shapes, got {first.shape} and {np.shape(x)}")
+            padding = [first] * (self.max_steps_a_call - len(steps))
+            return np.stack([*steps, *padding])
+
+        stacked = [map_on_host(stack_steps, self._first_batch, *steps) for steps in batches]
+        return self.layout.stack_batches(stacked, axis=1)
+
+    def evaluate(self) -> Float[np.ndarray, " runs"]:
+        """The mean score over the held-out batches."""
+        total = np.zeros(len(self.runs))
+        total_weight = np.zeros(len(self.runs))
+        with np.errstate(all="ignore"):
+            for batches in zip(*(run.held_out for run in self.runs), strict=True):
+                mean, weight = self._score(self.state.model, batches)
+                total += np.where(weight > 0, mean * weight, 0)
+                total_weight += weight
+            return total / total_weight * [run.score_unit.scale for run in self.runs]
+
+    def _score(self, model: PyTree, batches: Sequence[PyTree]) -> Float[np.ndarray, "2 runs"]:
+        """The means, and their weights."""
+        results = compiled.score(*self._recipe, model, self.layout.stack_batches(batches, axis=0))
+        return np.array(results, np.float64)[:, : len(self.runs)]
+
+    def _add_scores(self, records: dict[Run, list[Record]], now: bool) -> None:
+        due = {run for run in records if run.held_out and run.is_due(run.eval_every, now)}
+        if not due:
+            return
+        for run, score in zip(self.runs, self.evaluate().tolist(), strict=True):
+            if run in due:
+                run.require(math.isfinite(score), "the held-out loss", run.step)
+                if run.failure is None:
+                    records[run][-1][run.score_unit.name] = score
+
+    def _log(self, records: dict[Run, list[Record]], due_to_save: list[Run]) -> None:
+        saving = set(due_to_save)
+        with hosts.together():
+            for run, new in records.items():
+                run.records += new
+                if run.folder and hosts.is_first():
+                    run.folder.log(new, sync=run in saving)
 
     def _save(self, due: list[Run]) -> None:
-        if due:
-            sound = self.trainer.is_sound()
-            for run, good, state in zip(self.runs, sound, self.trainer.states(), strict=True):
-                if run in due:
-                    run.require(good, "the model", run.step)
-                    if good and run.folder:
-                        run.folder.checkpoints.save(run.step, self.trainer.layout.single.share(state))
-                        run.saved_step = run.step
+        if not due:
+            return
+        saving = set(due)
+        as_archive = isinstance(self.layout, StackedRuns) and nbytes(self.shapes) <= _MAX_ARCHIVE_BYTES
+        for run, sound, state in zip(self.runs, self._is_sound(), self.states(), strict=True):
+            if run not in saving:
+                continue
+            run.require(sound, "the model", run.step)
+            if run.folder is None or not sound:
+                continue
+            if as_archive:
+                run.folder.checkpoints.save_archive(run.step, state)
+            else:
+                run.folder.checkpoints.save(run.step, self.layout.single.place(state))
+            run.saved_step = run.step
+
+    def _is_sound(self) -> Bool[np.ndarray, " runs"]:
+        """A step's loss is from before its update, so the latest weights are untried. Try them."""
+        batches = [run.held_out[0] if run.held_out else run.batch(0) for run in self.runs]
+        scores, _ = self._score(self.state.train.model, batches)
+        finite = np.asarray(compiled.is_finite(self.layout, self.state))[: len(self.runs)]
+        return np.isfinite(scores) & finite
+
+    def states(self) -> list[RunState]:
+        return self.layout.unstack(self.state, len(self.runs))

@@ -12,6 +12,7 @@ import numpy as np
 from sneppx_jax import zoo
 from sneppx_jax.quant.weights import Precision
 from sneppx_jax.train.data import Corpus
+from sneppx_jax.train.manifest import Description
 from sneppx_jax.zoo import loading
 from sneppx_jax.zoo.decoder import check_token_ids
 
@@ -37,12 +38,29 @@ class Base:
     @functools.cached_property
     def digests(self) -> dict[str, str]:
         """Of the files that decide the loss."""
-        names = [*TEXT_FILES, *sorted(path.name for path in self.folder.glob("*.safetensors"))]
+        names = [*self._text_files, *sorted(path.name for path in self.folder.glob("*.safetensors"))]
         return {name: self.digest(name) for name in names}
+
+    @property
+    def _text_files(self) -> list[str]:
+        return [name for name in TEXT_FILES if (self.folder / name).exists()]
 
     def digest(self, name: str) -> str:
         with (self.folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def describe(self) -> Description:
+        """For run.json."""
+        tied = self.architecture.tie_word_embeddings
+        return {"base_sha256": self.digests, "base_revision": self.revision, "base_tied": tied}
+
+    def check_is_base_of(self, run: Path, stored: dict[str, str], *, with_weights: bool) -> None:
+        """A full fine-tune has all its own weights, and needs only the base's architecture and tokenizer."""
+        digests = self.digests if with_weights else {name: self.digest(name) for name in self._text_files}
+        names = stored | digests if with_weights else TEXT_FILES
+        for name in names:
+            if stored.get(name) != digests.get(name):
+                raise ValueError(f"{name} in {self.folder} is not the one that {run} was fine-tuned from")
 
     def master(self, on_host: bool) -> zoo.Decoder:
         """Float32 weights, since 16 bits would lose most updates. Each call gives new ones, for a run to consume."""

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib.util
+import io
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -9,12 +11,36 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from sneppx_jax.train import hosts
-from sneppx_jax.train.folder import Record, RunFolder
-from sneppx_jax.train.recipe import Job
+from sneppx_jax.train import files, hosts
+from sneppx_jax.train.folder import Record
+from sneppx_jax.train.run import Run
 
-Records = Sequence[Record]
 Show = Callable[[int, str, bool], None]
+
+
+class _Stderr(io.TextIOBase):
+    """Standard error, for as long as it works. A closed terminal or pipe must not keep a run from saving."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr  # The progress bar redirects `sys.stderr` to itself.
+
+    @property
+    def encoding(self) -> str:  # type: ignore[override]
+        return self._stream.encoding
+
+    def isatty(self) -> bool:
+        return self._stream.isatty()
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            self._stream.write(text)
+            self._stream.flush()
+        return len(text)
+
+
+def say(line: str) -> None:
+    if hosts.is_first():
+        _Stderr().write(f"{line}\n")
 
 
 def label(score_name: str) -> str:
@@ -24,8 +50,8 @@ def label(score_name: str) -> str:
 @contextlib.contextmanager
 def progress_bar(done: int, total: int, opening: str, *, enabled: bool) -> Iterator[Show]:
     """Yields `show(done, status, keep)`. A status to keep also gets a line, which a log file keeps."""
-    quiet = not (enabled and hosts.is_first()) or done >= total
-    console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
+    quiet = not enabled or not hosts.is_first() or done >= total
+    console = Console(file=_Stderr(), quiet=quiet, highlight=False, markup=False)  # type: ignore[arg-type]
     columns = BarColumn(bar_width=24), MofNCompleteColumn(), TimeRemainingColumn(), "{task.description}"
     with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=quiet) as bar:
         task = bar.add_task("compiling", total=total, completed=done)
@@ -45,16 +71,16 @@ def check_tensorboard() -> None:
 
 
 @contextlib.contextmanager
-def board(job: Job, folder: RunFolder | None, step: int) -> Iterator[Callable[[Records], None]]:
-    """Yields a function that logs records for TensorBoard, which forgets any earlier ones after `step`."""
-    if not (job.tensorboard and folder and hosts.is_first()):
+def tensorboard(run: Run) -> Iterator[Callable[[Sequence[Record]], None]]:
+    """Yields a function that logs records for TensorBoard, which forgets any earlier ones after the run's step."""
+    if not (run.tensorboard and run.folder and hosts.is_first()):
         yield lambda records: None
         return
     from tensorboardX import SummaryWriter
 
-    with SummaryWriter(str(folder.path.absolute() / "tensorboard"), purge_step=step + 1) as writer:
+    with SummaryWriter(str(run.folder.path.absolute() / "tensorboard"), purge_step=run.step + 1) as writer:
 
-        def write(records: Records) -> None:
+        def write(records: Sequence[Record]) -> None:
             for record in records:
                 for name in record.keys() - {"step"}:
                     writer.add_scalar(name, record[name], record["step"])
@@ -63,14 +89,23 @@ def board(job: Job, folder: RunFolder | None, step: int) -> Iterator[Callable[[R
         yield write
 
 
-def plot_losses(records: Records, job: Job, path: Path) -> None:
-    """The training loss is drawn in the unit of the held-out score."""
-    evaluated = [record for record in records if job.score_name in record]
+def plot_losses(run: Run) -> None:
+    """Draw the run's loss.png. The training loss is in the unit of the held-out score."""
+    if not (run.folder and run.records and hosts.is_first()):
+        return
+    score_name, scale = run.score_unit
+    evaluated = [record for record in run.records if score_name in record]
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    axes.plot([r["step"] for r in records], [r["loss"] * job.score_scale for r in records], lw=0.8, label="training")
-    axes.plot([r["step"] for r in evaluated], [r[job.score_name] for r in evaluated], "o-", label="held out")
-    axes.set(xlabel="step", ylabel=label(job.score_name))
+    axes.plot([r["step"] for r in run.records], [r["loss"] * scale for r in run.records], lw=0.8, label="training")
+    axes.plot([r["step"] for r in evaluated], [r[score_name] for r in evaluated], "o-", label="held out")
+    axes.set(xlabel="step", ylabel=label(score_name))
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    save_figure(figure, run.folder.plot)
+
+
+def save_figure(figure: Figure, path: Path) -> None:
+    picture = io.BytesIO()
+    figure.savefig(picture, dpi=120)
+    files.replace_file(path, picture.getvalue())

@@ -48,3 +48,11 @@ def test_an_epoch_visits_each_window_once_in_an_order_set_by_the_seed():
 
     assert set(np.diff(sorted(starts(0, 0)))) == {10}
     assert starts(0, 1) != starts(0, 0) != starts(1, 0)
+
+
+@pytest.mark.parametrize(
+    "data", [np.arange(1000, 5000, dtype=np.int32), np.zeros((50, 50), np.uint8), "a" * 99, [1] * 99]
+)
+def test_what_is_not_bytes_is_refused(data):
+    with pytest.raises(TypeError, match="must be a text's bytes"):
+        Corpus(data, 8)

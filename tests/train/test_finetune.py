@@ -15,7 +15,7 @@ from flax import nnx
 from sneppx_jax import zoo
 from sneppx_jax.cli import main
 from sneppx_jax.train import Corpus, TrainConfig, fit, load_model, sweep
-from sneppx_jax.train.language import Jobs
+from sneppx_jax.train.language import Inputs, plan_run
 from tests.train.helpers import losses, records, refused
 
 TEXT = "the naïve brown fox jumps over it\n" * 60
@@ -57,7 +57,7 @@ def nats(model, inputs, targets):
 
 
 def test_training_starts_from_the_base_and_learns(tuned, base):
-    batch = Jobs().corpus(tuned).training_batch(0, 0, 4)
+    batch = Inputs().corpus(tuned).training_batch(0, 0, 4)
     assert (batch.inputs[:, 0] == START).all()
     assert losses(tuned)[0] == pytest.approx(nats(zoo.load(base, quantize=tuned.quantize), *batch[:2]).mean(), rel=1e-4)
     assert losses(tuned)[-1] < losses(tuned)[0] - 0.5
@@ -150,8 +150,8 @@ def test_defaults_follow_the_kind_of_run():
 
 
 def test_weight_decay_spares_the_stacked_norms(base):
-    job = Jobs().create(settings(base, base, weight_decay=0.5))
-    optimizer = job.program(None, job.numbers).optimizer
+    run = plan_run(settings(base, base, weight_decay=0.5), Inputs())
+    optimizer = run.make_recipe(None, run.hyperparameters).optimizer
     model = jax.tree.map(
         lambda x: np.ones(x.shape, x.dtype),
         jax.eval_shape(lambda: zoo.Decoder(zoo.load(base).config, rngs=nnx.Rngs(0))),

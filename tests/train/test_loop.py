@@ -16,9 +16,10 @@ import tyro
 
 from sneppx_jax.cli import main
 from sneppx_jax.train import TrainConfig, fit, load_model
+from sneppx_jax.train.files import locked
 from sneppx_jax.train.folder import RunFolder
-from sneppx_jax.train.trainer import Trainer
-from tests.train.helpers import TINY, contents, records, refused, stored
+from sneppx_jax.train.loop import Loop
+from tests.train.helpers import TINY, contents, default_handler, records, refused, stored
 
 
 @pytest.fixture
@@ -91,11 +92,14 @@ sys.addaudithook(hook)
     assert_same_run(config, finished)
 
 
-def test_ctrl_c_saves_and_exits(finished, config, arguments, monkeypatch):
-    advance = Trainer.advance
-    with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", lambda *args: os.kill(os.getpid(), signal.SIGINT) or advance(*args))
-        assert main(["train", *arguments]) == 130
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1], ids=lambda x: x.name)
+def test_a_signal_saves_and_exits(finished, config, arguments, monkeypatch, capsys, number):
+    advance = Loop.advance
+    with monkeypatch.context() as patch, default_handler(number):
+        patch.setattr(Loop, "advance", lambda *args: os.kill(os.getpid(), number) or advance(*args))
+        with pytest.raises(SystemExit, match=str(128 + number)):
+            sys.exit(main(["train", *arguments]))
+    assert "Saved step 1" in capsys.readouterr().err
     assert RunFolder(config.out).checkpoints.steps() == [1]
     fit(config, progress=False)
     assert_same_run(config, finished)
@@ -104,19 +108,19 @@ def test_ctrl_c_saves_and_exits(finished, config, arguments, monkeypatch):
 @pytest.mark.parametrize("spoiled", ["loss", "weights"])
 def test_a_non_finite_run_stops_and_keeps_the_last_good_checkpoint(finished, config, monkeypatch, spoiled):
     fit(dataclasses.replace(config, steps=2), progress=False)
-    good, advance = contents(config.out / "checkpoints"), Trainer.advance
+    good, advance = contents(config.out / "checkpoints"), Loop.advance
 
     def spoil(state):
         return state._replace(train=state.train._replace(model=jax.tree.map(lambda x: x * 1e30, state.train.model)))
 
-    def faulty(trainer, batches):
-        trainer.state = spoil(trainer.state) if spoiled == "loss" else trainer.state
-        metrics = advance(trainer, batches)
-        trainer.state = spoil(trainer.state)
+    def faulty(loop, batches):
+        loop.state = spoil(loop.state) if spoiled == "loss" else loop.state
+        metrics = advance(loop, batches)
+        loop.state = spoil(loop.state)
         return metrics
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "advance", faulty)
+        patch.setattr(Loop, "advance", faulty)
         with pytest.raises(FloatingPointError, match="not finite at step 3; the checkpoint of step 2 is kept"):
             fit(dataclasses.replace(config, checkpoint_every=1), progress=False)
     assert contents(config.out / "checkpoints") == good
@@ -178,15 +182,15 @@ def test_a_folder_that_holds_something_else_is_left_alone(finished, arguments, t
     assert "model.ser.num_experts was 8, not 4" in refused(capsys, *again, "--model.ser.num-experts", 4)
     (other := tmp_path / "other.txt").write_text("other text " * 30)
     assert "its data was different" in refused(capsys, *again, "--data", other)
-    with (manifest := RunFolder(finished.out).manifest).claim(manifest.read()):
+    with locked(finished.out):
         assert "another process is training" in refused(capsys, *again)
     assert contents(finished.out) == before
 
     assert "already holds other files" in refused(capsys, *again, "--out", tmp_path)
     assert "no run.json" in refused(capsys, "generate", tmp_path, "a")
     assert list(tmp_path.iterdir()) == [other]
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
-    assert "format version 2" in refused(capsys, *again, "--out", tmp_path)
+    (tmp_path / "run.json").write_text('{"format_version": 99}')
+    assert "format version 99" in refused(capsys, *again, "--out", tmp_path)
     (tmp_path / "run.json").write_text("[]")
     assert "does not describe a sneppx run" in refused(capsys, *again, "--out", tmp_path)
 

@@ -31,7 +31,7 @@ import jax, numpy as np
 from sneppx_jax import fm
 from sneppx_jax.cli import main
 from sneppx_jax.train import Hosts
-from sneppx_jax.train.trainer import Trainer
+from sneppx_jax.train.loop import Loop
 
 _, coordinator, _, count, _, index, folder, *options = sys.argv[1:]
 Hosts(coordinator=coordinator, num_processes=int(count), process_id=int(index), connect_timeout=600).connect()
@@ -47,12 +47,18 @@ np.testing.assert_allclose(together.values, alone.values, atol=1e-6)
 assert main(["train", *options, "--out", f"{folder}/whole"]) == 0
 assert main(["train", *options, "--out", f"{folder}/whole", "--seed", index]) == 1
 
-def advance(trainer, batches, advance=Trainer.advance):
-    if index == "1" and trainer.state.train.step >= 4:
+def advance(loop, batches, advance=Loop.advance):
+    if index == "1" and loop.state.train.step == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+    if index == "1" and loop.state.train.step >= 4:
         os.kill(os.getpid(), signal.SIGKILL)
-    return advance(trainer, batches)
+    return advance(loop, batches)
 
-Trainer.advance = advance
+Loop.advance = advance
+try:
+    main(["train", *options, "--out", f"{folder}/killed"])
+except SystemExit as stop:
+    assert (stop.code, os.listdir(f"{folder}/killed/checkpoints")) == (143, ["1"])
 main(["train", *options, "--out", f"{folder}/killed"])
 """
 
@@ -115,7 +121,9 @@ def test_two_processes_train_as_one_and_resume_exactly_after_one_is_killed(unsha
     output = second.communicate(timeout=900)[0]
     assert second.returncode == -signal.SIGKILL, output
     first.kill()
-    assert "process 1: " in first.communicate()[0]
+    output = first.communicate()[0]
+    assert "process 1: " in output
+    assert "Saved step 1" in output
     assert_follows(whole, unsharded)
     assert RunFolder(killed.out).checkpoints.steps()[0] == 4
 

@@ -84,3 +84,23 @@ def test_a_sweep_is_one_vmap():
 def test_mistakes_name_the_argument(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         step((jnp.ones(3), jnp.ones(3)), **options)
+
+
+@pytest.mark.parametrize("second", [jnp.float32(1), 0.5, jnp.ones(2, int), jnp.bool(True), "8"])
+def test_a_second_result_that_is_no_count_is_refused(second):
+    with pytest.raises(TypeError, match=r"must be an integer.*metrics in a dict"):
+        step((), lambda w, batch, key: (w, second))
+
+
+def test_a_third_result_that_nothing_can_use_is_refused():
+    with pytest.raises(TypeError, match="third result"):
+        step((), lambda w, batch, key: (w, 1, w))
+
+
+def test_metrics_in_a_dict_are_averaged_like_the_loss():
+    def with_share(w, batch, key):
+        values, mask = batch
+        return *masked_mean(w, batch, key), {"large": ((values > 2) * mask).sum() / mask.sum()}
+
+    batch = jnp.array([[4.0, 9, 9], [0, 0, 0], [9, 9, 9]]), jnp.array([[1, 0, 0], [1, 1, 1], [0, 0, 0]])
+    assert step(batch, with_share)[1] == step(batch, with_share, micro_batches=3)[1] == (1, 1, {"large": 0.25})

@@ -14,34 +14,12 @@ import tyro
 import sneppx_jax as sx
 from sneppx_jax.cli import main
 from sneppx_jax.train import LogUniform, Recipe, TrainConfig, Uniform, fit, sweep
-from sneppx_jax.train.folder import Manifest
-from sneppx_jax.train.language import Jobs
-from sneppx_jax.train.layout import Stacked
+from sneppx_jax.train.files import locked
+from sneppx_jax.train.language import Inputs, plan_run
+from sneppx_jax.train.layout import StackedRuns
+from sneppx_jax.train.loop import Loop
 from sneppx_jax.train.sweeps.space import expand, folder_name
-from sneppx_jax.train.trainer import Trainer
-from tests.train.helpers import TINY, contents, losses, records, refused
-
-
-def batch(seed, step):
-    return np.float32(np.random.default_rng([seed, step]).normal(3, 1, 4))
-
-
-def quadratic(lr, size=1, name=""):
-    return Recipe(
-        init=lambda key: jnp.zeros(size),
-        loss_fn=lambda w, x, key: jnp.mean((w.sum() - x) ** 2),
-        optimizer=sx.optim.sgd(lr),
-        batch=batch,
-        held_out=[np.float32([2, 4]), np.float32([3, 3])],
-    )
-
-
-def by_hand(lr, seed, size=1, steps=8):
-    total, history = 0.0, []
-    for step in range(steps):
-        history.append(np.mean((total - batch(seed, step)) ** 2))
-        total -= size * lr * 2 * (total - batch(seed, step).mean())
-    return history, (total - 3) ** 2 + 0.5, total
+from tests.train.helpers import TINY, by_hand, contents, losses, quadratic, records, refused
 
 
 def run(space, what=quadratic, **options):
@@ -52,14 +30,14 @@ def run(space, what=quadratic, **options):
 def compiled(caplog):
     """How often the steps were compiled."""
     with jax.log_compiles():
-        yield lambda: sum("Finished XLA compilation of jit(_advance)" in line for line in caplog.messages)
+        yield lambda: sum("Finished XLA compilation of jit(advance)" in line for line in caplog.messages)
 
 
 @pytest.fixture
 def chunks(monkeypatch):
     """The number of trials and of devices in each."""
-    seen, start = [], Trainer.start
-    monkeypatch.setattr(Trainer, "start", lambda t, x: seen.append((len(t.jobs), t.layout.mesh.size)) or start(t, x))
+    seen, resume = [], Loop.resume
+    monkeypatch.setattr(Loop, "resume", lambda x: seen.append((len(x.runs), x.layout.mesh.size)) or resume(x))
     return seen
 
 
@@ -131,16 +109,14 @@ def test_a_folder_serves_one_sweep_and_one_writer(tmp_path):
         "data": {"held_out": [np.float32([1, 1])]},
     }
     for what, edit in edits.items():
-        with pytest.raises(ValueError, match=f"its {what} was different"):
-            run({"lr": [0.1]}, lambda lr, edit=edit: dataclasses.replace(quadratic(lr), **edit), out=tmp_path)
+        for lr in 0.1, 0.2:  # A new value would put the edited recipe in one table with the old.
+            with pytest.raises(ValueError, match=f"its {what} was different"):
+                run({"lr": [lr]}, lambda lr, edit=edit: dataclasses.replace(quadratic(lr), **edit), out=tmp_path)
     with pytest.raises(ValueError, match="holds a different sweep"):
         run({"lr": [0.1], "size": [2]}, out=tmp_path)
-    with pytest.raises(ValueError, match="has no score there"):
-        run({"lr": [0.1]}, out=tmp_path, steps=4)
-    with (
-        (manifest := Manifest(tmp_path, "sweep")).claim(manifest.read()),
-        pytest.raises(ValueError, match="another process"),
-    ):
+    with pytest.raises(ValueError, match="already at step 8"):
+        run({"lr": [0.1, 0.2]}, out=tmp_path, steps=4)
+    with locked(tmp_path), pytest.raises(ValueError, match="another process"):
         run({"lr": [0.2]}, out=tmp_path)
     assert contents(tmp_path) == before
 
@@ -274,9 +250,8 @@ def test_a_trial_of_the_command_is_the_run_that_train_makes(text, tmp_path, caps
 
 
 def test_the_kernels_take_all_of_a_devices_trials_in_one_call(text):
-    job = Jobs().create(tyro.cli(TrainConfig, args=[*TINY, "--data", str(text)]))
-    trainer = Trainer([job] * 6, Stacked.create(6))
-    program = trainer.compiled().as_text()
+    trial = plan_run(tyro.cli(TrainConfig, args=[*TINY, "--data", str(text)]), Inputs())
+    program = Loop([trial] * 6, StackedRuns.create(6, max_devices=2)).compile().as_text()
     for kernel in "attention", "scan", "grouped_matmul":
         calls = [line for line in program.splitlines() if f'custom_call_target="sneppx_{kernel}' in line]
         assert calls

@@ -1,22 +1,26 @@
 """Group a sweep's runs by what they compile, and cut each group into chunks that fit the devices' memory."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 
 import jax
 import numpy as np
 import psutil
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
-from sneppx_jax import autodiff
 from sneppx_jax._trees import nbytes
-from sneppx_jax.train.layout import Alone, Layout, Sharding, Stacked
-from sneppx_jax.train.loop import Loop, Run
-from sneppx_jax.train.recipe import Job
-from sneppx_jax.train.step import as_weighted, join_memory, split_memory
-from sneppx_jax.train.trainer import Trainer, state_shapes
+from sneppx_jax.train import parts
+from sneppx_jax.train.compiled import RunState
+from sneppx_jax.train.layout import Layout, OneRun, Sharding, StackedRuns
+from sneppx_jax.train.loop import Loop
+from sneppx_jax.train.losses import LossResult
+from sneppx_jax.train.run import Run
 
 _CPU_BYTES = 1 << 27
 """Larger chunks only slow a CPU down: they leave its caches, and each call faults in their memory afresh."""
+
+_MAX_TENSORBOARD_WRITERS = 64
+"""Each holds files open and has a thread."""
 
 
 def free_memory() -> int:
@@ -29,50 +33,62 @@ def free_memory() -> int:
 def loops(runs: Sequence[Run], memory: int | None, sharding: Sharding | None) -> Iterator[Loop]:
     """Every chunk of a group has one width, and so one compilation. Sharded runs take all the devices in turn."""
     groups: dict[Hashable, list[Run]] = {}
-    for run in sorted(runs, key=lambda run: run.job.steps - run.step):  # Chunks of runs that end together.
-        groups.setdefault(_signature(run.job), []).append(run)
+    for run in sorted(runs, key=lambda run: run.steps - run.step):  # So that the runs of a chunk end together.
+        groups.setdefault(_signature(run), []).append(run)
     for group in groups.values():
-        layout: Layout = Alone.create(sharding) if sharding else _widest([run.job for run in group], memory)
+        layout: Layout = OneRun.create(sharding) if sharding else _widest(group, memory)
         for first in range(0, len(group), layout.width):
-            chunk = group[first : first + layout.width]
-            yield Loop(chunk, Trainer([run.job for run in chunk], layout))
+            yield Loop(group[first : first + layout.width], layout)
 
 
-def _signature(job: Job) -> Hashable:
-    batches, structure = jax.tree.flatten((job.batch(0), list(job.held_out())))
-    return job.program, structure, tuple(map(np.shape, batches))
+def _signature(run: Run) -> Hashable:
+    arrays, structure = jax.tree.flatten((run.batch(0), list(run.held_out)))
+    return run.make_recipe, structure, tuple(map(np.shape, arrays))
 
 
-def _widest(jobs: Sequence[Job], memory: int | None) -> Stacked:
+def _widest(runs: Sequence[Run], memory: int | None) -> StackedRuns:
     """Estimate without compiling, and narrow the chunks if the compiler then needs more."""
-    wanted = memory or (_CPU_BYTES if jax.default_backend() == "cpu" else free_memory())
-    memory = memory or free_memory()
-    each = min(wanted, memory) // _estimate(jobs[0])
+    limit = memory or free_memory()
+    aim = min(limit, _CPU_BYTES) if memory is None and jax.default_backend() == "cpu" else limit
+    state = runs[0].state_shapes(OneRun.create(None))
+    runs_a_device = aim // _estimated_bytes(runs[0], state)
+    # Inside `shard_map`, Equinox's `State.set` refuses a constant, such as the one that its batch norm sets.
+    devices = 1 if parts.has_equinox_state(state.model) else jax.local_device_count()
     while True:
-        chunks = -(-len(jobs) // (max(each, 1) * jax.local_device_count()))
-        layout = Stacked.create(-(-len(jobs) // chunks))
-        each = layout.width // layout.mesh.size
-        if each == 1 or (needed := _bytes_on_a_device(Trainer(jobs[: layout.width], layout))) <= memory:
+        width = max(runs_a_device, 1) * devices
+        if runs[0].tensorboard:
+            width = min(width, _MAX_TENSORBOARD_WRITERS)
+        num_chunks = math.ceil(len(runs) / width)
+        layout = StackedRuns.create(math.ceil(len(runs) / num_chunks), devices)
+        runs_a_device = layout.width // layout.mesh.size
+        if runs_a_device == 1:
             return layout
-        each = each * memory // needed
+        needed = _compiled_bytes(Loop(runs[: layout.width], layout))
+        if needed <= limit:
+            return layout
+        runs_a_device = runs_a_device * limit // needed
 
 
-def _estimate(job: Job) -> int:
+def _estimated_bytes(run: Run, state: RunState) -> int:
     """Twice the state, and what the loss keeps for its gradient beside the frozen weights."""
 
-    def tape(frozen: PyTree, model: PyTree, batch: PyTree) -> PyTree:
-        loss_fn = job.program(frozen, job.numbers).loss_fn
-        weights, memory = split_memory(model)
-        key = jax.random.PRNGKey(0)
-        return autodiff.record(lambda x: as_weighted(loss_fn(join_memory(x, memory), batch, key))[0], weights)[1]
+    def residuals(frozen: PyTree, model: PyTree, batch: PyTree) -> PyTree:
+        recipe = run.make_recipe(frozen, run.hyperparameters)
+        model_parts = parts.split(parts.from_arrays(model), recipe.wrt)
 
-    state = state_shapes(job, Alone.create(None))
-    kept = nbytes(jax.eval_shape(tape, job.frozen(), state.model, job.batch(0))) - nbytes(job.frozen())
+        def loss(trained: PyTree) -> Array:
+            model = model_parts._replace(trained=trained).model()
+            return LossResult.parse(recipe.loss_fn(model, batch, jax.random.PRNGKey(0))).mean
+
+        _, pullback = jax.vjp(loss, model_parts.trained)
+        return pullback
+
+    kept = nbytes(jax.eval_shape(residuals, run.frozen(), state.model, run.batch(0))) - nbytes(run.frozen())
     return 2 * nbytes(state) + max(kept, 0)
 
 
-def _bytes_on_a_device(trainer: Trainer) -> int:
-    """Beside the frozen weights, which all trials share."""
-    memory = trainer.compiled().memory_analysis()
+def _compiled_bytes(loop: Loop) -> int:
+    """On each device, beside the frozen weights, which all trials share."""
+    memory = loop.compile().memory_analysis()
     assert memory is not None
-    return memory.argument_size_in_bytes + memory.temp_size_in_bytes - nbytes(trainer.frozen)
+    return memory.argument_size_in_bytes + memory.temp_size_in_bytes - nbytes(loop.frozen)

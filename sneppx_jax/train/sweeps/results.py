@@ -8,12 +8,13 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import numpy as np
 from jaxtyping import PyTree
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from sneppx_jax._text import printable
 from sneppx_jax.train import report
@@ -34,7 +35,8 @@ class Trial:
     diverged: str | None  # What was not finite, and when.
     folder: Path | None
     records: list[Record] = field(repr=False)  # As in metrics.jsonl.
-    load_model: Callable[[], PyTree] = field(repr=False)
+    load_model: Callable[[], PyTree] = field(repr=False)  # The model that has this score, in evaluation mode.
+    steps: int | None = None  # Those that it was to be trained for.
 
     @property
     def losses(self) -> np.ndarray:
@@ -47,6 +49,10 @@ class Row:
 
     settings: Settings
     trials: list[Trial] = field(repr=False)
+
+    @property
+    def steps(self) -> int | None:
+        return self.trials[0].steps
 
     @property
     def scores(self) -> list[float]:
@@ -69,23 +75,36 @@ class SweepResult:
     """`rows` are the settings, best first; one that diverged on any seed follows all that never did."""
 
     def __init__(self, trials: Sequence[Trial], score_name: str) -> None:
-        self.trials, self.score_name = list(trials), score_name
-        seeds: dict[str, list[Trial]] = {}
+        self.trials = list(trials)
+        self.score_name = score_name
+        groups: dict[str, list[Trial]] = {}
         for trial in trials:
-            seeds.setdefault(repr(trial.settings), []).append(trial)
-        rows = (Row(group[0].settings, group) for group in seeds.values())
+            groups.setdefault(repr((sorted(trial.settings.items()), trial.steps)), []).append(trial)
+        rows = [Row(group[0].settings, group) for group in groups.values()]
         self.rows = sorted(rows, key=lambda row: (row.diverged, row.mean if row.scores else math.inf))
 
     @property
     def best(self) -> Row:
         return self.rows[0]
 
-    def _cells(self, rounded: Callable[[float], Any]) -> list[list[Any]]:
-        names = f"{self.score_name}_mean", f"{self.score_name}_std", "seeds", "diverged"
-        lines: list[list[Any]] = [["rank", *self.best.settings, *names]]
+    def _cells(self, rounded: Callable[[float], object]) -> list[list[object]]:
+        """A header and a line for each row. Rows of unequal length also say their steps."""
+        names = list(self.trials[0].settings)
+        show_steps = "steps" not in names and len({row.steps for row in self.rows}) > 1
+        header: list[object] = [
+            "rank",
+            *names,
+            f"{self.score_name}_mean",
+            f"{self.score_name}_std",
+            "seeds",
+            "diverged",
+        ]
+        lines = [[*header, "steps"] if show_steps else header]
         for rank, row in enumerate(self.rows, 1):
-            scores = ("" if math.isnan(x) else rounded(x) for x in (row.mean, row.std))
-            lines.append([rank, *row.settings.values(), *scores, len(row.trials), row.diverged])
+            values = [row.settings[name] for name in names]
+            scores = ["" if math.isnan(x) else rounded(x) for x in (row.mean, row.std)]
+            line = [rank, *values, *scores, len(row.trials), row.diverged]
+            lines.append([*line, row.steps] if show_steps else line)
         return lines
 
     def __repr__(self) -> str:
@@ -95,40 +114,53 @@ class SweepResult:
 
     def to_csv(self, path: Path | str) -> None:
         """The table at full precision. A text that a spreadsheet could take for anything else gets a leading `'`."""
-        csv.writer(file := io.StringIO()).writerows([map(_inert, line) for line in self._cells(float)])
-        replace_file(Path(path), file.getvalue().encode("ascii" if file.getvalue().isascii() else "utf-8-sig"))
+        file = io.StringIO()
+        csv.writer(file).writerows([map(_inert, line) for line in self._cells(float)])
+        table = file.getvalue()
+        replace_file(Path(path), table.encode("ascii" if table.isascii() else "utf-8-sig"))
 
-    def plot(self, axes: Axes | None = None) -> Any:
+    def plot(self, axes: Axes | None = None) -> Figure:
         """The training loss of the ten best settings: the mean and the range over seeds. Returns the figure."""
         axes = axes or Figure(figsize=(8, 4.5), layout="constrained").subplots()
-        lines, labels = [], []
-        for row in self.rows[:_PLOTTED]:
-            sound = [trial for trial in row.trials if not trial.diverged] or row.trials
-            length = min(len(trial.records) for trial in sound)
-            steps, losses = [x["step"] for x in sound[0].records[:length]], np.array([x.losses[:length] for x in sound])
-            lines += axes.plot(steps, losses.mean(0), ":" if row.diverged else "-", lw=1)
-            axes.fill_between(steps, losses.min(0), losses.max(0), color=lines[-1].get_color(), alpha=0.15, lw=0)
-            name = ", ".join(f"{_shown(name)}={_shown(value)}" for name, value in row.settings.items())
-            labels.append(f" {name[:60]}: " + ("diverged" if row.diverged else f"{row.mean:#.4g}"))
+        rows = self.rows[:_PLOTTED]
+        lines = [_plot_row(axes, row) for row in rows]
         axes.set(xlabel="step", ylabel="training loss")
-        if curves := [trial.losses for row in self.rows[:_PLOTTED] for trial in row.trials if trial.records]:
-            # A loss that has run away must not flatten the others.
-            low, high = min(map(min, curves)), max(losses[0] for losses in curves)
+        axes.grid(alpha=0.3)
+
+        if curves := [trial.losses for row in rows for trial in row.trials if trial.records]:
+            low = min(losses.min() for losses in curves)
+            high = max(losses[0] for losses in curves)  # A loss that has run away must not flatten the others.
             if high > low:
                 axes.set_ylim(low - 0.05 * (high - low), high + 0.1 * (high - low))
-        axes.grid(alpha=0.3)
-        for label in axes.legend(
-            lines, labels, title=f"settings: final {report.label(self.score_name)}", fontsize="small"
-        ).get_texts():
-            label.set_parse_math(False)
-        return axes.figure
+
+        title = f"settings: final {report.label(self.score_name)}"
+        legend = axes.legend(lines, [_legend_entry(row) for row in rows], title=title, fontsize="small")
+        for entry in legend.get_texts():
+            entry.set_parse_math(False)
+        return cast(Figure, axes.figure)
 
 
-def _shown(value: Any) -> str:
+def _plot_row(axes: Axes, row: Row) -> Line2D:
+    trials = [trial for trial in row.trials if not trial.diverged] or row.trials
+    length = min(len(trial.records) for trial in trials)
+    steps = [record["step"] for record in trials[0].records[:length]]
+    losses = np.array([trial.losses[:length] for trial in trials])
+    (line,) = axes.plot(steps, losses.mean(0), ":" if row.diverged else "-", lw=1)
+    axes.fill_between(steps, losses.min(0), losses.max(0), color=line.get_color(), alpha=0.15, lw=0)
+    return line
+
+
+def _legend_entry(row: Row) -> str:
+    settings = ", ".join(f"{_shown(name)}={_shown(value)}" for name, value in row.settings.items())
+    outcome = "diverged" if row.diverged else f"{row.mean:#.4g}"
+    return f" {settings[:60]}: {outcome}"  # Matplotlib hides an entry that starts with an underscore.
+
+
+def _shown(value: object) -> str:
     return printable(text(value))
 
 
-def _inert(value: Any) -> Any:
+def _inert(value: object) -> object:
     """Some spreadsheets also start a cell after a semicolon."""
     if isinstance(value, int | float) or value == "":
         return value

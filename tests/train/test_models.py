@@ -1,0 +1,269 @@
+"""Models that others made, trained as their own libraries would train them."""
+
+import functools
+
+import chex
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx
+
+import sneppx_jax as sx
+from sneppx_jax.train import Batch, Recipe, TrainState, sweep, train_step
+
+KEY = jax.random.key(0)
+
+
+def batch(seed, step):
+    x = np.random.default_rng([seed, step]).normal(5, 1, (8, 3)).astype(np.float32)
+    return x, x[:, ::-1] - 5
+
+
+def squared_error(model, batch, key=None):
+    x, y = batch
+    return jnp.mean((model(x) - y) ** 2)
+
+
+class Net(nnx.Module):
+    """With each kind of leaf, tied weights, and a random stream that two layers share."""
+
+    def __init__(self, rngs):
+        self.norm = nnx.BatchNorm(3, momentum=0.5, rngs=rngs)
+        self.first = nnx.Linear(3, 3, rngs=rngs)
+        self.second = nnx.Linear(3, 3, rngs=rngs)
+        self.second.kernel = self.first.kernel
+        self.drop = nnx.Dropout(0.3, rngs=rngs)
+        self.drop_again = nnx.Dropout(0.3)
+        self.drop_again.rngs = self.drop.rngs
+        self.ones = nnx.Variable(jnp.ones(3))
+        self.limit = jnp.full(3, jnp.inf)
+        self.calls = nnx.Variable(jnp.int32(0))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        hidden = self.drop(self.first(self.norm(x) * self.ones[...][None]))
+        return self.drop_again(self.second(jnp.minimum(hidden, self.limit[None])))
+
+
+def arrays(model):
+    def plain(x):
+        return jax.random.key_data(x) if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+    return [plain(x) for x in jax.tree.leaves(model)]
+
+
+def by_flax(optimizer, steps, seed=0, micro_batches=1, model=None, wrt=nnx.Param):
+    model = model or Net(nnx.Rngs(seed))
+    flax_optimizer = nnx.Optimizer(model, optimizer, wrt=wrt)
+
+    @nnx.jit
+    def step(model, flax_optimizer, x, y):
+        grad = nnx.grad(squared_error, argnums=nnx.DiffState(0, wrt))
+        grads = [grad(model, (x[i::micro_batches], y[i::micro_batches])) for i in range(micro_batches)]
+        flax_optimizer.update(model, jax.tree.map(lambda *g: sum(g) / micro_batches, *grads))
+
+    for number in range(steps):
+        step(model, flax_optimizer, *batch(seed, number))
+    return model
+
+
+def by_us(model, optimizer, steps, loss_fn=squared_error, jit=jax.jit, **options):
+    state = TrainState.create(model, optimizer, KEY, wrt=options.get("wrt"))
+    step = jit(functools.partial(train_step, optimizer=optimizer, loss_fn=loss_fn, **options))
+    for number in range(steps):
+        state, _ = step(state, batch(0, number))
+    return state.model
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "micro_batches"),
+    [(optax.adamw(0.05, weight_decay=0.5), 1), (optax.sgd(0.05, momentum=0.9), 2), (sx.optim.adamw(0.05), 1)],
+)
+def test_an_nnx_model_trains_as_under_its_own_optimizer(optimizer, micro_batches):
+    given = Net(nnx.Rngs(0))
+    model = by_us(given, optimizer, 8, micro_batches=micro_batches)
+    chex.assert_trees_all_close(arrays(model), arrays(by_flax(optimizer, 8, micro_batches=micro_batches)), atol=1e-4)
+    np.testing.assert_allclose(model.norm.mean[...], 5, atol=0.7)
+    np.testing.assert_array_equal(model.ones[...], 1)
+    chex.assert_trees_all_equal(arrays(given), arrays(Net(nnx.Rngs(0))))
+
+
+def test_mixed_precision_does_not_round_what_evolves():
+    model = by_us(Net(nnx.Rngs(0)), optax.sgd(0.01), 3, compute_dtype="bfloat16")
+    np.testing.assert_allclose(model.norm.mean[...], by_flax(optax.sgd(0.01), 3).norm.mean[...], rtol=1e-6)
+
+
+@pytest.mark.parametrize("wrt", [None, nnx.Param])
+def test_only_adapters_train_unless_asked(wrt):
+    def new():
+        return nnx.LoRALinear(3, 3, lora_rank=2, rngs=nnx.Rngs(0))
+
+    optimizer = optax.adamw(0.1, weight_decay=0.5)
+    model = by_us(new(), optimizer, 3, wrt=wrt)
+    expected = by_flax(optimizer, 3, model=new(), wrt=wrt or nnx.LoRAParam)
+    chex.assert_trees_all_close(arrays(model), arrays(expected), atol=1e-5)
+    assert np.array_equal(model.kernel[...], new().kernel[...]) == (wrt is None)
+
+
+def test_the_base_under_a_decoders_adapters_stays_as_it_is():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    base = sx.zoo.Decoder(sx.zoo.LLMConfig(vocab_size=8, **sizes), rngs=nnx.Rngs(0))
+    start = base.with_lora(sx.zoo.init_lora(base, 2, KEY))
+    tokens = np.arange(8)[None]
+
+    def loss_fn(model, batch, key):
+        return sx.tensor.cross_entropy(model(tokens, backend="xla"), tokens, backend="xla")
+
+    model = by_us(start, sx.optim.adamw(0.1), 2, loss_fn)
+    for (path, before), after in zip(jax.tree.leaves_with_path(start), jax.tree.leaves(model), strict=True):
+        assert np.array_equal(before, after) != ("lora" in jax.tree_util.keystr(path))
+
+
+def test_an_optimizer_may_search_along_its_line():
+    def loss_fn(w, batch, key):
+        return jnp.sum((jnp.array([1.0, 30.0]) * w - 3) ** 2)
+
+    np.testing.assert_allclose(by_us(jnp.zeros(2), optax.lbfgs(), 8, loss_fn), [3, 0.1], rtol=1e-3)
+
+
+def nnx_recipe(lr):
+    return Recipe(
+        init=lambda key: Net(nnx.Rngs(key)),
+        loss_fn=squared_error,
+        optimizer=optax.adamw(lr),
+        batch=batch,
+        held_out=[batch(9, 0), jax.tree.map(lambda x: x[:2], batch(9, 1))],
+    )
+
+
+def test_a_sweep_carries_what_evolves_resumes_and_scores_in_evaluation_mode(tmp_path):
+    options = {"space": {"lr": [0.01, 0.05]}, "seeds": 2, "progress": False}
+    sweep(nnx_recipe, steps=3, out=tmp_path, **options)
+    resumed = sweep(nnx_recipe, steps=8, out=tmp_path, **options)
+    whole = sweep(nnx_recipe, steps=8, **options)
+    for trial, other in zip(resumed.trials, whole.trials, strict=True):
+        chex.assert_trees_all_equal(arrays(trial.load_model()), arrays(other.load_model()))
+
+    trial = resumed.trials[-1]
+    weights_key, _ = jax.random.split(jax.random.PRNGKey(trial.seed))
+    expected = by_flax(optax.adamw(0.05), 8, trial.seed, model=Net(nnx.Rngs(weights_key)))
+    chex.assert_trees_all_close(arrays(trial.load_model()), arrays(expected), atol=1e-4)
+    expected.eval()
+    all_rows = jax.tree.map(lambda *x: np.concatenate(x), *nnx_recipe(0.05).held_out)
+    np.testing.assert_allclose(trial.score, squared_error(expected, all_rows), rtol=1e-4)
+    np.testing.assert_allclose(trial.score, squared_error(trial.load_model(), all_rows), rtol=1e-5)
+
+
+class LinenNet(linen.Module):
+    @linen.compact
+    def __call__(self, x, train=True):
+        x = linen.BatchNorm(use_running_average=not train, momentum=0.5)(x)
+        return linen.Dense(3)(linen.Dropout(0.5)(x, deterministic=not train))
+
+
+def test_linen_statistics_evolve_and_its_layers_are_scored_in_evaluation_mode():
+    def loss_fn(variables, batch, key):
+        y, updates = LinenNet().apply(variables, batch[0], rngs={"dropout": key}, mutable=["batch_stats"])
+        variables.update(updates)
+        return jnp.mean((y - batch[1]) ** 2)
+
+    def recipe(lr):
+        return Recipe(
+            init=lambda key: LinenNet().init(key, batch(0, 0)[0], train=False),
+            loss_fn=loss_fn,
+            optimizer=optax.adamw(lr, weight_decay=5.0),
+            batch=batch,
+            held_out=[batch(9, 0)],
+        )
+
+    (trial,) = sweep(recipe, {"lr": [0.05]}, steps=8, progress=False).trials
+    variables = trial.load_model()
+    mean = functools.reduce(lambda mean, step: (mean + batch(0, step)[0].mean(0)) / 2, range(8), 0)
+    np.testing.assert_allclose(variables["batch_stats"]["BatchNorm_0"]["mean"], mean, rtol=1e-5)
+    in_evaluation = functools.partial(LinenNet().apply, variables, train=False)
+    np.testing.assert_allclose(trial.score, squared_error(in_evaluation, batch(9, 0)), rtol=1e-5)
+
+
+def test_a_loss_with_a_switch_is_scored_with_it_off():
+    def recipe(lr):
+        def loss_fn(w, batch, key, train=True):
+            return w**2 + 100 * train
+
+        return Recipe(init=lambda key: 1.0, loss_fn=loss_fn, optimizer=optax.sgd(lr), held_out=[None])
+
+    (trial,) = sweep(recipe, {"lr": [0.25]}, steps=1, progress=False).trials
+    assert (trial.losses[0], trial.score) == (101, 0.25)
+
+
+def test_a_sneppx_model_in_evaluation_mode_ignores_its_key():
+    model = sx.model.Sneppx(
+        sx.model.SneppxConfig(width=8, num_layers=1, stages=("hss",), dropout=0.5), rngs=nnx.Rngs(0)
+    )
+    tokens = np.arange(4)[None]
+    loss = jax.jit(functools.partial(sx.train.language_model_loss, backend="xla"))
+    quiet, _ = loss(model, Batch(tokens, tokens), None)
+    assert loss(model, Batch(tokens, tokens), KEY)[0] != quiet
+    model.eval()
+    assert loss(model, Batch(tokens, tokens), KEY)[0] == quiet
+
+
+class EquinoxNet(eqx.Module):
+    norm: eqx.nn.BatchNorm
+    drop: eqx.nn.Dropout
+    mlp: eqx.nn.MLP
+    gain: float
+
+    def __init__(self, key):
+        self.norm = eqx.nn.BatchNorm(3, "batch", momentum=0.5, mode="ema")
+        self.drop = eqx.nn.Dropout(0.2)
+        self.mlp = eqx.nn.MLP(3, 3, 4, 1, activation=lambda x: jnp.tanh(x), key=key)
+        self.gain = 2.0
+
+    def __call__(self, x, state, key):
+        x, state = self.norm(x, state)
+        return self.gain * self.mlp(self.drop(x, key=key)), state
+
+
+def equinox_init(key):
+    return dict(zip(("net", "state"), eqx.nn.make_with_state(EquinoxNet)(key), strict=True))
+
+
+def equinox_loss(model, batch, key):
+    call = jax.vmap(model["net"], (0, None, None), (0, None), axis_name="batch")
+    y, model["state"] = call(batch[0], model["state"], key)
+    return jnp.mean((y - batch[1]) ** 2)
+
+
+def test_an_equinox_model_trains_as_in_its_own_loop():
+    optimizer = optax.adamw(0.05, weight_decay=0.5)
+    net, state = equinox_init(KEY).values()
+    opt_state = optimizer.init(eqx.filter(net, eqx.is_inexact_array))
+
+    @eqx.filter_jit
+    @functools.partial(eqx.filter_grad, has_aux=True)
+    def grad(net, state, batch, key):
+        model = {"net": net, "state": state}
+        return equinox_loss(model, batch, key), model["state"]
+
+    for step in range(4):
+        grads, state = grad(net, state, batch(0, step), jax.random.fold_in(KEY, step))
+        updates, opt_state = optimizer.update(grads, opt_state, eqx.filter(net, eqx.is_inexact_array))
+        net = eqx.apply_updates(net, updates)
+    model = by_us(equinox_init(KEY), optimizer, 4, equinox_loss, eqx.filter_jit)
+    chex.assert_trees_all_close(*(arrays(eqx.filter(x, eqx.is_array)) for x in (model, [net, state])), atol=1e-5)
+    assert (model["net"].gain, model["net"].drop.p) == (2.0, 0.2)
+
+
+def test_an_equinox_model_sweeps_and_resumes(tmp_path):
+    def recipe(lr):
+        options = {"batch": batch, "held_out": [batch(9, 0)], "average": 0.1, "micro_batches": 2}
+        return Recipe(init=equinox_init, loss_fn=equinox_loss, optimizer=optax.adam(lr), **options)
+
+    sweep(recipe, {"lr": [0.01]}, steps=2, out=tmp_path, progress=False)
+    trial, _ = sweep(recipe, {"lr": [0.01, 0.1]}, steps=4, out=tmp_path, progress=False).trials
+    model = trial.load_model()
+    assert model["net"].drop.inference
+    np.testing.assert_allclose(trial.score, equinox_loss(model, batch(9, 0), None), rtol=1e-5)
