@@ -56,6 +56,7 @@ class Kernel(core.Primitive):
 
     def __call__(self, *operands: Array, backend: str | None, **params: Any) -> Sequence[Array]:
         dispatch.check_backend(backend)
+        operands = _as_arrays(operands)
         bind = functools.partial(self.bind, backend=backend, **params)
         return sharding.on_shards(bind, operands, len(self.batch_shape(operands)))
 
@@ -89,7 +90,8 @@ class Kernel(core.Primitive):
 
     def definition(self, *operands: Array, **params: Any) -> list[Array]:
         """The XLA definition over the whole batch."""
-        return list(over_batch(functools.partial(self.xla, **params), self.batch_shape(operands), *operands))
+        one_example = functools.partial(self.xla, **params)
+        return list(over_batch(one_example, self.batch_shape(operands), *_as_arrays(operands)))
 
     def _run_eagerly(self, *operands: Array, **params: Any) -> Sequence[Array]:
         with jax.disable_jit(False):
@@ -120,13 +122,14 @@ class Kernel(core.Primitive):
         return sharding.lower_for_fixed_shapes(function, self.batch_shape(ctx.avals_in), ctx, *values)
 
     def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
+        operands = _as_arrays(operands)
         moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
         results = self(*moved, **params)
         return results, [0] * len(results)
 
     def _jvp(self, operands: Sequence[Array], tangents: Sequence[Any], *, backend: str | None, **params: Any) -> Any:
         if self._tuned_jvp and backend != "xla":
-            return self._tuned_jvp(operands, tangents, backend=backend, **params)
+            return self._tuned_jvp(_as_arrays(operands), tangents, backend=backend, **params)
         return self.definition_jvp(operands, tangents, **params)
 
     def definition_jvp(self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
@@ -142,6 +145,11 @@ class Kernel(core.Primitive):
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _bind_compiled(kernel: Kernel, params: tuple[tuple[str, Any], ...], *operands: Array) -> Sequence[Array]:
     return kernel.bind(*operands, **dict(params))
+
+
+def _as_arrays(operands: Sequence[Array]) -> tuple[Array, ...]:
+    """A transform hands a constant to a rule as the NumPy array that the caller gave, which a tracer cannot index."""
+    return tuple(x if isinstance(x, Array) else jnp.asarray(x) for x in operands)
 
 
 def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:

@@ -60,15 +60,19 @@ def lower_for_fixed_shapes(
 
     The operands' shardings are not known yet, so each free axis of the mesh takes the first batch axis that it
     divides. That moves no data if the batch is sharded in the mesh's order.
+
+    One device gets a `shard_map` too. Outside of one, JAX's cuDNN binding needs the list of devices, which JAX
+    supplies only if it met that call in the jaxpr.
     """
     # The libraries behind such calls do not track which manual axes a value varies over.
     ctx = ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in cast(Any, ctx.avals_in)])
-    if not is_partitioned(ctx):
-        return mlir.lower_fun(function)(ctx, *values)
     context: Any = ctx.module_context.axis_context
-    partly_manual = isinstance(context, mlir.SPMDAxisContext)
-    mesh = jax.sharding.get_abstract_mesh() if partly_manual else context.abstract_mesh
-    mesh = AbstractMesh((context.num_devices,), ("devices",)) if mesh is None else mesh
+    in_shard_map = isinstance(context, mlir.SPMDAxisContext)
+    if in_shard_map and not is_partitioned(ctx):
+        return mlir.lower_fun(function)(ctx, *values)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = context.abstract_mesh or AbstractMesh((context.num_devices,), ("devices",))
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     mesh = mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))
     left, dealt = list(batch), [cast(tuple[str, ...], ())] * len(batch)
