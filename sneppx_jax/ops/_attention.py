@@ -21,6 +21,7 @@ from sneppx_jax._checks import (
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import rotate, turn
 from sneppx_kernels.attention import rules
+from sneppx_kernels.attention.nonfinite import zeroed
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 SegmentIds = Int[Array, "batch keys"] | tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]]
@@ -45,6 +46,9 @@ def attention(
     query that sees none gives zeros. Softmax and sums are at least float32. The method is FlashAttention
     (Dao et al. 2022).
 
+    Padding may hold anything: a NaN or an infinity reaches only the queries that see it, and a query whose
+    cotangent is zero adds nothing to any gradient.
+
     Args:
         scale: By default `dim ** -0.5`.
         causal: Hide the keys after a query's position.
@@ -65,6 +69,7 @@ def attention(
         raise TypeError(f"causal must be a Python bool, got {causal!r}")
     check_backend(backend)
     check_int32("segment_ids", segment_ids)
+    check_int32("q_offset", q_offset)
     fixed, traced = (float(scale), None) if isinstance(scale, Real) else (None, scale)
     return _attention(q, k, v, traced, q_offset, mask, segment_ids, fixed, bool(causal), window, backend)
 
@@ -93,7 +98,9 @@ def _attention(
         raise ValueError(f"window must be at most {rules.MAX_WINDOW}, got {window}; None means no window")
     if traced_scale is not None:
         check_array("scale", traced_scale, "", jnp.number)
-        q, scale = (q * traced_scale).astype(q.dtype), 1.0
+        # A padded query's NaN must not reach the gradient in the scale.
+        q = jnp.where(jnp.isfinite(q), (zeroed(q) * traced_scale).astype(q.dtype), q)
+        scale = 1.0
     return rules.attention(
         q,
         k,
@@ -130,6 +137,7 @@ def rope(
     if (dim := check_array("x", x, "batch time heads dim")[-1]) % 2:
         raise ValueError(f"x must have an even last axis, got shape {x.shape}")
     check_range(0, open_low=True, **known(theta=theta))
+    check_int32("position_offset", position_offset)
     return _rope(x, theta ** -(np.arange(0, dim, 2) / dim), position_offset)
 
 

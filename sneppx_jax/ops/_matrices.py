@@ -72,12 +72,12 @@ def log_softmax(x: Matrix, *, backend: BackendName | None = None) -> Matrix:
 def nll_loss(log_probs: Matrix, one_hot: Matrix) -> Float[Array, ""]:
     """The mean over the rows of `-sum(one_hot * log_probs)`, in float32 or better.
 
-    A class whose target is 0 adds nothing, even if its log-probability is minus infinity.
+    A class whose target is 0 adds nothing, even if its log-probability is minus infinity or NaN.
 
     >>> nll_loss(jnp.array([[-2.0, -jnp.inf]]), jnp.array([[1.0, 0.0]])).item()
     2.0
     """
     check_array("log_probs", log_probs, "rows columns")
     check_alike(log_probs=log_probs, one_hot=one_hot)
-    impossible = (one_hot == 0) & jnp.isneginf(log_probs)
-    return -jnp.sum(widen(one_hot) * jnp.where(impossible, 0, widen(log_probs)), 1).mean()
+    ignored = (one_hot == 0) & ~jnp.isfinite(log_probs)
+    return -jnp.sum(widen(one_hot) * jnp.where(ignored, 0, widen(log_probs)), 1).mean()

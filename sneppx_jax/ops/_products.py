@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Integer
 
-from sneppx_jax._checks import check_array, check_broadcast, check_same_dtype
+from sneppx_jax._checks import check_array, check_broadcast, check_int32, check_same_dtype
 from sneppx_jax._eager import one_call
 from sneppx_kernels.grouped_matmul import rules as grouped
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -33,7 +33,6 @@ def linear_scan(
     return scan.linear_scan(jnp.broadcast_to(a, (len(a), time, width)), b, h0, backend=backend)
 
 
-@one_call("backend")
 def grouped_matmul(
     x: Inexact[Array, "rows inner"],
     w: Inexact[Array, "groups inner columns"],
@@ -49,6 +48,11 @@ def grouped_matmul(
     >>> grouped_matmul(jnp.ones((4, 1)), jnp.array([[[2.0]], [[3.0]]]), jnp.array([1, 2])).ravel().tolist()
     [2.0, 3.0, 3.0, 0.0]
     """
+    return _grouped_matmul(x, w, check_int32("group_sizes", group_sizes), backend)
+
+
+@one_call("backend")
+def _grouped_matmul(x: Array, w: Array, group_sizes: Array, backend: BackendName | None) -> Array:
     _, inner = check_array("x", x, "rows inner", jnp.inexact)
     groups, _, _ = check_array("w", w, "groups inner columns", jnp.inexact, inner=inner)
     check_array("group_sizes", group_sizes, "groups", jnp.integer, groups=groups)

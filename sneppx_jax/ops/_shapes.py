@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
+from sneppx_jax._checks import check_array, check_broadcast, check_int, check_int32, check_same_dtype
 
 
 def reshape(x: Array, shape: tensor.Shape) -> Array:
@@ -62,5 +62,6 @@ def concat(parts: Sequence[Array], axis: int = 0) -> Array:
 def embedding(ids: Array, table: Array) -> Array:
     """Row `id` of `table` for each id. An id outside the table gives a row of NaN."""
     check_array("ids", ids, "axis " * getattr(ids, "ndim", 0), jnp.integer)
+    check_int32("ids", ids)
     check_array("table", table, "rows columns")
     return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)

@@ -87,9 +87,10 @@ def _ranges(ids: Array, size: int) -> tuple[Array, Array]:
 def backward_terms(out: Array, statistics: Array, dout: Array) -> Float[Array, "*batch 3 heads queries"]:
     """For each softmax: its largest score, the logarithm of its sum, and the mean gradient of its weights.
 
-    The first two stay apart, since a large score would swallow the logarithm.
+    The first two stay apart, since a large score would swallow the logarithm. That of an idle query is infinite.
     """
     top, total = jnp.unstack(statistics, axis=-3)
     mean = (out.astype(jnp.float32) * dout.astype(jnp.float32)).sum(-1)
-    terms = jnp.broadcast_arrays(top, jnp.log(jnp.where(total == 0, 1, total)), mean)
+    idle = (total == 0) | (dout == 0).all(-1)
+    terms = jnp.broadcast_arrays(top, jnp.where(idle, jnp.inf, jnp.log(total)), mean)
     return jnp.stack(terms, axis=-3).swapaxes(-1, -2)

@@ -46,6 +46,7 @@ class _Plan:
             q=self.per_tile(self.dim),
             k=floats(KEYS, self.dim),
             v=floats(KEYS, self.value_dim),
+            broken=ints(KEYS),
             scores=floats(KEYS, TILE),
             shown=floats(KEYS, TILE),
         )
@@ -103,6 +104,7 @@ def tangent(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[
         out=floats(p.value_dim, TILE),
         dk=floats(KEYS, p.dim),
         dv=floats(KEYS, p.value_dim),
+        broken=ints(KEYS),
         dscores=floats(KEYS, TILE),
     )
     return [p.launch(passes.tangent, p.stripes, (x, *operands[7:]), p.out, work)]

@@ -28,22 +28,22 @@ class Work(NamedTuple):
 
 
 @inlined
-def _hide(x: Operands, w: Work, r: int, block: int, start: int, stop: int) -> bool:
-    """Give -inf to the keys from `start` to `stop` that an option hides from a row. Returns whether any is left."""
-    query, head, seen = w.rows[QUERY, r], w.rows[HEAD, r], False
+def _hide(x: Operands, w: Work, r: int, block: int, start: int, stop: int) -> int:
+    """Give -inf to the keys from `start` to `stop` that an option hides from a row. Returns how many are left."""
+    query, head, seen = w.rows[QUERY, r], w.rows[HEAD, r], 0
     for key in range(start, stop):
         if (len(x.k_segments) and x.k_segments[key] != x.q_segments[query]) or (
             len(x.mask) and not x.mask[min(head, len(x.mask) - 1), min(query, x.mask.shape[1] - 1), key]
         ):
             w.scores[r, key - block] = -np.inf
         else:
-            seen = True
+            seen += 1
     return seen
 
 
 @inlined
-def _score(x: Operands, w: Work, r: int, block: int) -> bool:
-    """Score one row against a block of keys, four at a time. Returns whether it sees any."""
+def _score(x: Operands, w: Work, r: int, block: int) -> int:
+    """Score one row against a block of keys, four at a time. Returns how many it sees."""
     query, k, v = w.rows[QUERY, r], x.k[:, w.rows[KV_HEAD, r]], x.v[:, w.rows[KV_HEAD, r]]
     start, stop = max(block, x.band[0] + query), min(block + KEYS, len(k), x.band[1] + query + 1)
     for i in range(0, KEYS, LANES):
@@ -62,12 +62,12 @@ def _score(x: Operands, w: Work, r: int, block: int) -> bool:
                 prefetch(v, (key + i, d))
         for i, product in enumerate((a, b, c, e)):
             put(w.scores, (r, keys[i] - block), total(product))
-    return _hide(x, w, r, block, start, stop) if len(x.k_segments) or len(x.mask) else start < stop
+    return _hide(x, w, r, block, start, stop) if len(x.k_segments) or len(x.mask) else max(0, stop - start)
 
 
 @inlined
-def _accumulate(w: Work, r: int, v: np.ndarray) -> None:
-    """One step of the online softmax, for one row and the values of its block."""
+def _accumulate(w: Work, r: int, v: np.ndarray, seen: int) -> None:
+    """One step of the online softmax, for one row and the values of its block, of which it sees `seen`."""
     top, sum_ = splat(w.stats[TOP, r], LANES), splat(0.0, LANES)
     for i in range(0, KEYS, LANES):
         top = maximum(load(w.scores, (r, i), LANES), top)
@@ -80,8 +80,13 @@ def _accumulate(w: Work, r: int, v: np.ndarray) -> None:
     w.stats[TOP, r], w.stats[SUM, r] = new_top, fade * w.stats[SUM, r] + total(sum_)
     for d in range(0, v.shape[1], PANEL):
         out = fade * load_within(w.out, (r, d), PANEL)
-        for i in range(len(v)):
-            out += w.scores[r, i] * load_within(v, (i, d), PANEL)
+        if seen == len(v):
+            for i in range(len(v)):
+                out += w.scores[r, i] * load_within(v, (i, d), PANEL)
+        else:
+            for i in range(len(v)):
+                if w.scores[r, i] != 0:  # A hidden value may be NaN.
+                    out += w.scores[r, i] * load_within(v, (i, d), PANEL)
         store_within(w.out, (r, d), out)
 
 
@@ -101,8 +106,9 @@ def forward(task: int, x: Operands, results: Any, w: Work, settings: tuple[int, 
     stop = min(len(x.k), x.band[1] + len(x.q))
     for block in range(max(0, x.band[0]), stop, KEYS):
         for r in range(count):
-            if _score(x, w, r, block):
-                _accumulate(w, r, x.v[block : min(block + KEYS, stop), w.rows[KV_HEAD, r]])
+            seen = _score(x, w, r, block)
+            if seen:
+                _accumulate(w, r, x.v[block : min(block + KEYS, stop), w.rows[KV_HEAD, r]], seen)
 
     for r in range(count):
         query, head, sum_ = w.rows[QUERY, r], w.rows[HEAD, r], w.stats[SUM, r]

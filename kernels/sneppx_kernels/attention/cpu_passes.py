@@ -13,12 +13,14 @@ from sneppx_kernels.attention.cpu_sweep import (
     begin,
     gather,
     gather_transposed,
+    load_keys,
     scatter,
     span,
+    spoil,
     sweep,
 )
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, matmul, transpose
-from sneppx_kernels.runtime.simd import exp, load, load_within, maximum, splat, store, total, where
+from sneppx_kernels.runtime.simd import absolute, exp, load, load_within, maximum, splat, store, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 TOP, SUM, SHIFT = range(3)
@@ -117,6 +119,7 @@ class Tangent(NamedTuple):
     out: Any  # [value_dim, TILE]
     dk: Any  # [KEYS, dim]
     dv: Any  # [KEYS, value_dim]
+    broken: Any  # [KEYS] int32: whether either is not finite
     dscores: Any  # [KEYS, TILE]
 
 
@@ -126,15 +129,16 @@ def _tangent_sweep(work: Any, tile: int, scores: np.ndarray, k: np.ndarray, v: n
     w, q, all_dk, all_dv = work
     keys, rows = scores.shape
     dk, dv, dscores, dout = w.dk[:keys], w.dv[:keys], w.dscores[:keys, :rows], w.dout[tile, :, :rows]
-    copy(dk, all_dk[key:])
-    copy(dv, all_dv[key:])
+    any_broken = load_keys(dk, dv, w.broken, all_dk[key:], all_dv[key:])
     matmul(dscores, k, w.dq[tile], False)
     matmul(dscores, dk, q[tile], True)
+    if any_broken:
+        spoil(dscores, w.broken)
     for r in range(0, rows, LANES):
         top, shift = load(w.stats, (tile, TOP, r), LANES), load(w.stats, (tile, SHIFT, r), LANES)
         for i in range(keys):
             weight = exp(load(scores, (i, r), LANES) - top)
-            dweight = weight * load(dscores, (i, r), LANES)
+            dweight = where(weight == 0.0, 0.0, weight * load(dscores, (i, r), LANES))
             store(scores, (i, r), weight)
             store(dscores, (i, r), dweight)
             shift += dweight
@@ -183,10 +187,12 @@ def _weigh(scores: np.ndarray, dscores: np.ndarray, stats: np.ndarray) -> None:
     """Turn scores into weights, and the weights' gradient into the scores'."""
     for r in range(0, scores.shape[1], LANES):
         top, shift = load(stats, (TOP, r), LANES), load(stats, (SHIFT, r), LANES)
+        idle = load(stats, (SUM, r), LANES) == 0.0
         for key in range(len(scores)):
-            weight = exp(load(scores, (key, r), LANES) - top)
+            weight = where(idle, 0.0, exp(load(scores, (key, r), LANES) - top))
+            dscore = weight * (load(dscores, (key, r), LANES) - shift)
             store(scores, (key, r), weight)
-            store(dscores, (key, r), weight * (load(dscores, (key, r), LANES) - shift))
+            store(dscores, (key, r), where(weight == 0.0, 0.0, dscore))
 
 
 @sweep
@@ -202,16 +208,27 @@ def _backward_sweep(w: Backward, tile: int, scores: np.ndarray, k: np.ndarray, v
 
 
 @compiled
-def _read_cotangent(plain: np.ndarray, stats: np.ndarray, dout: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
-    """Copy rows of `dout` over their sum of weights, and note each one's product with the output."""
+def _read_cotangent(w: Backward, tile: int, dout: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+    """Copy rows of `dout` over their sum of weights, and note each one's product with the output.
+
+    An idle row, which sees no key or has a cotangent of zero, gets zeros for its sum, its cotangent and its query.
+    """
+    plain, stats = w.plain_dout[tile], w.stats[tile]
     for r in range(rows.shape[1]):
-        factor, product = 1.0 / stats[SUM, r] if stats[SUM, r] else 0.0, splat(0.0, LANES)
+        factor = 1.0 / stats[SUM, r]
+        product = size = splat(0.0, LANES)
         for d in range(0, out.shape[2], LANES):
             at = rows[QUERY, r], rows[HEAD, r], d
-            part = factor * load_within(dout, at, LANES)
+            cotangent = load_within(dout, at, LANES)
+            part = factor * cotangent
             store(plain, (r, d), part)
             product += part * load_within(out, at, LANES)
+            size += absolute(cotangent)
         stats[SHIFT, r] = total(product)
+        if stats[SUM, r] == 0 or total(size) == 0:
+            stats[SUM, r] = 0
+            fill(plain[r : r + 1], 0.0)
+            fill(w.plain_q[tile, r : r + 1], 0.0)
 
 
 @compiled
@@ -227,9 +244,9 @@ def backward(task: int, operands: Any, results: Any, scratch: tuple[Stripe, Back
         for tile in tiles:
             rows = s.rows[:, span(tile, count)]
             _read_stats(w.stats[tile], saved, rows)
-            _read_cotangent(w.plain_dout[tile], w.stats[tile], dout, out, rows)
-            transpose(w.dout[tile], w.plain_dout[tile, : rows.shape[1], : out.shape[2]])
             gather(w.plain_q[tile], x.q, rows, scale)
+            _read_cotangent(w, tile, dout, out, rows)
+            transpose(w.dout[tile], w.plain_dout[tile, : rows.shape[1], : out.shape[2]])
             fill(w.dq[tile], 0.0)
         _backward_sweep(x, s, kv_head, count, w)
         for tile in tiles:

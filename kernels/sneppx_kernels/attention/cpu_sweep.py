@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sneppx_kernels.attention.blocks import Operands
-from sneppx_kernels.runtime.matrix import copy, matmul, transpose
+from sneppx_kernels.runtime.matrix import fill, matmul, transpose
 from sneppx_kernels.runtime.simd import load, load_within, splat, store, store_within, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -27,6 +27,7 @@ class Stripe(NamedTuple):
     q: Any  # [tiles, dim, TILE], scaled
     k: Any  # [KEYS, dim]
     v: Any  # [KEYS, value_dim]
+    broken: Any  # [KEYS] int32: whether the key or its value is not finite
     scores: Any  # [KEYS, TILE]
     shown: Any  # [KEYS, TILE]: the mask
 
@@ -76,6 +77,45 @@ def begin(x: Operands, s: Stripe, kv_head: int, number: int, scale: float) -> in
     for tile in range(-(-count // TILE)):
         gather_transposed(s.q[tile], x.q, s.rows[:, span(tile, count)], s.plain, scale)
     return count
+
+
+@compiled
+def _copy_checked(target: np.ndarray, source: np.ndarray) -> bool:
+    """Fill `target` from the top of `source`. Returns whether all of it is finite."""
+    probe = splat(0.0, LANES)
+    for key in range(len(target)):
+        row_probe = splat(0.0, LANES)
+        for d in range(0, target.shape[1], LANES):
+            part = load_within(source, (key, d), LANES)
+            store_within(target, (key, d), part)
+            row_probe += 0.0 * part
+        probe += row_probe
+    return total(probe) == 0
+
+
+@compiled
+def load_keys(k: np.ndarray, v: np.ndarray, broken: np.ndarray, k_source: np.ndarray, v_source: np.ndarray) -> bool:
+    """Copy a block of keys and values. Returns whether any is not finite, and if so marks those in `broken`.
+
+    They become zeros, since a hidden key's weight of 0 would not cancel them. `spoil` passes them on where seen.
+    """
+    if _copy_checked(k, k_source) & _copy_checked(v, v_source):
+        return False
+    for key in range(len(k)):
+        one = slice(key, key + 1)
+        broken[key] = not (_copy_checked(k[one], k_source[one]) and _copy_checked(v[one], v_source[one]))
+        if broken[key]:
+            fill(k[one], 0.0)
+            fill(v[one], 0.0)
+    return True
+
+
+@compiled
+def spoil(scores: np.ndarray, broken: np.ndarray) -> None:
+    """Give NaN to the broken keys, before any is hidden."""
+    for key in range(len(scores)):
+        if broken[key]:
+            fill(scores[key : key + 1], np.nan)
 
 
 @inlined
@@ -144,7 +184,8 @@ def sweep(visit: Callable[..., None]) -> Callable[..., None]:
     def walk(x: Operands, s: Stripe, kv_head: int, count: int, work: Any) -> None:
         low, high = _keys_in_band(x.band, s.rows[:, :count], 0, len(x.k))
         for block in range(low, high, KEYS):
-            end, loaded = min(block + KEYS, high), False
+            end = min(block + KEYS, high)
+            loaded = any_broken = False
             for tile in range(-(-count // TILE)):
                 rows = s.rows[:, span(tile, count)]
                 start, stop = _keys_in_band(x.band, rows, block, end)
@@ -163,12 +204,14 @@ def sweep(visit: Callable[..., None]) -> Callable[..., None]:
                         continue
                     masked = shown < scores.size
                 if not loaded:
-                    copy(s.k[: end - block], x.k[block:, kv_head])
-                    copy(s.v[: end - block], x.v[block:, kv_head])
+                    k, v = s.k[: end - block], s.v[: end - block]
+                    any_broken = load_keys(k, v, s.broken, x.k[block:, kv_head], x.v[block:, kv_head])
                     loaded = True
 
                 k, v = s.k[start - block : stop - block], s.v[start - block : stop - block]
                 matmul(scores, k, s.q[tile], False)
+                if any_broken:
+                    spoil(scores, s.broken[start - block :])
                 _hide_outside(scores, rows[QUERY], x.band[0] - start, x.band[1] - start)
                 if mixed:
                     _hide_other_segments(scores, rows[SEGMENT], x.k_segments[start:])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.nonfinite import broken, spoil, zeroed
 from sneppx_kernels.runtime import dispatch
 
 Pattern = tuple[bool, int | None]
@@ -31,18 +32,30 @@ def uncovered(*operands: Any, pattern: Pattern | None, **_: Any) -> str | None:
     return None
 
 
+def confined(attention: Callable[..., Array], pattern: Pattern, q: Array, k: Array, v: Array) -> Array:
+    """`attention(q, k, v)` on [batch, tokens, heads, dim], with each NaN kept to the queries that see it."""
+    causal, window = pattern
+    broken_so_far = jnp.cumsum(broken(k) | broken(v), axis=1)
+    broken_seen = broken_so_far if causal else broken_so_far[:, -1:]
+    if window is not None and window < k.shape[1]:
+        broken_seen -= jnp.pad(broken_so_far[:, :-window], [(0, 0), (window, 0), (0, 0)])
+    spoiled = broken(q) | jnp.repeat(broken_seen > 0, q.shape[2] // k.shape[2], axis=2)
+    return spoil(attention(zeroed(q), zeroed(k), zeroed(v)), spoiled)
+
+
 def _attend(x: Operands, scale: float, pattern: Pattern, batch: tuple[int, ...]) -> tuple[Array, Callable[..., Any]]:
     """The output and its pullback. Both passes make this same call, so that XLA can merge the two."""
     causal, window = pattern
+    binding = functools.partial(
+        jax.nn.dot_product_attention,
+        scale=scale,
+        is_causal=causal,
+        local_window_size=None if window is None or window >= x.k.shape[-3] else (window - 1, 0),
+        implementation="cudnn",
+    )
 
     def attention(*qkv: Array) -> Array:
-        out = jax.nn.dot_product_attention(
-            *(z.reshape(prod(batch), *z.shape[-3:]) for z in qkv),
-            scale=scale,
-            is_causal=causal,
-            local_window_size=None if window is None or window >= x.k.shape[-3] else (window - 1, 0),
-            implementation="cudnn",
-        )
+        out = confined(binding, pattern, *(z.reshape(prod(batch), *z.shape[-3:]) for z in qkv))
         return out.reshape(batch + out.shape[1:])
 
     return jax.vjp(attention, *(jnp.broadcast_to(z, batch + z.shape[-3:]) for z in x[:3]))

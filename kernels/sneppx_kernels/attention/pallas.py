@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from sneppx_kernels.attention import pallas_passes as passes
 from sneppx_kernels.attention.blocks import Operands, backward_terms
+from sneppx_kernels.attention.nonfinite import broken, zeroed
 from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch
 
@@ -133,6 +134,8 @@ def forward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[
     zeros = x.zeros(batch)
     if x.empty:
         return zeros
+    # A hidden key's score is replaced, but its value is only multiplied by 0. So the key carries the value's NaN.
+    x = x._replace(k=jnp.where(broken(x.v)[..., None], jnp.nan, x.k), v=zeroed(x.v))
     out, *statistics = _Pass(x, batch).run(passes.attention, scale, (), zeros[:1], scalars=2)
     return out, jnp.stack(statistics, axis=-3).swapaxes(-1, -2)
 
@@ -144,7 +147,9 @@ def backward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence
     terms = jnp.moveaxis(backward_terms(out, statistics, dout), -3, -1)
 
     def gradients(p: _Pass, body: Callable[..., None], *like: Array) -> list[Array]:
-        return p.run(body, scale, (p.tokens(dout, "queries"), p.blocked(terms, "queries")), like)
+        overhang = [(0, 0)] * (terms.ndim - 2) + [(0, -terms.shape[-2] % p.height), (0, 0)]
+        whole_blocks = jnp.pad(terms, overhang, constant_values=jnp.inf)  # The queries past the end are idle.
+        return p.run(body, scale, (p.tokens(dout, "queries"), p.blocked(whole_blocks, "queries")), like)
 
     return [
         *gradients(_Pass(x, batch), passes.attention_dq, x.q),

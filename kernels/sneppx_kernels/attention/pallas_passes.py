@@ -59,10 +59,18 @@ def attention(step: Step, x: Operands, out: Any, top: Any, total: Any, values: A
         out[...] = (values[...] / jnp.where(total[...] == 0, 1, total[...])).astype(out.dtype)
 
 
+def _unless_idle(block: Array, terms: Array) -> Array:
+    """Zero the rows of idle queries. Older chips select only among 32-bit values."""
+    log_sum = jnp.broadcast_to(terms[:, 1:2], block.shape)
+    return jnp.where(log_sum == jnp.inf, 0, block.astype(jnp.float32)).astype(block.dtype)
+
+
 def _weights_and_gradient(step: Step, x: Operands, dout: Any, terms: Any) -> tuple[Array, Array]:
+    """Both are 0 for a hidden key and for an idle query, whatever they hold."""
     top, log_sum, mean = (terms[:, i : i + 1] for i in range(3))
-    weights = jnp.exp((_scores(step, x) - top) - log_sum)
-    return weights, weights * (product(dout[...], x.v[...], transpose_b=True) - mean)
+    weights = _unless_idle(jnp.exp((_scores(step, x) - top) - log_sum), terms)
+    dweights = product(dout[...], x.v[...], transpose_b=True)
+    return weights, jnp.where(weights == 0, 0, weights * (dweights - mean))
 
 
 def attention_dq(step: Step, x: Operands, dout: Any, terms: Any, dq: Any, dq_sum: Any) -> None:
@@ -70,7 +78,9 @@ def attention_dq(step: Step, x: Operands, dout: Any, terms: Any, dq: Any, dq_sum
 
     @pl.when(step.active)
     def _() -> None:
-        dq_sum[...] += product(_weights_and_gradient(step, x, dout, terms)[1], x.k[...])
+        _, dscores = _weights_and_gradient(step, x, dout, terms)
+        keys = x.k[...].astype(jnp.float32)
+        dq_sum[...] += product(dscores, jnp.where(jnp.abs(keys) < jnp.inf, keys, 0).astype(x.k.dtype))
 
     @pl.when(step.last)
     def _() -> None:
@@ -83,8 +93,8 @@ def attention_dkv(step: Step, x: Operands, dout: Any, terms: Any, dk: Any, dv: A
     @pl.when(step.active)
     def _() -> None:
         weights, dscores = _weights_and_gradient(step, x, dout, terms)
-        dk_sum[...] += product(dscores.T, x.q[...])
-        dv_sum[...] += product(weights.T, dout[...])
+        dk_sum[...] += product(dscores.T, _unless_idle(x.q[...], terms))
+        dv_sum[...] += product(weights.T, _unless_idle(dout[...], terms))
 
     @pl.when(step.last)
     def _() -> None:

@@ -6,6 +6,9 @@ For one example these are `q`, `k`, `v` and
     q_segments, k_segments: [queries] and [keys], or both empty.
 The results are the output and, as [2, queries, heads], each softmax's largest score and sum, in the backend's units.
 The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN.
+
+On every backend, a NaN or an infinity in a key or a value reaches only the queries that see it. A query is *idle* if it
+sees no key or its cotangent is zero, and then adds nothing to any gradient, whatever it holds or sees.
 """
 
 import jax.numpy as jnp

@@ -18,6 +18,7 @@ from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.attention.triton_steps import (
     Call,
     attend,
+    confine_values,
     load_keys,
     load_rows,
     scores_of,
@@ -75,7 +76,8 @@ def attention_decode(
         s = start + tl.arange(0, C.width)
         keys, values = load_keys(k, v, s * C.kv_heads + kv_head, s < end, C)
         seen = visible((first, last, mask, q_ids, k_ids), head[:, None], t[:, None], s[None, :], C)
-        softmax = attend(softmax, scores_of(queries, keys, seen & (s < end)[None, :], C), values, C)
+        scores, values = confine_values(scores_of(queries, keys, seen & (s < end)[None, :], C), values)
+        softmax = attend(softmax, scores, values, C)
 
     store_split(out, statistics, split, t, head, softmax, C)
 

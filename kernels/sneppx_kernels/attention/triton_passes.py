@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 
 from sneppx_kernels.attention.triton_steps import (
+    INFINITY,
     LOG2_E,
     attend,
+    confine_values,
     load_keys,
     load_rows,
     load_span,
+    not_finite,
     product,
     scores_of,
     start_softmax,
@@ -21,6 +24,8 @@ from sneppx_kernels.attention.triton_steps import (
     visible,
     visit,
     visits,
+    weigh,
+    zeroed,
 )
 from sneppx_kernels.runtime.gpu import locate
 
@@ -58,6 +63,8 @@ def attention(
     for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
         for i in range(visits(span, EDGE)):
             _, values, scores = _score_keys(queries, k, v, options, head, t, visit(span, i, EDGE, C), EDGE, C)
+            if EDGE:
+                scores, values = confine_values(scores, values)
             softmax = attend(softmax, scores, values, C)
 
     store_softmax(out, statistics, rows, present, softmax, C)
@@ -92,9 +99,9 @@ def attention_dq(
     for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
         for i in range(visits(span, EDGE)):
             keys, values, scores = _score_keys(queries, k, v, options, head, t, visit(span, i, EDGE, C), EDGE, C)
-            weights = tl.exp2((scores - top[:, None]) * C.rate - log_sum[:, None])
-            dscores = weights * (product(douts, tl.trans(values), None, C) - mean[:, None])
-            dqueries = product(dscores, keys, dqueries, C)
+            dweights = product(douts, tl.trans(values), None, C)
+            _, dscores = weigh(scores, dweights, top[:, None], log_sum[:, None], mean[:, None], C)
+            dqueries = product(dscores, zeroed(keys, not_finite(keys)), dqueries, C)
 
     store_rows(dq, t * C.heads + head, t < C.queries, C.dim, dqueries * C.scale)
 
@@ -122,10 +129,11 @@ def attention_dkv(
             head, t = kv_head * C.group + i % C.group, visit(span, i // C.group, EDGE, C)
             queries, douts, top, log_sum, mean = _load_queries(sources, head, t, t < C.queries if EDGE else None, C)
             scores = scores_of(keys, queries, visible(options, head, t[None, :], s[:, None], C) if EDGE else None, C)
-            weights = tl.exp2((scores - top[None, :]) * C.rate - log_sum[None, :])
-            dvalues = product(weights, douts, dvalues, C)
-            dscores = weights * (product(values, tl.trans(douts), None, C) - mean[None, :])
-            dkeys = product(dscores, queries, dkeys, C)
+            dweights = product(values, tl.trans(douts), None, C)
+            weights, dscores = weigh(scores, dweights, top[None, :], log_sum[None, :], mean[None, :], C)
+            idle = (log_sum == INFINITY)[:, None]
+            dvalues = product(weights, zeroed(douts, idle), dvalues, C)
+            dkeys = product(dscores, zeroed(queries, idle), dkeys, C)
 
     store_rows(dk, rows, present, C.dim, dkeys * C.scale)
     store_rows(dv, rows, present, C.value_dim, dvalues)

@@ -1,7 +1,7 @@
 """The steps that the Triton attention kernels share. `C` is always a `Call`."""
 
 from dataclasses import dataclass
-from math import e, log2
+from math import e, inf, log2
 
 import triton
 import triton.language as tl
@@ -10,6 +10,7 @@ from sneppx_kernels.attention import blocks
 from sneppx_kernels.runtime.gpu import power_of_two
 
 LOWEST, LOG2_E = tl.constexpr(blocks.LOWEST), tl.constexpr(log2(e))
+INFINITY = tl.constexpr(inf)
 
 
 @dataclass(frozen=True)
@@ -158,6 +159,33 @@ def scores_of(a: tl.tensor, b: tl.tensor, seen: tl.tensor, C: tl.constexpr) -> t
     if seen is not None:
         scores = tl.where(seen, scores, float("-inf"))
     return scores
+
+
+@triton.jit
+def zeroed(block: tl.tensor, where: tl.tensor) -> tl.tensor:
+    return tl.where(where, 0.0, block.to(tl.float32)).to(block.dtype)
+
+
+@triton.jit
+def not_finite(block: tl.tensor) -> tl.tensor:
+    return ~(tl.abs(block.to(tl.float32)) < INFINITY)
+
+
+@triton.jit
+def confine_values(scores: tl.tensor, v: tl.tensor) -> tl.tuple:
+    """Move what is not finite from the values, where a weight of 0 would not cancel it, to the visible scores."""
+    broken = not_finite(v)
+    spoiled = (tl.max(broken.to(tl.int32), 1) > 0)[None, :] & (scores > -INFINITY)
+    return tl.where(spoiled, INFINITY, scores), zeroed(v, broken)
+
+
+@triton.jit
+def weigh(
+    scores: tl.tensor, dweights: tl.tensor, top: tl.tensor, log_sum: tl.tensor, mean: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The weights and the scores' gradient. Both are 0 for a hidden key and for an idle query, whatever they hold."""
+    weights = tl.where(log_sum == INFINITY, 0.0, tl.exp2((scores - top) * C.rate - log_sum))
+    return weights, tl.where(weights == 0, 0.0, weights * (dweights - mean))
 
 
 @triton.jit

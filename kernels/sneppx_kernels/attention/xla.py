@@ -1,14 +1,31 @@
 """The definition of attention: an online softmax over blocks, which skips those that no query sees."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from sneppx_kernels.attention.nonfinite import broken, spoil, zeroed
+
 BLOCK = 512
 """Queries and keys in a block, once their product passes (2 * BLOCK) ** 2. Below that there is one block."""
 
-Softmax = tuple[Array, Array, Array]  # For each query: the largest score, the sum, and the weighted values.
+
+class Softmax(NamedTuple):
+    """For each query, over the keys so far."""
+
+    top: Array  # The largest score.
+    total: Array  # The sum of the weights.
+    values: Array  # The weighted values.
+    spoiled: Array  # Whether it has seen a broken key or value.
+
+
+class Keys(NamedTuple):
+    k: Float[Array, "keys kv_heads dim"]
+    v: Float[Array, "keys kv_heads value_dim"]
+    broken: Bool[Array, "keys kv_heads"]
 
 
 def _blocks(x: Array, size: int, axis: int = 0) -> Array:
@@ -45,39 +62,54 @@ def forward(
         shown = mask if whole else mask.at[:, t[:, None], s[None]].get(mode="clip")
         return seen[None, None] & shown.reshape(min(len(mask), kv_heads), -1, *shown.shape[1:])
 
-    def attend(state: Softmax, q: Array, k: Array, v: Array, seen: Array) -> Softmax:
-        top, total, values = state
-        scores = jnp.where(seen, scale * jnp.einsum("hgtd,shd->hgts", q, k, preferred_element_type=wide), -jnp.inf)
-        new_top = lax.stop_gradient(jnp.maximum(top, scores.max(-1, keepdims=True, initial=-jnp.inf)))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
-        mixed = jnp.einsum("hgts,shd->hgtd", weights, v.astype(wide))
-        return new_top, fade * total + weights.sum(-1, keepdims=True), fade * values + mixed
+    def attend(state: Softmax, q: Array, block: Keys, seen: Array) -> Softmax:
+        products = jnp.einsum("hgtd,shd->hgts", q, block.k, preferred_element_type=wide)
+        scores = jnp.where(seen, scale * products, -jnp.inf)
+        top = lax.stop_gradient(jnp.maximum(state.top, scores.max(-1, keepdims=True, initial=-jnp.inf)))
+        weights = jnp.exp(scores - top)
+        fade = jnp.exp(state.top - top)
+        return Softmax(
+            top=top,
+            total=fade * state.total + weights.sum(-1, keepdims=True),
+            values=fade * state.values + jnp.einsum("hgts,shd->hgtd", weights, block.v.astype(wide)),
+            spoiled=state.spoiled | (seen & block.broken.T[:, None, None]).any(-1, keepdims=True),
+        )
+
+    all_keys = Keys(zeroed(k), zeroed(v), broken(k) | broken(v))
 
     def query_block(q: Array, t: Array) -> Softmax:
         zeros = jnp.zeros_like(q, wide, shape=(*q.shape[:-1], 1))
-        state = zeros + jnp.finfo(wide).min, zeros, jnp.broadcast_to(zeros, (*q.shape[:-1], value_dim))
+        state = Softmax(
+            top=zeros + jnp.finfo(wide).min,
+            total=zeros,
+            values=jnp.broadcast_to(zeros, (*q.shape[:-1], value_dim)),
+            spoiled=zeros.astype(bool),
+        )
         if whole:
-            return attend(state, q, k, v, visible(t, jnp.arange(keys)))
+            return attend(state, q, all_keys, visible(t, jnp.arange(keys)))
 
         @jax.checkpoint
-        def key_block(state: Softmax, block: tuple[Array, Array, Array]) -> tuple[Softmax, None]:
-            seen = visible(t, block[2])
-            return lax.cond(seen.any(), attend, lambda state, *_: state, state, q, *block[:2], seen), None
+        def key_block(state: Softmax, placed: tuple[Keys, Array]) -> tuple[Softmax, None]:
+            block, s = placed
+            seen = visible(t, s)
+            return lax.cond(seen.any(), attend, lambda state, *_: state, state, q, block, seen), None
 
+        blocks = Keys(*(_blocks(x, width) for x in all_keys))
         positions = jnp.arange(keys + -keys % width).reshape(-1, width)
-        return lax.scan(key_block, state, (_blocks(k, width), _blocks(v, width), positions))[0]
+        return lax.scan(key_block, state, (blocks, positions))[0]
 
     def by_query(x: Array) -> Array:
         if not whole:
             x = jnp.moveaxis(x, 0, 2).reshape(kv_heads, heads // kv_heads, -1, x.shape[-1])[:, :, :queries]
         return x.reshape(heads, queries, x.shape[-1]).swapaxes(0, 1)
 
-    grouped = q.swapaxes(0, 1).reshape(kv_heads, heads // kv_heads, queries, dim)
+    grouped = zeroed(q).swapaxes(0, 1).reshape(kv_heads, heads // kv_heads, queries, dim)
     if whole:
         state = query_block(grouped, jnp.arange(queries))
     else:
         blocks = _blocks(grouped, height, axis=2), jnp.arange(queries + -queries % height).reshape(-1, height)
         state = lax.map(jax.checkpoint(lambda block: query_block(*block)), blocks)
-    top, total, values = map(by_query, state)
-    out = values / jnp.where(total == 0, 1, total)
-    return out.astype(q.dtype), jnp.stack([top[..., 0], total[..., 0]])
+    top, total, values, spoiled = map(by_query, state)
+    sees_none = total == 0
+    out = spoil(values / jnp.where(sees_none, 1, total), spoiled[..., 0] | broken(q))
+    return jnp.where(sees_none, 0, out).astype(q.dtype), jnp.stack([top[..., 0], total[..., 0]])
