@@ -18,6 +18,7 @@ from sneppx_jax.ops._windows import IMAGE, Image
 from sneppx_jax.tensor._layers import normalize
 from sneppx_kernels.channels import rules
 from sneppx_kernels.channels.xla import PIXELS, PerChannel
+from sneppx_kernels.rows.frame import Frame
 from sneppx_kernels.runtime.dispatch import BackendName
 
 T = TypeVar("T")
@@ -83,7 +84,8 @@ def sum_channels(x: Image) -> PerChannel:
 def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
     """`gamma * x + beta` in each channel, in the dtype of `x`."""
     _check_channels(x, gamma=gamma, beta=beta)
-    return _affine(x, jnp.zeros_like(gamma), gamma, beta, None)
+    ones = jnp.ones(len(gamma), widen(x).dtype)
+    return _affine(x, Frame(center=0 * ones, scale=ones), gamma, beta, None)
 
 
 def batchnorm2d(
@@ -106,14 +108,23 @@ def _batchnorm(
     x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array, backend: BackendName | None = None
 ) -> BatchNormResult[Array]:
     _check_channels(x, gamma=gamma, beta=beta)
-    mean, variance = rules.moments(widen(x), backend=backend)
-    inv_std = jax.lax.rsqrt(variance + epsilon)
-    return BatchNormResult(_affine(x, mean, gamma * inv_std, beta, backend), mean, inv_std)
+    frame = rules.frame_of(widen(x), epsilon, backend=backend)
+    return _standardize(x, gamma, beta, frame, frame.squared(epsilon), backend)
 
 
-def _affine(x: Image, center: PerChannel, gain: PerChannel, shift: PerChannel, backend: BackendName | None) -> Image:
+def _standardize(
+    x: Image, gamma: PerChannel, beta: PerChannel, frame: Frame, framed_epsilon: PerChannel, backend: BackendName | None
+) -> BatchNormResult[Array]:
+    mean, variance = rules.moments(widen(x), frame, backend=backend)
+    inv_std = jax.lax.rsqrt(variance + framed_epsilon)
+    gain = gamma * inv_std
+    output = _affine(x, frame, gain, beta - mean * gain, backend)
+    return BatchNormResult(output, frame.center + mean / frame.scale, inv_std * frame.scale)
+
+
+def _affine(x: Image, frame: Frame, gain: PerChannel, shift: PerChannel, backend: BackendName | None) -> Image:
     wide = widen(x)
-    y = rules.affine(wide, *(jnp.asarray(each, wide.dtype) for each in (center, gain, shift)), backend=backend)
+    y = rules.affine(wide, frame, jnp.asarray(gain, wide.dtype), jnp.asarray(shift, wide.dtype), backend=backend)
     return y.astype(jnp.result_type(x))
 
 
@@ -123,9 +134,15 @@ def batchnorm2d_backward(
     """The gradients of `batchnorm2d`, at the epsilon that gave these statistics."""
     _check_channels(x, gamma=gamma, saved_mean=saved_mean, saved_inv_std=saved_inv_std)
     check_alike(x=x, dy=dy)
-    mean, variance = rules.moments(widen(x), backend=None)
-    epsilon = widen(saved_inv_std) ** -2 - variance - (mean - saved_mean) ** 2
-    _, pullback = jax.vjp(lambda x, gamma, beta: _batchnorm(x, gamma, beta, epsilon).output, x, gamma, 0 * gamma)
+    wide = widen(x)
+    frame = jax.lax.stop_gradient(Frame(jnp.asarray(saved_mean, wide.dtype), jnp.asarray(saved_inv_std, wide.dtype)))
+    _, variance = rules.moments(wide, frame, backend=None)
+    framed_epsilon = (frame.scale / saved_inv_std) ** 2 - variance
+
+    def forward(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
+        return _standardize(x, gamma, beta, frame, framed_epsilon, None).output
+
+    _, pullback = jax.vjp(forward, x, gamma, jnp.zeros_like(gamma))
     return BatchNormGrads(*pullback(jnp.asarray(dy)))
 
 

@@ -1,7 +1,7 @@
 """Sums over the pixels on a CPU: one pass over memory, with partial sums for each few rows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +10,10 @@ from jax import Array
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, floats, launch
 from sneppx_kernels.runtime.matrix import copy, fill
-from sneppx_kernels.runtime.simd import load_within, splat, store_within
-from sneppx_kernels.runtime.target import LANES, compiled
+from sneppx_kernels.runtime.simd import load_within, maximum, splat, store_within
+from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
-__all__ = ["moments", "sums", "unsupported"]
+__all__ = ["extent", "powers", "sums", "unsupported"]
 
 PART_PIXELS = 4096
 """About the most pixels that one task sums, which bounds the rounding error."""
@@ -23,50 +23,91 @@ def unsupported(dtype: np.dtype) -> str | None:
     return bridge.unsupported(dtype, ("float32",))
 
 
+@inlined
+def _lines_of(task: int, tasks: int, x: np.ndarray) -> range:
+    lines = x.shape[0] * x.shape[1]
+    return range(task * lines // tasks, (task + 1) * lines // tasks)
+
+
 @compiled
-def _centered_sums(
-    task: int, operands: tuple[np.ndarray, ...], parts: np.ndarray, sums: np.ndarray, _: tuple[()]
-) -> None:
-    y, y_center, x, x_center = operands
-    images, height, width, channels = x.shape
-    fill(sums, 0.0)
-    for line in range(task * images * height // len(parts), (task + 1) * images * height // len(parts)):
+def _extent(task: int, x: np.ndarray, parts: np.ndarray, found: np.ndarray, _: tuple[()]) -> None:
+    """Finds the greatest of `-x`, the greatest of `x`, and the sum."""
+    _images, height, width, channels = x.shape
+    fill(found[:2], -np.inf)
+    fill(found[2:], 0.0)
+    for line in _lines_of(task, len(parts), x):
         n, i = divmod(line, height)
         for c in range(0, channels, LANES):
-            y_mid, x_mid = load_within(y_center, (c,), LANES), load_within(x_center, (c,), LANES)
+            depth, top = load_within(found, (0, c), LANES), load_within(found, (1, c), LANES)
+            total = splat(0.0, LANES)
+            for j in range(width):
+                value = load_within(x, (n, i, j, c), LANES)
+                depth = maximum(0.0 - value, depth)
+                top = maximum(value, top)
+                total += value
+            store_within(found, (0, c), depth)
+            store_within(found, (1, c), top)
+            store_within(found, (2, c), load_within(found, (2, c), LANES) + total)
+    copy(parts[task], found)
+
+
+@compiled
+def _framed_sums(
+    task: int, operands: tuple[np.ndarray, ...], parts: np.ndarray, sums: np.ndarray, of_squares: int
+) -> None:
+    """Finds the sums of `y * framed` and of `y`. With `of_squares`, the framed values stand for `y`."""
+    y, x, center, scale = operands
+    _, height, width, channels = x.shape
+    fill(sums, 0.0)
+    for line in _lines_of(task, len(parts), x):
+        n, i = divmod(line, height)
+        for c in range(0, channels, LANES):
+            half_center = 0.5 * load_within(center, (c,), LANES)
+            twice_scale = 2.0 * load_within(scale, (c,), LANES)
             products = total = splat(0.0, LANES)
             for j in range(width):
-                centered = load_within(y, (n, i, j, c), LANES) - y_mid
-                products += centered * (load_within(x, (n, i, j, c), LANES) - x_mid)
-                total += centered
+                framed = (0.5 * load_within(x, (n, i, j, c), LANES) - half_center) * twice_scale
+                factor = framed if of_squares else load_within(y, (n, i, j, c), LANES)
+                products += factor * framed
+                total += factor
             store_within(sums, (0, c), load_within(sums, (0, c), LANES) + products)
             store_within(sums, (1, c), load_within(sums, (1, c), LANES) + total)
     copy(parts[task], sums)
 
 
-def _launch(y: Array, y_center: Array, x: Array, x_center: Array, batch: tuple[int, ...]) -> Sequence[Array]:
-    """The sums of `(y - y_center) * (x - x_center)` and of `y - y_center`."""
+def _launch(
+    task: Callable[..., None],
+    x: Array,
+    operands: object,
+    quantities: int,
+    batch: tuple[int, ...],
+    settings: object = (),
+) -> Array:
+    """Each task's part of some quantities, as [*batch, tasks, quantities, channels]."""
     pixels, channels = math.prod(x.shape[-4:-1]), x.shape[-1]
     count = max(2 * CORES, math.ceil(pixels / PART_PIXELS))
-    parts = launch(
-        _centered_sums,
+    return launch(
+        task,
         batch=batch,
         tasks=count,
         cost=20 * pixels * max(channels, LANES),
-        operands=(y, y_center, x, x_center),
-        results=floats(count, 2, channels),
-        scratch=floats(2, channels),
+        operands=operands,
+        results=floats(count, quantities, channels),
+        scratch=floats(quantities, channels),
+        settings=settings,
     )
+
+
+def extent(x: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+    depths, tops, totals = jnp.unstack(_launch(_extent, x, x, 3, batch), axis=-2)
+    return -depths.max(-2), totals.sum(-2) / math.prod(x.shape[-4:-1]), tops.max(-2)
+
+
+def sums(y: Array, x: Array, center: Array, scale: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+    parts = _launch(_framed_sums, x, (y, x, center, scale), 2, batch, settings=False)
     return jnp.unstack(parts.sum(-3), axis=-2)
 
 
-def sums(y: Array, x: Array, center: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
-    return _launch(y, jnp.zeros_like(center), x, center, batch)
-
-
-def moments(x: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
-    """The second pass, about a first estimate of the mean, also corrects that estimate."""
-    count, zeros = math.prod(x.shape[-4:-1]), jnp.zeros((*batch, x.shape[-1]), x.dtype)
-    estimate = _launch(x, zeros, x, zeros, batch)[1] / count
-    squares, error = (total / count for total in _launch(x, estimate, x, estimate, batch))
-    return estimate + error, jnp.maximum(squares - error**2, 0)
+def powers(x: Array, center: Array, scale: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+    parts = _launch(_framed_sums, x, (x, x, center, scale), 2, batch, settings=True)
+    return jnp.unstack(parts.sum(-3), axis=-2)

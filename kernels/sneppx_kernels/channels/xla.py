@@ -1,22 +1,33 @@
-"""The definitions. Each works on `x - center`, so that a large mean costs no precision."""
+"""The definitions. All but `extent` work on the *framed* values, `(x - center) * scale`, which lie near 1."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from sneppx_kernels.rows.frame import Frame
 
 Images = Float[Array, "images height width channels"]
 PerChannel = Float[Array, " channels"]
 PIXELS = 0, 1, 2
 
 
-def affine(gain: PerChannel, shift: PerChannel, x: Images, center: PerChannel) -> tuple[Images]:
-    gain, shift, center = (jnp.expand_dims(each, PIXELS) for each in (gain, shift, center))
-    return ((x - center) * gain + shift,)
+def _framed(x: Images, center: PerChannel, scale: PerChannel) -> Images:
+    return Frame(jnp.expand_dims(center, PIXELS), jnp.expand_dims(scale, PIXELS)).apply(x)
 
 
-def sums(y: Images, x: Images, center: PerChannel) -> tuple[PerChannel, PerChannel]:
+def extent(x: Images) -> tuple[PerChannel, PerChannel, PerChannel]:
+    """The least value, a rough mean and the greatest value."""
+    return jnp.min(x, PIXELS, initial=jnp.inf), jnp.mean(x, PIXELS), jnp.max(x, PIXELS, initial=-jnp.inf)
+
+
+def affine(gain: PerChannel, shift: PerChannel, x: Images, center: PerChannel, scale: PerChannel) -> tuple[Images]:
+    return (_framed(x, center, scale) * jnp.expand_dims(gain, PIXELS) + jnp.expand_dims(shift, PIXELS),)
+
+
+def sums(y: Images, x: Images, center: PerChannel, scale: PerChannel) -> tuple[PerChannel, PerChannel]:
     """The transpose of `affine` in its gain and its shift."""
-    return jnp.sum(y * (x - jnp.expand_dims(center, PIXELS)), PIXELS), jnp.sum(y, PIXELS)
+    return jnp.sum(y * _framed(x, center, scale), PIXELS), jnp.sum(y, PIXELS)
 
 
-def moments(x: Images) -> tuple[PerChannel, PerChannel]:
-    return jnp.mean(x, PIXELS), jnp.var(x, PIXELS)
+def powers(x: Images, center: PerChannel, scale: PerChannel) -> tuple[PerChannel, PerChannel]:
+    """The sums of the squares and of the values."""
+    return sums(_framed(x, center, scale), x, center, scale)

@@ -1,7 +1,7 @@
 """Layer norm and RMS norm on a CPU. The backward pass finds a row's statistics again, which is cheaper than a store."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +9,52 @@ from jax import Array
 
 from sneppx_kernels.rows.cpu import Runs, run_of, uncovered
 from sneppx_kernels.runtime.bridge import floats, unsupported
+from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import copy, fill, padded
 from sneppx_kernels.runtime.simd import load, load_padded, load_within, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.vector import Vector
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
 Settings = tuple[int, int, float]
 GAIN, BIAS = range(2)
 
+LARGEST_MEAN = 8
+"""In standard deviations. The rounding of a larger float32 mean would show in the result."""
+SMALLEST_VARIANCE = 2.0**-100
+"""Squares that underflow may matter to a smaller one."""
+
+
+class Statistics(NamedTuple):
+    """A row is normalised as `(x * scale - mean * scale) * factor - shift`."""
+
+    mean: np.float32
+    scale: np.float32  # A power of two, which keeps the difference and `factor` in range.
+    factor: np.float32
+    shift: np.float32  # Makes up for the rounding of `mean`.
+
+
+@compiled
+def _wide_statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statistics:
+    """In float64, which has the range and the precision for any row."""
+    width = x.shape[1]
+    mean = variance = 0.0
+    if centered:
+        for j in range(width):
+            mean += np.float64(item(x, (i, j)))
+        mean /= width
+    for j in range(width):
+        offset = np.float64(item(x, (i, j))) - mean
+        variance += offset * offset
+    deviation = np.sqrt(variance / width + epsilon)
+    scale = 2.0**-64 if deviation > 2.0**64 else 1.0
+    shift = (mean - np.float32(mean)) / deviation
+    return Statistics(np.float32(mean), np.float32(scale), np.float32(1 / (scale * deviation)), np.float32(shift))
+
 
 @inlined
-def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> tuple[np.float32, np.float32]:
-    """What to take from a row, and what then to multiply it by."""
+def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statistics:
     width, sums, squares = np.float32(x.shape[1]), splat(0.0, LANES), splat(0.0, LANES)
     mean = np.float32(0)
     if centered:
@@ -31,16 +64,25 @@ def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> tuple[n
     for j in range(0, x.shape[1], LANES):
         offset = load_padded(x, (i, j), mean, LANES) - mean
         squares += offset * offset
-    return mean, np.float32(1) / np.sqrt(total(squares) / width + np.float32(epsilon))
+    variance = total(squares) / width
+    denominator = variance + np.float32(epsilon)
+    if SMALLEST_VARIANCE < denominator < np.inf and mean * mean <= np.float32(LARGEST_MEAN**2) * variance < np.inf:
+        return Statistics(mean, np.float32(1), np.float32(1) / np.sqrt(denominator), np.float32(0))
+    return _wide_statistics(x, i, centered, epsilon)
+
+
+@inlined
+def _unit(values: Vector, row: Statistics) -> Vector:
+    return (values * row.scale - row.mean * row.scale) * row.factor - row.shift
 
 
 @compiled
 def _forward(task: int, operands: Any, y: np.ndarray, _: tuple[()], settings: Settings) -> None:
     (x, gain, bias), (count, centered, epsilon) = operands, settings
     for i in run_of(task, count, x):
-        mean, factor = _statistics(x, i, centered, epsilon)
+        row = _statistics(x, i, centered, epsilon)
         for j in range(0, x.shape[1], LANES):
-            unit = (load_within(x, (i, j), LANES) - mean) * factor
+            unit = _unit(load_within(x, (i, j), LANES), row)
             store_within(y, (i, j), unit * load_within(gain, (j,), LANES) + load_within(bias, (j,), LANES))
 
 
@@ -51,18 +93,20 @@ def _backward(task: int, operands: Any, results: Any, sums: np.ndarray, settings
     width = np.float32(x.shape[1])
     fill(sums, 0.0)
     for i in run_of(task, count, x):
-        mean, factor = _statistics(x, i, centered, epsilon)
+        row = _statistics(x, i, centered, epsilon)
         along = across = splat(0.0, LANES)
         for j in range(0, x.shape[1], LANES):
-            unit, part = (load_padded(x, (i, j), mean, LANES) - mean) * factor, load_within(dy, (i, j), LANES)
+            unit = _unit(load_padded(x, (i, j), row.mean, LANES), row)
+            part = load_within(dy, (i, j), LANES)
             store(sums, (GAIN, j), load(sums, (GAIN, j), LANES) + part * unit)
             store(sums, (BIAS, j), load(sums, (BIAS, j), LANES) + part)
             dunit = part * load_within(gain, (j,), LANES)
             along += dunit * unit
             across += dunit
         slope, shift = total(along) / width, total(across) / width if centered else np.float32(0)
+        factor = row.scale * row.factor
         for j in range(0, x.shape[1], LANES):
-            unit = (load_within(x, (i, j), LANES) - mean) * factor
+            unit = _unit(load_within(x, (i, j), LANES), row)
             dunit = load_within(dy, (i, j), LANES) * load_within(gain, (j,), LANES)
             store_within(dx, (i, j), factor * (dunit - shift - slope * unit))
     copy(parts[task], sums)

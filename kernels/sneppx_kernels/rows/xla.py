@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Integer
 
+from sneppx_kernels.rows.frame import Frame
+
 Rows = Float[Array, "*rows width"]
 PerColumn = Float[Array, " width"]
 
@@ -22,12 +24,25 @@ def softmax(x: Rows, *, log: bool) -> tuple[Rows]:
     return ((jax.nn.log_softmax if log else jax.nn.softmax)(_wide(x)).astype(x.dtype),)
 
 
+def _frame_of(x: Rows, centered: bool, epsilon: float | Array) -> Frame:
+    if not centered:
+        top = jnp.abs(x).max(-1, keepdims=True, initial=0)
+        return Frame.of(-top, jnp.zeros_like(top), top, epsilon)
+    low = x.min(-1, keepdims=True, initial=jnp.inf)
+    high = x.max(-1, keepdims=True, initial=-jnp.inf)
+    return Frame.of(low, x.mean(-1, keepdims=True), high, epsilon)
+
+
 def normalize(x: Rows, gain: PerColumn, bias: PerColumn, *, centered: bool, epsilon: float | Array) -> tuple[Rows]:
     """Layer norm if `centered`, and else RMS norm."""
     y = _wide(x)
-    y = y - y.mean(-1, keepdims=True) if centered else y
+    frame = _frame_of(jax.lax.stop_gradient(y), centered, epsilon)
+    y = frame.apply(y)
+    if centered:
+        y -= y.mean(-1, keepdims=True)
+    unit = y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + frame.squared(epsilon))
     gain, bias = (jnp.expand_dims(vector, range(x.ndim - 1)) for vector in (gain, bias))
-    return ((y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + epsilon) * gain + bias).astype(x.dtype),)
+    return ((unit * gain + bias).astype(x.dtype),)
 
 
 def cross_entropy(
