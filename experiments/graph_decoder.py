@@ -73,6 +73,8 @@ def logits_of_the_graph(model: sx.zoo.Decoder, tokens: np.ndarray, precision: Pr
 
 def logits_of_the_zoo(model: sx.zoo.Decoder, tokens: np.ndarray) -> np.ndarray:
     cache, rows = model.init_cache(1, len(tokens), "int8"), []
+    ((_, int8_entries),) = cache.stores
+    cache = cache._replace(stores=((int8_entries, int8_entries),))  # The graph's keys are INT8 too.
     for token in tokens:
         logits, cache = model.extend(np.array([[token]]), cache)
         rows.append(np.asarray(logits)[0, 0])

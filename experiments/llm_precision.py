@@ -1,4 +1,4 @@
-"""What each precision costs a pretrained model: perplexity, memory and decoding speed.
+"""What each precision costs a pretrained model: perplexity and memory.
 
     python -m experiments.llm_precision
 
@@ -41,15 +41,6 @@ def perplexity_through_cache(model: zoo.Decoder, text: np.ndarray, dtype: str) -
     return float(np.exp(np.mean(losses)))
 
 
-def tokens_per_second(model: zoo.Decoder, prompt: np.ndarray, cache_dtype: str | None) -> float:
-    seconds = []
-    for _ in range(3):
-        start = time.perf_counter()
-        zoo.generate(model, [prompt[:32].tolist()], 128, stop_tokens=(), cache_dtype=cache_dtype)
-        seconds.append(time.perf_counter() - start)
-    return 128 / min(seconds)
-
-
 @jax.jit
 def _on_chip(model: zoo.Decoder, device: photonic.Device, tokens: np.ndarray) -> jax.Array:
     def is_linear_layer(product: photonic.Product) -> bool:
@@ -63,10 +54,9 @@ def _rows(name: str, text: np.ndarray, bits: tuple[int, ...], peer: bool) -> Ite
     models = {"float32": floats, "bfloat16": zoo.load(name, dtype="bfloat16")}
     models |= {"INT8": zoo.load(name, quantize="int8"), "INT4": zoo.load(name, quantize="int4")}
     for label, model in models.items():
-        speed = tokens_per_second(model, text[0], None)
-        yield label, perplexity(model, text), f"{model.nbytes / 1e6:.0f} MB, {speed:.0f} tokens/s"
+        yield label, perplexity(model, text), f"{model.nbytes / 1e6:.0f} MB"
     sizes = [sum(x.nbytes for x in jax.tree.leaves(floats.init_cache(1, 1, d).stores)) for d in ("int8", "float32")]
-    note = f"{sizes[0]} bytes a token, not {sizes[1]}; {tokens_per_second(floats, text[0], 'int8'):.0f} tokens/s"
+    note = f"{sizes[0]} bytes a token, not {sizes[1]}"
     yield "float32, INT8 cache", perplexity_through_cache(floats, text, "int8"), note
     if peer:
         from experiments.benchmarks import llamacpp

@@ -116,6 +116,65 @@ def test_hybrid_attention(backend, new, window):
         assert_close(out[b], reference_attention(q[b], *joined, window or 99))
 
 
+@backends
+@pytest.mark.parametrize("outliers", [[430], [430, -400, 90]])
+@pytest.mark.parametrize("float_keys", [False, True])
+def test_small_channels_of_keys_survive_beside_outliers(backend, outliers, float_keys):
+    keys = np.float32([[*outliers, 1], [*outliers, -1]])[None, :, None]
+    if len(outliers) > 1:
+        keys = np.concatenate([normal(1, 2, 1, 28), keys], -1)
+    query = np.zeros_like(keys[:, :1])
+    query[..., -1] = 3
+    keys, k_scales = (np.float16(keys), None) if float_keys else quant.quantize_cache(keys)
+    values, v_scales = quant.quantize_cache(np.float32([1, 0]).reshape(1, 2, 1, 1))
+    new = query, -100 * query, np.zeros((1, 1, 1, 1), np.float32)  # The new token gets no weight.
+    out = quant.attention_int8_hybrid(*new, keys, values, k_scales, v_scales, scale=1, backend=backend)
+    np.testing.assert_allclose(out.item(), 1 / (1 + np.exp(-6)), atol=5e-4)
+
+
+def test_only_groups_with_outliers_get_cubic_codes():
+    x = normal(50, 96)
+    x[:, 40], x[:, 64:] = 430, 0
+    integers, scales = quant.quantize_cache(x)
+    np.testing.assert_array_equal(np.sign(scales), [[1, -1, 0]] * 50)
+    np.testing.assert_allclose(integers[:, :32] * scales[:, :1], x[:, :32], atol=0.02)
+    np.testing.assert_allclose(quant.dequantize_cache(integers, scales), x, atol=0.25)
+
+
+@pytest.mark.parametrize(("backend", "new"), [("cpu", 2), ("xla", 2), (None, 11)])
+def test_slots_that_no_query_sees_change_no_result_or_gradient(backend, new):
+    q, old = normal(1, new, 1, 32), normal(1, 12, 1, 32, seed=1)
+
+    @jax.jit
+    def run(old):
+        def loss(q):
+            integers, scales = quant.quantize_cache(old)
+            options = {"cache_len": 9, "window": 4, "backend": backend}
+            return jnp.sin(quant.attention_int8_hybrid(q, q, q, integers, integers, scales, scales, **options)).sum()
+
+        return jax.value_and_grad(loss)(q)
+
+    stale = old.copy()
+    stale[:, :6] = stale[:, 9:] = np.nan
+    for actual, expected in zip(run(stale), run(old), strict=True):
+        np.testing.assert_allclose(actual, expected, equal_nan=False)
+
+
+@pytest.mark.parametrize("new", [1, 11])
+def test_the_xla_backend_calls_no_tuned_kernel(new):
+    q = normal(1, new, 1, 32)
+    integers, scales = quant.quantize_cache(q)
+
+    def program(backend):
+        def loss(q):
+            return quant.attention_int8_hybrid(q, q, q, integers, integers, scales, scales, backend=backend).sum()
+
+        return jax.jit(lambda q: (loss(q), jax.grad(loss)(q))).lower(q).as_text()
+
+    assert "custom_call @sneppx" in program(None)
+    assert "custom_call @sneppx" not in program("xla")
+
+
 def test_a_length_outside_the_cache():
     q = normal(1, 1, 1, 32)
     integers, scales = quant.quantize_cache(normal(1, 4, 1, 32))

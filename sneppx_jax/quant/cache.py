@@ -4,20 +4,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, Int8
+from jaxtyping import Array, Float, Int8, Shaped
 
 from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
 from sneppx_jax._eager import one_call
-from sneppx_kernels.cached_attention import rules
-from sneppx_kernels.quant_matmul import layout, xla
+from sneppx_kernels.cached_attention import codes, rules
+from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
 @jax.jit
 def quantize_cache(x: Float[Array, "*batch dim"]) -> tuple[Int8[Array, "*batch dim"], Float[Array, "*batch groups"]]:
-    """Keys or values as integers and their scales."""
+    """Keys or values as integers and their scales.
+
+    An integer `c` stands for `scale * c`. A group of 32 channels with an outlier has a negative scale instead, and
+    there `c` stands for `scale * c**3`, which keeps the small channels.
+    """
     check_array("x", x, "*batch dim")
-    return xla.round_to_int8(x)
+    return codes.encode(x)
 
 
 def _check_scales(name: str, scales: Array, integers: Array) -> None:
@@ -31,16 +35,16 @@ def dequantize_cache(integers: Int8[Array, "*batch dim"], scales: Float[Array, "
     """The float32 keys or values that `quantize_cache`'s results stand for."""
     check_array("integers", integers, "*batch dim", jnp.int8)
     _check_scales("scales", scales, integers)
-    return layout.scaled(integers, scales)
+    return codes.decode(integers, scales)
 
 
 def attention_int8_hybrid(
     query: Float[Array, "batch new heads dim"],
     key_new: Float[Array, "batch new kv_heads dim"],
     value_new: Float[Array, "batch new kv_heads value_dim"],
-    cached_keys: Int8[Array, "batch capacity kv_heads dim"],
+    cached_keys: Shaped[Array, "batch capacity kv_heads dim"],
     cached_values: Int8[Array, "batch capacity kv_heads value_dim"],
-    k_scales: Float[Array, "batch capacity kv_heads groups"],
+    k_scales: Float[Array, "batch capacity kv_heads groups"] | None,
     v_scales: Float[Array, "batch capacity kv_heads value_groups"],
     *,
     cache_len: ArrayLike | None = None,
@@ -51,16 +55,21 @@ def attention_int8_hybrid(
     """Causal attention over the first `cache_len` cached tokens, followed by the new, unquantised ones.
 
     `cache_len` is a scalar or one for each example, and by default the capacity. If it is traced and lies outside
-    the cache, the result is NaN. `scale` and `window` are as in `ops.attention`.
+    the cache, the result is NaN. `scale` and `window` are as in `ops.attention`. With `k_scales=None`, the cached
+    keys are floats.
     """
     batch, new, heads, dim = check_array("query", query, "batch new heads dim")
     kv_heads = check_array("key_new", key_new, "batch new kv_heads dim", batch=batch, new=new, dim=dim)[2]
     shared = {"batch": batch, "kv_heads": kv_heads}
     value_dim = check_array("value_new", value_new, "batch new kv_heads dim", new=new, **shared)[3]
     axes = "batch capacity kv_heads dim"
-    capacity = check_array("cached_keys", cached_keys, axes, jnp.int8, dim=dim, **shared)[1]
+    key_kind = jnp.floating if k_scales is None else jnp.int8
+    capacity = check_array("cached_keys", cached_keys, axes, key_kind, dim=dim, **shared)[1]
     check_array("cached_values", cached_values, axes, jnp.int8, capacity=capacity, dim=value_dim, **shared)
-    _check_scales("k_scales", k_scales, cached_keys)
+    if k_scales is None:
+        k_scales = jnp.zeros((batch, capacity, kv_heads, 0), jnp.float32)
+    else:
+        _check_scales("k_scales", k_scales, cached_keys)
     _check_scales("v_scales", v_scales, cached_values)
     check_same_dtype(query=query, key_new=key_new, value_new=value_new)
     if kv_heads == 0 or heads % kv_heads:

@@ -2,14 +2,15 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sneppx_jax import quant
 from sneppx_jax.zoo import inventory
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_kernels.cached_attention import rules
 from sneppx_kernels.quant_matmul.layout import GROUP
+from sneppx_kernels.quant_matmul.xla import round_to_int8
 
 
 class Entries(NamedTuple):
@@ -28,7 +29,8 @@ class Entries(NamedTuple):
             return place.set(new.astype(old.dtype), mode="drop", unique_indices=True, wrap_negative_indices=False)
 
         if self.data.dtype == jnp.int8:
-            return type(self)(*map(put, self, quant.quantize_cache(new)))
+            codes, scales = round_to_int8(new)
+            return type(self)(put(self.data, codes), put(self.scales, scales))
         return self._replace(data=put(self.data, new))
 
 
@@ -44,19 +46,33 @@ class Cache(NamedTuple):
 
     @classmethod
     def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: Any) -> Self:
-        heads, dim = (1, c.kv_lora_rank + c.head_dim) if c.latent else (c.num_key_value_heads, c.head_dim)
-        groups = -(-dim // GROUP) if dtype == jnp.int8 else 0
+        """With `dtype` int8, the keys are float16.
 
-        def entries(layers: range) -> Entries:
+        An error in a key is multiplied by the query and then exponentiated. Qwen2 has channels of keys and queries in
+        the hundreds, for which 8 bits are too few.
+        """
+        heads, dim = (1, c.kv_lora_rank + c.head_dim) if c.latent else (c.num_key_value_heads, c.head_dim)
+        key_dtype = jnp.float16 if dtype == jnp.int8 else dtype
+
+        def entries(layers: range, dtype: Any) -> Entries:
             shape = batch, len(layers), capacity, heads
+            groups = -(-dim // GROUP) if dtype == jnp.int8 else 0
             return Entries(jnp.zeros((*shape, dim), dtype), jnp.zeros((*shape, groups), jnp.float32))
 
-        stores = [tuple(entries(layers) for _ in range(1 if c.latent else 2)) for layers in inventory.stacks(c)]
-        return cls(jnp.zeros(batch, jnp.int32), tuple(stores))
+        def store(layers: range) -> Store:
+            keys = entries(layers, key_dtype)
+            return (keys,) if c.latent else (keys, entries(layers, dtype))
+
+        return cls(jnp.zeros(batch, jnp.int32), tuple(store(layers) for layers in inventory.stacks(c)))
 
     @property
     def capacity(self) -> int:
         return self.stores[0][0].data.shape[2]
+
+    def grown(self, capacity: int) -> Self:
+        """The same tokens in a larger cache."""
+        widths = (0, 0), (0, 0), (0, capacity - self.capacity), (0, 0), (0, 0)
+        return self._replace(stores=jax.tree.map(lambda x: jnp.pad(x, widths), self.stores))
 
 
 def attend(

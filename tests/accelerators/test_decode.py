@@ -61,6 +61,21 @@ def test_against_float64(triton, dtype, stored, new, window, dims, capacity):
             np.testing.assert_allclose(np.float64(out[b]), expected[0], atol=2 * TOLERANCES[dtype], equal_nan=False)
 
 
+@pytest.mark.parametrize("float_keys", [False, True])
+def test_cubic_codes_and_float_keys(triton, float_keys):
+    rng = np.random.default_rng(2)
+    q, old = np.float32(rng.normal(size=(1, 1, 1, 64))), np.float32(rng.normal(size=(1, 20, 1, 64)))
+    q[..., 3], old[..., 3] = 0, 430
+    integers, scales = sx.quant.quantize_cache(old)
+    keys, k_scales = (np.float16(old), None) if float_keys else (integers, scales)
+
+    def run(backend, q):
+        return sx.quant.attention_int8_hybrid(q, q, q, keys, integers, k_scales, scales, backend=backend)
+
+    actual, expected = (triton(functools.partial(run, backend))(q) for backend in ("triton", "xla"))
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=2e-5)
+
+
 def test_the_public_function_under_vmap_and_grad(triton):
     rng = np.random.default_rng(1)
     qs, k = rng.normal(size=(3, 2, 1, 2, 40)).astype(np.float32), rng.normal(size=(2, 1, 1, 40)).astype(np.float32)

@@ -16,10 +16,16 @@ __all__ = ["forward", "unsupported"]
 
 
 @inlined
-def _channels(rows: np.ndarray, scales: np.ndarray, i: int, d: int) -> Any:
-    """One group of a key or value."""
+def _add_group(sum_: Any, factor: Any, rows: np.ndarray, scales: np.ndarray, i: int, d: int) -> Any:
+    """Add `factor` times one group of channels of a key or value."""
     part = load_within(rows, (i, d), GROUP)
-    return part * item(scales, (i, d // GROUP)) if scales.shape[1] else part
+    if not scales.shape[1]:
+        return sum_ + factor * part
+    scale = item(scales, (i, d // GROUP))
+    if scale < 0:  # The codes are cubic.
+        # With the scale multiplied first, the compiler keeps this a branch, which linear codes skip.
+        return sum_ + factor * (part * scale * part * part)
+    return sum_ + (factor * scale) * part
 
 
 @inlined
@@ -27,7 +33,7 @@ def _score(scores: np.ndarray, q: np.ndarray, keys: np.ndarray, scales: np.ndarr
     for i in range(len(keys)):
         product = splat(0.0, GROUP)
         for d in range(0, len(q), GROUP):
-            product += load_within(q, (d,), GROUP) * _channels(keys, scales, i, d)
+            product = _add_group(product, load_within(q, (d,), GROUP), keys, scales, i, d)
         scores[i] = np.float32(scale) * total(product)
 
 
@@ -50,9 +56,9 @@ def _exponentiate(scores: np.ndarray, count: int) -> float:
 def _mix(first: Any, second: Any, weights: np.ndarray, values: np.ndarray, scales: np.ndarray, d: int) -> Any:
     """Add the weighted values to two neighbouring groups of channels."""
     for i in range(len(values)):
-        first += item(weights, (i,)) * _channels(values, scales, i, d)
+        first = _add_group(first, item(weights, (i,)), values, scales, i, d)
         if d + GROUP < values.shape[1]:
-            second += item(weights, (i,)) * _channels(values, scales, i, d + GROUP)
+            second = _add_group(second, item(weights, (i,)), values, scales, i, d + GROUP)
     return first, second
 
 

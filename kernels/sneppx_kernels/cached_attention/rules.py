@@ -1,7 +1,7 @@
 """One example's operands are
 
 q, k, v: [new, heads or kv_heads, dim], the new tokens, which follow the cached ones.
-keys, values: [layers, capacity, kv_heads, dim], floats or int8.
+keys, values: [layers, capacity, kv_heads, dim], each floats or the int8 of `codes`.
 k_scales, v_scales: [layers, capacity, kv_heads, groups of 32 channels]; for floats there are no groups.
 layer, length: which layer of the cache is read, and how many of its tokens.
 """
@@ -29,5 +29,5 @@ _forward = Kernel(
 def attention(operands: Sequence[Array], *, scale: float, window: int | None, backend: str | None) -> Array:
     """Each operand has one batch axis."""
     if backend is None and operands[0].shape[1] > FEW_TOKENS:
-        return _forward.definition(*operands, scale=scale, window=window)[0]
+        return _forward.definition(*operands, scale=scale, window=window, attention_backend=None)[0]
     return _forward(*operands, scale=scale, window=window, backend=backend)[0]

@@ -22,9 +22,10 @@ unsupported = attention.unsupported
 
 
 def uncovered(q: Any, k: Any, v: Any, keys: Any, values: Any, *_: Any, **__: Any) -> str | None:
-    if keys.dtype != values.dtype:
-        return f"the cached keys are {keys.dtype} and the values {values.dtype}"
-    return (None if keys.dtype == jnp.int8 else unsupported(keys.dtype)) or attention.uncovered(q, keys, values)
+    for cache in (keys, values):
+        if cache.dtype != jnp.int8 and (reason := unsupported(cache.dtype)):
+            return reason
+    return attention.uncovered(q, keys, values)
 
 
 @triton.jit
@@ -37,8 +38,9 @@ def _load_cached(
     if block.dtype == tl.int8:
         GROUPS: tl.constexpr = (DIM + GROUP - 1) // GROUP
         factors = load_rows(scales + before * GROUPS, rows, present, GROUPS, (PADDED + GROUP - 1) // GROUP)
-        groups = tl.reshape(block, [block.shape[0], factors.shape[1], PADDED // factors.shape[1]])
-        block = tl.reshape(groups.to(tl.float32) * factors[:, :, None], block.shape)
+        codes = tl.reshape(block, [block.shape[0], factors.shape[1], PADDED // factors.shape[1]]).to(tl.float32)
+        codes = tl.where(factors[:, :, None] < 0, codes * codes * codes, codes)  # A negative scale marks cubic codes.
+        block = tl.reshape(codes * factors[:, :, None], block.shape)
     return block
 
 

@@ -5,16 +5,18 @@ from jax import lax
 from jaxtyping import Array, Int
 
 from sneppx_kernels.attention import rules as attention
-from sneppx_kernels.quant_matmul.layout import scaled
+from sneppx_kernels.cached_attention import codes
 
 
-def _joined(new: Array, cache: Array, scales: Array, layer: Array, length: Array) -> Array:
-    old = cache[layer]
+def _joined(new: Array, cache: Array, scales: Array, seen: Array, length: Array) -> Array:
+    """One layer's cached keys or values, with the new ones after the first `length`."""
+    # A slot that no query sees may hold anything, and 0 times NaN is NaN.
+    seen = seen[:, None, None]
+    old = jnp.where(seen, cache, 0)
     if cache.dtype == jnp.int8:
-        old = scaled(old, scales[layer])
-    # What lies past the length may be anything, and 0 times NaN is NaN.
-    old = jnp.where((jnp.arange(len(old)) < length)[:, None, None], old.astype(new.dtype), 0)
-    return lax.dynamic_update_slice_in_dim(jnp.concatenate([old, jnp.zeros_like(new)]), new, length, 0)
+        old = codes.decode(old, jnp.where(seen, scales, 0))
+    room = jnp.concatenate([old.astype(new.dtype), jnp.zeros_like(new)])
+    return lax.dynamic_update_slice_in_dim(room, new, length, 0)
 
 
 def forward(
@@ -30,9 +32,26 @@ def forward(
     *,
     scale: float,
     window: int | None,
+    attention_backend: str | None = "xla",
 ) -> list[Array]:
-    length = jnp.clip(length, 0, keys.shape[1])
-    k, v = _joined(k, keys, k_scales, layer, length), _joined(v, values, v_scales, layer, length)
-    options = {"causal": True, "mask": None, "segment_ids": None, "backend": None}
-    out = attention.attention(q[None], k[None], v[None], scale=scale, window=window, q_offset=length[None], **options)  # type: ignore[arg-type]
+    capacity = keys.shape[1]
+    length = jnp.clip(length, 0, capacity)
+    distance = length - jnp.arange(capacity)  # From each slot to the first new token.
+    seen = distance > 0
+    if window is not None and window <= capacity:
+        seen &= distance < window
+    k = _joined(k, keys[layer], k_scales[layer], seen, length)
+    v = _joined(v, values[layer], v_scales[layer], seen, length)
+    out = attention.attention(
+        q[None],
+        k[None],
+        v[None],
+        scale=scale,
+        causal=True,
+        window=window,
+        q_offset=length[None],
+        mask=None,
+        segment_ids=None,
+        backend=attention_backend,
+    )
     return [out[0]]
