@@ -19,7 +19,7 @@ PEER_KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
 def _ours(model: zoo.Decoder, prompt: list[int], count: int) -> list[int]:
-    return zoo.generate(model, [prompt], count, stop_tokens=())[0]
+    return zoo.generate(model, [prompt], count, temperature=0, stop_tokens=())[0]
 
 
 def _transformers(model: Any, prompt: list[int], count: int) -> list[int]:
@@ -37,11 +37,10 @@ def _contenders(name: str, precision: str) -> dict[str, Any]:
         contenders["llama.cpp, flash"] = llamacpp.Model(path, flash=True).generate
     else:
         contenders["ours"] = functools.partial(_ours, zoo.load(name, dtype=precision))
-    if precision != "int4":
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype="bfloat16" if precision in PEER_KINDS else precision
-        )
-        contenders["Transformers"] = functools.partial(_transformers, theirs)
+    # Transformers has no integer weights here, and which float is faster depends on the processor and the work.
+    for dtype in ("bfloat16", "float32") if precision in PEER_KINDS else (precision,):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        contenders[f"Transformers, {dtype}"] = functools.partial(_transformers, theirs)
     return contenders
 
 
@@ -59,7 +58,9 @@ def main(
                 calls = {key: functools.partial(run, numbers[:length], count) for key, run in contenders.items()}
                 seconds = race(calls, rounds=rounds)
                 rate = (count if count > 1 else length) / seconds["ours"]
-                report(f"{size} {precision}, {work}", seconds, f"{rate:.0f} tokens/s")
+                fastest = min(seconds.keys() - {"ours"}, key=seconds.__getitem__)
+                note = f"{rate:.0f} tokens/s, {seconds[fastest] / seconds['ours']:.2f}x the fastest peer ({fastest})"
+                report(f"{size} {precision}, {work}", seconds, note)
             jax.clear_caches()
 
 
