@@ -124,6 +124,12 @@ def test_samples_follow_the_tempered_distribution():
     np.testing.assert_allclose(np.bincount(samples[:, 0]) / len(samples), expected, atol=0.015)
 
 
+def test_a_tiny_top_p_leaves_only_the_likeliest_token():
+    model, prompts = build(), TOKENS[:, :3]
+    samples = generate(model, prompts, 17, temperature=5.0, top_p=1e-6, key=jax.random.key(0))
+    np.testing.assert_array_equal(samples, generate(model, prompts, 17))
+
+
 def test_sampled_text_is_safe_to_print():
     text = continue_text(build(stages=()), "é[b]", length=2000, temperature=50.0)
     assert text.startswith("é[b]")

@@ -94,10 +94,11 @@ def test_damaged_safetensors(tmp_path):
 
 def test_a_wrong_field_in_a_tokenizers_settings(tmp_path):
     tiny.add_tokenizer(tmp_path)
-    settings = {"chat_template": "{{ bos_token + eos_token }}", "bos_token": "w1 ", "eos_token": {"content": "end"}}
+    end = {"__type": "AddedToken", "content": "end"}
+    settings = {"chat_template": "{{ bos_token + eos_token }}", "bos_token": "w1", "eos_token": end}
 
     def read(path):
-        return zoo.Tokenizer(path.parent).encode_chat([])
+        return zoo.Tokenizer(path.parent).encode_chat([{"role": "user", "content": "w1"}])
 
     check_read_or_refused(tmp_path / "tokenizer_config.json", [*with_a_wrong_field(settings), settings], read)
     assert read(tmp_path / "tokenizer_config.json") == [1, 97]

@@ -70,7 +70,9 @@ class ShardedDecoder(Decoder):
     """A zoo model after `shard`. Its leaves hold the devices' shares in turn; `arrays()` restores their order."""
 
     def __init__(self, model: Decoder, arrays: Arrays, place: Place) -> None:
-        self.config, self.source, self.weights, self.place = model.config, model.source, _parameters(arrays), place
+        self.config, self.source, self.generation_json = model.config, model.source, model.generation_json
+        self.weights = _parameters(arrays)
+        self.place = place
 
     @classmethod
     def divide(cls, model: Decoder, place: Place) -> Self:
@@ -80,6 +82,7 @@ class ShardedDecoder(Decoder):
         arrays = self.arrays()
         model = Decoder(self.config, make=lambda *_: None, source=self.source)
         model.weights = _parameters(arrays)
+        model.generation_json = self.generation_json
         return model
 
     def arrays(self) -> Arrays:
@@ -90,9 +93,9 @@ class ShardedDecoder(Decoder):
             for group, plan in zip(super().arrays(), cuts.cuts(self.config, devices), strict=True)
         ]
 
-    def with_lora(self, adapters: Sequence[dict[str, Array]]) -> Self:
+    def _with_adapters(self, adapters: Sequence[dict[str, Array]]) -> Self:
         """The adapters are those of the whole model, so they serve on any mesh."""
-        return super().with_lora(_dealt(self.config, [{}, *adapters], self.place)[1:])
+        return super()._with_adapters(_dealt(self.config, [{}, *adapters], self.place)[1:])
 
     @functools.partial(jax.jit, static_argnames="precision")
     def quantized(self, precision: Precision) -> Self:

@@ -10,7 +10,8 @@ from sneppx_jax.zoo.lora import init_lora
 from sneppx_jax.zoo.presets import config_from_name, num_weight_tensors, weight_prefix
 from sneppx_jax.zoo.rope import RopeScaling
 from sneppx_jax.zoo.saving import save
-from sneppx_jax.zoo.text import Tokenizer, reply
+from sneppx_jax.zoo.text import reply
+from sneppx_jax.zoo.tokenizer import Tokenizer
 
 __all__ = [
     "Cache",

@@ -47,6 +47,9 @@ FIELDS: dict[str, dict[str, Any]] = {
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
+MAX_LAYERS = MAX_EXPERTS = 10_000
+"""Far beyond any real model. A file that claims more is refused before anything is built for each."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class LLMConfig:
@@ -90,6 +93,7 @@ class LLMConfig:
     def __post_init__(self) -> None:
         check_choice(ARCHITECTURES, model_type=self.model_type)
         check_int(1, **self._pick(*SIZES, "max_position_embeddings"))
+        check_range(1, MAX_LAYERS + 1, num_hidden_layers=self.num_hidden_layers)
         check_int(0, **self._pick("head_dim", "num_key_value_heads"))
         check_range(0, rms_norm_eps=self.rms_norm_eps)
         check_range(1, open_low=True, rope_theta=self.rope_theta)
@@ -129,6 +133,7 @@ class LLMConfig:
         if self.first_k_dense_replace >= self.num_hidden_layers:
             return
         check_int(1, **self._pick("n_routed_experts", "moe_intermediate_size", "num_experts_per_tok"))
+        check_range(1, MAX_EXPERTS + 1, n_routed_experts=self.n_routed_experts)
         check_range(1, self.n_routed_experts + 1, num_experts_per_tok=self.num_experts_per_tok)
         check_range(0, routed_scaling_factor=self.routed_scaling_factor)
         check_choice(("greedy", "group_limited_greedy"), topk_method=self.topk_method)

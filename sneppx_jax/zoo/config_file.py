@@ -2,10 +2,11 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Any
 
-from sneppx_jax._checks import check_choice, check_int
-from sneppx_jax.zoo.config import ARCHITECTURES, FIELDS, LAYER_TYPES, SIZES, LLMConfig
+from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax.zoo.config import ARCHITECTURES, FIELDS, LAYER_TYPES, MAX_LAYERS, SIZES, LLMConfig
 from sneppx_jax.zoo.rope import ROPE_TYPES, RopeScaling
 
 # Fields that would change the result, with the only values that the decoder implements.
@@ -53,6 +54,7 @@ def _read_windows(data: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any
         return {"sliding_window": None, "layer_types": None}
     full = data.get("max_window_layers", 28)
     check_int(0, max_window_layers=full, num_hidden_layers=fields["num_hidden_layers"])
+    check_range(1, MAX_LAYERS + 1, num_hidden_layers=fields["num_hidden_layers"])
     kinds = fields["layer_types"] or [LAYER_TYPES[layer >= full] for layer in range(fields["num_hidden_layers"])]
     return {"layer_types": None if "full_attention" not in kinds else tuple(kinds)}
 
@@ -69,6 +71,11 @@ def parse_object(text: str | bytes, name: object) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise ValueError(f"{name} must hold a JSON object, got {type(data).__name__}")
     return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A folder's optional JSON file."""
+    return parse_object(path.read_bytes(), path) if path.exists() else {}
 
 
 def config_from_json(text: str | bytes) -> LLMConfig:

@@ -18,7 +18,7 @@ from sneppx_jax._numerics import turn
 from sneppx_jax._trees import nbytes
 from sneppx_jax.quant.weights import BITS, Precision
 from sneppx_jax.zoo import cache as caching
-from sneppx_jax.zoo import inventory, rope
+from sneppx_jax.zoo import generation_config, inventory, rope
 from sneppx_jax.zoo.cache import Cache
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.inventory import Slot
@@ -43,7 +43,7 @@ class Decoder(nnx.Module):
         dtype: That of the weights. A CPU computes in float32 whatever it is, and an accelerator in this dtype.
         rngs: For random weights.
         make: Instead gives each array, from its name and its `Slot`.
-        source: The folder that has the tokenizer.
+        source: The folder that has the tokenizer and the generation settings.
     """
 
     def __init__(
@@ -60,6 +60,7 @@ class Decoder(nnx.Module):
                 raise TypeError("Decoder needs rngs=nnx.Rngs(seed) for random weights; zoo.load gives pretrained ones")
             make = functools.partial(_random, rngs, dtype)
         self.config, self.source = config, source
+        self.generation_json = generation_config.read(source)
         groups = [
             {name: nnx.Param(make(name, slot)) for name, slot in group.items()} for group in inventory.slots(config)
         ]
@@ -84,6 +85,10 @@ class Decoder(nnx.Module):
 
     def with_lora(self, adapters: Sequence[dict[str, Array]]) -> Self:
         """This model, sharing its weights, with the adapters of `init_lora` in place."""
+        inventory.check_adapters(self.config, adapters)
+        return self._with_adapters(adapters)
+
+    def _with_adapters(self, adapters: Sequence[dict[str, Array]]) -> Self:
         model = jax.tree.map(lambda x: x, self)
         for group, added in zip(model.weights[1:], adapters, strict=True):
             for name, matrix in added.items():
@@ -106,7 +111,7 @@ class Decoder(nnx.Module):
         return _full_pass(self, self._checked(tokens, self.config.context), backend)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike | None = None) -> Cache:
-        """An empty cache for `extend`. With `dtype="int8"` it takes 28% of the memory of float32."""
+        """An empty cache for `extend`. With `dtype="int8"`, values are INT8 and keys float16."""
         check_int(1, batch=batch, capacity=capacity)
         check_range(1, self.config.context + 1, capacity=capacity)
         dtype = self.compute_dtype if dtype is None else jnp.dtype(dtype)

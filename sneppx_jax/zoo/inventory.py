@@ -5,8 +5,10 @@ input are joined along their output axis, so that they take one product.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+from jaxtyping import Array
 
 from sneppx_jax.zoo.config import LLMConfig
 
@@ -29,6 +31,10 @@ class Slot(NamedTuple):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.stack, sum(self.parts.values()), *([self.columns] if self.columns else []))
+
+    @property
+    def takes_adapter(self) -> bool:
+        return bool(self.layers and self.columns and not self.experts and self.min_bits < 16)
 
     def bits(self, wanted: int) -> int:
         """The width that this array takes in a model of the wanted one; 16 means floats."""
@@ -119,3 +125,30 @@ def tensor_shapes(c: LLMConfig) -> dict[str, tuple[int, ...]]:
         for _, parts in slot.tensors()
         for name, rows in parts.items()
     }
+
+
+def check_adapters(c: LLMConfig, adapters: Sequence[Mapping[str, Array]]) -> None:
+    """Require a dictionary for each stack, with pairs of the names and shapes that `init_lora` gives, at any rank."""
+    groups = slots(c)[1:]
+    if isinstance(adapters, Mapping) or len(adapters) != len(groups):
+        raise ValueError(f"adapters must be a list of {len(groups)} dictionaries, as init_lora gives for this model")
+    for group, arrays in zip(groups, adapters, strict=True):
+        names = [f"{name}_lora_{side}" for name, slot in group.items() if slot.takes_adapter for side in "ab"]
+        if unknown := [name for name in arrays if name not in names]:
+            raise ValueError(f"the model has no place for the adapter {unknown[0]!r}; it takes {', '.join(names)}")
+        for name, slot in group.items():
+            _check_pair(name, slot, arrays.get(f"{name}_lora_a"), arrays.get(f"{name}_lora_b"))
+
+
+def _check_pair(name: str, slot: Slot, a: Array | None, b: Array | None) -> None:
+    if a is None and b is None:
+        return
+    if a is None or b is None:
+        raise ValueError(f"the adapters must have both {name}_lora_a and {name}_lora_b, or neither")
+    layers, rows, columns = slot.shape
+    rank = a.shape[1] if a.ndim == 3 else None
+    if a.shape != (layers, rank, columns) or b.shape != (layers, rows, rank):
+        raise ValueError(
+            f"{name}_lora_a and {name}_lora_b must have shapes [{layers}, rank, {columns}] and [{layers}, {rows}, rank]"
+            f" for this model, got {a.shape} and {b.shape}"
+        )

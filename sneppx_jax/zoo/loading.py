@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub.utils import tqdm
 from jax.typing import DTypeLike
 
 from sneppx_jax import _safetensors, tensor
@@ -19,45 +17,18 @@ from sneppx_jax._safetensors import Entry
 from sneppx_jax.quant.weights import BITS, Precision, QuantizedWeights, round_groups
 from sneppx_jax.zoo import inventory
 from sneppx_jax.zoo.config import LLMConfig
-from sneppx_jax.zoo.config_file import config_from_json, parse_object, token_ids
+from sneppx_jax.zoo.config_file import config_from_json, read_json, token_ids
 from sneppx_jax.zoo.decoder import Decoder
+from sneppx_jax.zoo.hub import INDEX, WEIGHTS, locate
 from sneppx_jax.zoo.inventory import Slot
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.quant_matmul.layout import COLUMNS, GROUP
 from sneppx_kernels.runtime.host import aligned_zeros
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _CHUNK = 1 << 18
 """Weights converted at a time, which bounds the memory beyond the model's own."""
-
-
-class _PatientBar(tqdm):
-    """It appears after a second, so a model that is already here loads in silence."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 1})
-
-
-def locate(name_or_folder: str | Path, revision: str | None = None, *, weights: bool = True) -> Path:
-    """A folder as it is, or that of a model on the hub after downloading what is missing."""
-    if (folder := Path(name_or_folder).expanduser()).is_dir():
-        return folder
-    if isinstance(name_or_folder, Path) or folder.exists() or name_or_folder.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"{name_or_folder} is not a folder; pass the model's folder or its name on the hub")
-    files = ["config.json", "generation_config.json", *TOKENIZER_FILES, *["model*.safetensors", INDEX] * weights]
-    try:
-        options: dict[str, Any] = {"revision": revision, "allow_patterns": files, "tqdm_class": _PatientBar}
-        return Path(huggingface_hub.snapshot_download(name_or_folder, **options))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise FileNotFoundError(f"{name_or_folder} is not a folder, and the hub did not give it: {cause}") from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A folder's optional JSON file."""
-    return parse_object(path.read_bytes(), path) if path.exists() else {}
 
 
 def read_config(folder: Path) -> LLMConfig:
@@ -86,7 +57,7 @@ def _entries(folder: Path) -> dict[str, Entry]:
 
 
 def _check_tensors(config: LLMConfig, entries: dict[str, Entry]) -> None:
-    if config.num_hidden_layers * max(1, config.n_routed_experts) > 1000 * len(entries) + 1000:
+    if config.num_hidden_layers * max(1, config.n_routed_experts) > 10 * len(entries) + 100_000:
         raise ValueError(
             f"num_hidden_layers={config.num_hidden_layers} is far more than {len(entries)} tensors can hold"
         )
@@ -99,7 +70,7 @@ def _check_tensors(config: LLMConfig, entries: dict[str, Entry]) -> None:
         if not jnp.issubdtype(entries[name].dtype, jnp.floating):
             raise ValueError(f"the tensor {name} must be floating-point, got {entries[name].dtype}")
     for name in entries.keys() - shapes.keys():
-        if not name.endswith("rotary_emb.inv_freq") and name != "lm_head.weight":
+        if not name.endswith("rotary_emb.inv_freq") and name != HEAD:
             raise ValueError(f"the checkpoint has the tensor {name}, for which the config has no place")
 
 
@@ -115,7 +86,7 @@ def _chunks(entries: list[Entry]) -> Iterator[tuple[int, np.ndarray]]:
 
 def _has_own_head(entries: dict[str, Entry]) -> bool:
     """Whether a head is stored that differs from the embedding. Transformers then uses it, whatever the config says."""
-    head, embedding = entries.get("lm_head.weight"), entries["model.embed_tokens.weight"]
+    head, embedding = entries.get(HEAD), entries[EMBEDDING]
     if head is None or head.shape != embedding.shape:
         return head is not None
     return any((x != y).any() for (_, x), (_, y) in zip(_chunks([head]), _chunks([embedding]), strict=True))
@@ -123,7 +94,12 @@ def _has_own_head(entries: dict[str, Entry]) -> bool:
 
 def survey(folder: Path, config: LLMConfig) -> tuple[LLMConfig, dict[str, Entry]]:
     """The config, checked against the folder's tensors and untied if they have a head, and where those lie."""
-    _check_tensors(config, entries := _entries(folder))
+    entries = _entries(folder)
+    if "embed_tokens.weight" in entries:  # Saved from the model without its head, whose names lack the prefix.
+        entries = {name if name == HEAD else f"model.{name}": entry for name, entry in entries.items()}
+    if config.tie_word_embeddings and EMBEDDING not in entries and HEAD in entries:
+        entries[EMBEDDING] = entries.pop(HEAD)
+    _check_tensors(config, entries)
     if config.tie_word_embeddings and _has_own_head(entries):
         config = dataclasses.replace(config, tie_word_embeddings=False)
         _check_tensors(config, entries)
@@ -179,14 +155,14 @@ def load(
         dtype: For the float weights; by default the checkpoint's own.
         quantize: "int8" or "int4". The embedding and the head stay INT8, and norms, biases and routers floats.
         config: Replaces the folder's, for example after `extend_context`.
-        revision: A branch, tag or commit on the hub.
+        revision: A branch, tag or commit on the hub. `Tokenizer(model.source)` is that revision's too.
     """
     check_choice((None, *BITS), quantize=quantize)
     if dtype is not None:
         check_choice(("bfloat16", "float16", "float32", "float64"), dtype=(dtype := tensor.as_dtype(dtype)).name)
-    folder = locate(name_or_folder, revision)
+    folder = locate(name_or_folder, revision, check_config=config is None)
     config, entries = survey(folder, config or read_config(folder))
-    stored = jax.dtypes.canonicalize_dtype(entries["model.embed_tokens.weight"].dtype) if dtype is None else dtype
+    stored = jax.dtypes.canonicalize_dtype(entries[EMBEDDING].dtype) if dtype is None else dtype
     bits = BITS[quantize] if quantize else 16
     return Decoder(
         config, make=lambda _, slot: _read(slot, entries, np.dtype(stored), bits), source=str(folder.resolve())

@@ -19,10 +19,13 @@ def init_lora(model: Decoder, rank: int, key: PRNGKeyArray) -> list[dict[str, Ar
     check_int(1, rank=rank)
     adapters: list[dict[str, Array]] = []
     for group in inventory.slots(model.config)[1:]:
-        adapters.append({})
+        arrays = {}
         for name, slot in group.items():
-            if slot.columns and not slot.experts and slot.min_bits < 16:
-                (layers, rows, columns), (key, mine) = slot.shape, jax.random.split(key)
-                a = jax.random.normal(mine, (layers, rank, columns), jnp.float32) / math.sqrt(columns)
-                adapters[-1] |= {f"{name}_lora_a": a, f"{name}_lora_b": jnp.zeros((layers, rows, rank), jnp.float32)}
+            if slot.takes_adapter:
+                layers, rows, columns = slot.shape
+                key, subkey = jax.random.split(key)
+                a = jax.random.normal(subkey, (layers, rank, columns), jnp.float32)
+                arrays[f"{name}_lora_a"] = a / math.sqrt(columns)
+                arrays[f"{name}_lora_b"] = jnp.zeros((layers, rows, rank), jnp.float32)
+        adapters.append(arrays)
     return adapters

@@ -12,10 +12,10 @@ import safetensors.numpy
 
 from sneppx_jax._checks import check_int
 from sneppx_jax.quant import QuantizedWeights
-from sneppx_jax.zoo import inventory
+from sneppx_jax.zoo import generation_config, inventory
 from sneppx_jax.zoo.config_file import config_to_json
 from sneppx_jax.zoo.decoder import Decoder
-from sneppx_jax.zoo.loading import INDEX, TOKENIZER_FILES, WEIGHTS, read_json
+from sneppx_jax.zoo.hub import INDEX, WEIGHTS, tokenizer_files
 
 
 def _stored_dtype(model: Decoder) -> np.dtype:
@@ -58,6 +58,12 @@ def _write_shards(tensors: Iterator[tuple[str, np.ndarray]], folder: Path, max_b
         (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": sum(sizes)}, "weight_map": files}, indent=2))
 
 
+def _copy_tokenizer(source: Path, folder: Path) -> None:
+    for file in tokenizer_files(source):
+        (folder / file).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / file, folder / file)
+
+
 def save(model: Decoder, folder: str | Path, *, max_shard_bytes: int = 2 << 30) -> None:
     """Write the config, the weights and the source's tokenizer to a new or empty folder, whole or not at all.
 
@@ -72,11 +78,12 @@ def save(model: Decoder, folder: str | Path, *, max_shard_bytes: int = 2 << 30) 
         (draft := Path(temporary, "model")).mkdir()
         _write_shards(_tensors(model, dtype), draft, max_shard_bytes)
         config = json.loads(config_to_json(model.config)) | {"dtype": dtype.name}
-        generation = read_json(Path(model.source, "generation_config.json")) if model.source else {}
-        generation |= {name: config[name] for name in ("bos_token_id", "eos_token_id")}
+        generation = {"bos_token_id": config["bos_token_id"]} | json.loads(model.generation_json)
+        generation["eos_token_id"] = generation_config.end_tokens(model.config, model.generation_json) or None
         for name, data in (("config.json", config), ("generation_config.json", generation)):
             (draft / name).write_text(json.dumps(data, indent=2) + "\n")
-        for name in TOKENIZER_FILES:
-            if model.source and Path(model.source, name).exists():
-                shutil.copyfile(Path(model.source, name), draft / name)
+        for shard in draft.glob("*.safetensors"):
+            shutil.copymode(draft / "config.json", shard)  # The library makes its files private.
+        if model.source:
+            _copy_tokenizer(Path(model.source), draft)
         draft.replace(folder)

@@ -97,3 +97,11 @@ def under_another_mesh():
 def test_mistakes_name_the_argument(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_penalties_and_a_growing_cache(monkeypatch):
+    monkeypatch.setattr(zoo.generation, "MIN_CAPACITY", 4)
+    monkeypatch.setattr(zoo.generation, "RESERVED_TOKENS", 1)
+    options = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 3, "stop_tokens": ()}
+    prompts = [[1, 2, 3], [98]]
+    assert zoo.generate(shard(MODEL, EXPLICIT), prompts, 6, **options) == zoo.generate(MODEL, prompts, 6, **options)

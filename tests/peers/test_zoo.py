@@ -1,4 +1,5 @@
 import copy
+import json
 import subprocess
 import sys
 
@@ -38,6 +39,58 @@ def test_a_tiny_model_goes_from_transformers_and_back(family, tmp_path):
     zoo.save(ours, tmp_path / "ours", max_shard_bytes=100_000)
     returned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ours")
     np.testing.assert_allclose(their_logits(returned, tiny.TOKENS), expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"repetition_penalty": 1.7, "temperature": 5.0},
+        {"no_repeat_ngram_size": 1},
+        {"no_repeat_ngram_size": 3, "suppress_tokens": list(range(6, 99)), "begin_suppress_tokens": [0, 1, 2, 3, 4]},
+        {"eos_token_id": list(range(60)), "min_new_tokens": 7, "min_length": 30},
+        {"eos_token_id": list(range(60)), "min_length": 9},
+        {"do_sample": True, "min_p": 1.0, "repetition_penalty": 0.8},
+    ],
+)
+def test_generation_settings_give_the_same_tokens(settings, tmp_path):
+    import torch
+    import transformers
+
+    zoo.save(tiny.model("llama"), tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": 98} | settings))
+    theirs, prompts = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), [[3, 4, 5, 3, 4], [7]]
+    expected = [theirs.generate(torch.tensor([ids]), max_new_tokens=30)[0, len(ids) :].tolist() for ids in prompts]
+    assert zoo.generate(zoo.load(tmp_path), prompts, 30) == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "deepseek"])
+@pytest.mark.parametrize("add_tokenizer", [tiny.add_sentencepiece_tokenizer, tiny.add_byte_level_tokenizer])
+def test_the_tokenizer_is_of_the_class_that_transformers_picks(family, add_tokenizer, tmp_path):
+    import transformers
+
+    (tmp_path / "config.json").write_text(zoo.config_to_json(tiny.config(family)))
+    for declared in (
+        None,
+        "LlamaTokenizerFast",
+        "PreTrainedTokenizerFast",
+        "Qwen2Tokenizer",
+        "GPT2Tokenizer",
+        "MyTokenizer",
+    ):
+        add_tokenizer(tmp_path, tokenizer_class=declared)
+        expected = type(transformers.AutoTokenizer.from_pretrained(tmp_path))
+        assert type(zoo.Tokenizer(tmp_path)._tokenizer) is expected, declared
+
+
+@pytest.mark.parametrize("name", [SMOL, "HuggingFaceTB/SmolLM3-3B"])
+def test_published_tokenizers_and_templates(name):
+    import transformers
+
+    ours, theirs = zoo.Tokenizer(name), transformers.AutoTokenizer.from_pretrained(name)
+    chat = [*MESSAGES, {"role": "assistant", "content": " 1234 🙂\n"}, *MESSAGES]
+    tokens = ours.encode_chat(chat, enable_thinking=False)
+    assert tokens == theirs.apply_chat_template(chat, add_generation_prompt=True, enable_thinking=False)["input_ids"]
+    assert "".join(ours.pieces(tokens)) == theirs.decode(tokens, skip_special_tokens=True)
 
 
 def test_real_weights_give_the_same_prompt_logits_and_greedy_text():

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 from sneppx_jax import tensor, zoo
+from sneppx_jax._sampling import Sampler
 from sneppx_jax.zoo import generation
-from sneppx_jax.zoo.sampling import Sampler
 from tests.zoo import tiny
 from tests.zoo.tiny import TOKENS
 
@@ -60,6 +60,8 @@ def test_generation_is_greedy_for_unequal_prompts_of_several_chunks():
         (Sampler(1.0, 2, None), [0, 4, 0, 3]),
         (Sampler(1.0, None, 0.75), [2, 4, 0, 3]),
         (Sampler(1.0, 3, 0.75), [0, 4, 0, 3]),
+        (Sampler(1.0, min_p=0.4), [2, 4, 0, 3]),
+        (Sampler(0.0), [0, 1, 0, 0]),
     ],
 )
 def test_samples_follow_the_narrowed_distribution(sampler, expected):
@@ -85,6 +87,27 @@ def test_int8_weights_and_cache_stay_near_the_floats():
     last, _ = rounded.extend(TOKENS[:, 19:], cache)
     expected = model(TOKENS)
     assert 0 < jnp.linalg.norm(jnp.concatenate([logits, last], 1) - expected) < 0.08 * jnp.linalg.norm(expected)
+
+
+def test_the_int8_cache_keeps_keys_with_large_biases():
+    """Qwen2's first layer adds hundreds to the channels of its keys that rotate slowest."""
+    model = jax.tree.map(lambda x: x, tiny.model("qwen2"))
+    bias = np.array(model.arrays()[1]["qkv_bias"]).reshape(1, 8, 12)
+    bias[:, 4:6, [5, 11]] = 430, -300
+    model.weights[1]["qkv_bias"] = nnx.Param(jnp.asarray(bias.reshape(1, -1)))
+    _, cache = model.extend(TOKENS[:, :19], model.init_cache(2, 32, "int8"))
+    last, _ = model.extend(TOKENS[:, 19:], cache)
+    expected = model(TOKENS)[:, 19:]
+    assert jnp.linalg.norm(last - expected) < 0.06 * jnp.linalg.norm(expected)
+
+
+def test_a_cache_that_grows_gives_the_same_tokens(monkeypatch):
+    def run():
+        return zoo.generate(tiny.model("llama"), [[1] * 250, [5, 6]], 40, stop_tokens=(), no_repeat_ngram_size=2)
+
+    expected = run()
+    monkeypatch.setattr(generation, "RESERVED_TOKENS", 1)
+    assert run() == expected
 
 
 def test_adapters_start_as_no_change_and_learn_over_quantised_weights():
@@ -116,6 +139,15 @@ def test_adapters_start_as_no_change_and_learn_over_quantised_weights():
         (lambda m: zoo.generate(m, [[1]], 1, top_p=0), ValueError, "top_p"),
         (lambda m: zoo.generate(m, [[1]], 1, stop_tokens=[100]), ValueError, "stop_tokens"),
         (lambda m: m.init_cache(1, 8, "int32"), ValueError, "dtype"),
+        (lambda m: zoo.generate(m, [[1]], 1, top_q=1), TypeError, "top_q is not a generation setting"),
+        (lambda m: m.with_lora([{"q_proj_lora_a": np.ones((3, 2, 48))}]), ValueError, "no place for.*q_proj_lora_a"),
+        (lambda m: m.with_lora([{"out_lora_b": np.ones((3, 48, 2))}]), ValueError, "both out_lora_a and"),
+        (
+            lambda m: m.with_lora([dict.fromkeys(["out_lora_a", "out_lora_b"], np.ones((2, 48, 48)))]),
+            ValueError,
+            "shapes",
+        ),
+        (lambda m: m.with_lora([{}, {}]), ValueError, "list of 1 dict"),
         (lambda m: m.quantized("int2"), ValueError, "precision"),
     ],
 )

@@ -7,7 +7,6 @@ import pytest
 import safetensors.numpy
 
 from sneppx_jax import zoo
-from sneppx_jax.cli import main
 from tests.zoo import tiny
 
 NAME = "model.layers.1.mlp.up_proj.weight"
@@ -79,18 +78,31 @@ def test_pickles_and_files_outside_the_folder_are_never_read(folder):
         zoo.load(folder / "absent")
 
 
-def test_the_template_is_sandboxed_and_messages_stay_text(folder):
-    messages = [{"role": "user", "content": "w5 {{ 'w7' }}"}]
-    assert zoo.Tokenizer(folder).encode_chat(messages) == [96, 5, 0, 0, 0, 97]
-    tiny.add_tokenizer(folder, "{{ messages.__class__.__mro__ }}")
-    with pytest.raises(ValueError, match=r"chat template failed.*unsafe"):
-        zoo.Tokenizer(folder).encode_chat(messages)
+def rewrite(folder, rename):
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    safetensors.numpy.save_file({rename(name): x for name, x in tensors.items()}, folder / "model.safetensors")
 
 
-def test_the_command_answers_through_the_template(folder, capsys):
-    (folder / "generation_config.json").write_text('{"eos_token_id": 1000}')
-    assert main(["generate", str(folder), "w5 w6", "--length", "600", "--temperature", "9", "--top-p", "1"]) == 0
-    printed = capsys.readouterr().out
-    (new,) = zoo.generate(zoo.load(folder), [[96, 5, 6, 97]], 600, temperature=9.0)
-    assert 98 in new
-    assert printed.strip() == zoo.Tokenizer(folder).decode(new).replace("\x1b", "\ufffd")
+@pytest.mark.parametrize(("old", "new"), [("model.embed_tokens", "lm_head"), ("model.", "")])
+def test_other_names_that_transformers_reads(folder, old, new):
+    rewrite(folder, lambda name: name.replace(old, new))
+    chex.assert_trees_all_equal(zoo.load(folder).arrays(), tiny.model("llama").arrays())
+
+
+def test_a_peft_adapter_is_not_ignored(folder):
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ValueError, match=r"PEFT adapter.*merge_and_unload"):
+        zoo.load(folder, config=tiny.config("llama"))
+
+
+def test_saved_weights_have_the_mode_of_any_new_file(folder):
+    assert {path.stat().st_mode for path in folder.iterdir()} == {(folder / "tokenizer_config.json").stat().st_mode}
+
+
+@pytest.mark.parametrize(
+    ("family", "field"),
+    [("llama", "num_hidden_layers"), ("qwen2", "num_hidden_layers"), ("deepseek", "n_routed_experts")],
+)
+def test_an_absurd_count_is_refused_before_anything_is_built(family, field):
+    with pytest.raises(ValueError, match=field):
+        tiny.config(family, **{field: 10**12})

@@ -55,3 +55,27 @@ def add_tokenizer(folder, template=TEMPLATE):
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "end"}))
+
+
+def _save(folder, tokenizer, settings):
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"} | settings))
+
+
+def add_sentencepiece_tokenizer(folder, **settings):
+    """As Llama 2's is published, with five pieces. The byte `b` has the id `3 + b`."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁b"]
+    vocabulary = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", "b")], byte_fallback=True))
+    normalizers = tokenizers.normalizers
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    tokenizer.add_special_tokens(pieces[:3])
+    _save(folder, tokenizer, {"tokenizer_class": "LlamaTokenizer", "legacy": False} | settings)
+
+
+def add_byte_level_tokenizer(folder, **settings):
+    """As Llama 3's, Qwen2's and DeepSeek's are published, with one token for each byte."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = tokenizers.ByteLevelBPETokenizer({letter: i for i, letter in enumerate(alphabet)}, [])
+    tokenizer.add_special_tokens(["</s>"])
+    _save(folder, tokenizer, settings)

@@ -1,0 +1,125 @@
+"""Find a model's folder, on this machine or on the Hugging Face hub."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import tqdm
+
+from sneppx_jax.zoo.config_file import config_from_json, read_json
+
+WEIGHTS, INDEX, ADAPTER_CONFIG = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+VOCABULARY_FILES = ("vocab.json", "merges.txt", "tokenizer.model")
+"""Older folders have these in place of `tokenizer.json`."""
+
+
+class _PatientBar(tqdm):
+    """It appears after a second, so a model that is already here loads in silence."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
+
+
+@contextlib.contextmanager
+def quiet(logger_name: str) -> Iterator[None]:
+    """Drop what another library writes to this logger."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger(logger_name)
+    logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        logger.removeFilter(drop)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """The files that decide a folder's token ids and chat template, relative to it."""
+    patterns = TOKENIZER_FILES if (folder / "tokenizer.json").exists() else TOKENIZER_FILES + VOCABULARY_FILES
+    return [path.relative_to(folder) for pattern in patterns for path in sorted(folder.glob(pattern))]
+
+
+def _download(name: str, revision: str | None, files: Sequence[str]) -> Path:
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        with quiet("huggingface_hub.file_download"):  # It reports each retry.
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(files), tqdm_class=_PatientBar
+            )
+    except errors.GatedRepoError as error:
+        raise PermissionError(f"{name} is gated; ask for access on its page of the hub, then {log_in}") from error
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(f"{name} has no revision {revision!r}; give a branch, a tag or a commit") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise FileNotFoundError(
+            f"{name} is not a folder, nor a model on the hub; check the name or, if the model is private, {log_in}"
+        ) from error
+    except Exception as error:  # Each of the hub's transports has errors of its own, with no common class.
+        cause = first_line(error)
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+            raise PermissionError(f"the hub denied access to {name} ({cause}); {log_in}") from error
+        raise FileNotFoundError(
+            f"{name} is not a folder, and its download failed ({cause}); check the network and the disk, and try again"
+        ) from error
+    return Path(folder)
+
+
+def _check_model(folder: Path, name: str | Path, check_config: bool) -> None:
+    """Refuse what the small files show that `load` cannot run."""
+    if (folder / ADAPTER_CONFIG).exists():
+        raise ValueError(
+            f"{name} holds a PEFT adapter, which cannot be applied; merge it with PEFT's merge_and_unload and save "
+            f"that model, or take {ADAPTER_CONFIG} out of the folder to run the base model alone"
+        )
+    if check_config:
+        if not (folder / "config.json").exists():
+            raise FileNotFoundError(f"{name} has no config.json; give a model in the format that Transformers saves")
+        config_from_json((folder / "config.json").read_bytes())
+
+
+def locate(
+    name_or_folder: str | Path, revision: str | None = None, *, weights: bool = True, check_config: bool = True
+) -> Path:
+    """A folder as it is, or that of a model on the hub after downloading what is missing.
+
+    A model that cannot run is refused before its weights are downloaded.
+    """
+    folder = Path(name_or_folder).expanduser()
+    if folder.is_dir():
+        if weights:
+            _check_model(folder, name_or_folder, check_config)
+        return folder
+    if isinstance(name_or_folder, Path) or folder.exists() or name_or_folder.startswith((".", "/", "~")):
+        raise FileNotFoundError(f"{name_or_folder} is not a folder; pass the model's folder or its name on the hub")
+
+    files = ["config.json", "generation_config.json", *TOKENIZER_FILES]
+    folder = _download(name_or_folder, revision, [*files, ADAPTER_CONFIG, INDEX] if weights else files)
+    commit = folder.name  # The hub's cache names a folder after its commit.
+    remaining: list[str] = []
+    if not (folder / "tokenizer.json").exists():
+        remaining += VOCABULARY_FILES
+    if weights:
+        _check_model(folder, name_or_folder, check_config)
+        shards = read_json(folder / INDEX).get("weight_map")
+        remaining += ["model*.safetensors"]
+        if isinstance(shards, dict):
+            remaining += {name for name in map(str, shards.values()) if name.endswith(".safetensors")}
+    return _download(name_or_folder, commit, [*files, *remaining]) if remaining else folder
