@@ -48,7 +48,7 @@ def compare(name: str) -> dict[str, float]:
         "optimize() in products": inspection / seconds["ours"],
     }
     layout = type(optimized.storage()[1]).__name__
-    times = f"{A.strategy} {1e3 * seconds['ours']:.2f} ms | {layout} {1e3 * seconds['optimized']:.2f} ms"
+    times = f"{A.strategy.cpu} {1e3 * seconds['ours']:.2f} ms | {layout} {1e3 * seconds['optimized']:.2f} ms"
     print(f"{name} | {m.nnz / 1e6:.1f} M | {times} | " + " | ".join(f"{r:.2f}" for r in ratios.values()), flush=True)
     return ratios
 

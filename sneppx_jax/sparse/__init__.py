@@ -1,13 +1,11 @@
 """Sparse matrices as immutable pytrees, their products, and PageRank."""
 
-from sneppx_jax.sparse.csr import CSR
-from sneppx_jax.sparse.edge_list import ReadOptions
 from sneppx_jax.sparse.ell import ELL
 from sneppx_jax.sparse.files import read, read_graph
-from sneppx_jax.sparse.matrix import SparseMatrix, Transposed
+from sneppx_jax.sparse.matrix import CSR, Optimized, SparseMatrix, Transposed
 from sneppx_jax.sparse.measure import Timing, benchmark
-from sneppx_jax.sparse.optimized import Optimized
 from sneppx_jax.sparse.ranking import ConvergenceWarning, PageRank, pagerank, top_nodes
+from sneppx_jax.sparse.read_options import ReadOptions
 from sneppx_jax.sparse.strategies import SpMVConfig, auto_config, spmv
 
 __all__ = [

@@ -1,98 +1,140 @@
-"""Matrix Market files."""
+"""Matrix Market files. SciPy reads them, and this module refuses what SciPy would misread."""
 
-import contextlib
 import io
 import re
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 import scipy.io
 import scipy.sparse
 
-from sneppx_jax.sparse.csr import check_claim
-from sneppx_jax.sparse.text_file import TextFile
+from sneppx_jax.sparse import symmetry
+from sneppx_jax.sparse.structure import check_claim
 
-BANNER = re.compile(r"\s*%+matrixmarket", re.IGNORECASE)
-INTEGER = r"[+-]?+[0-9]++"
-REAL = r"[+-]?+(?:(?:[0-9]++\.?+[0-9]*+|\.[0-9]++)(?:e[+-]?+[0-9]++)?+|nan|inf(?:inity)?+)"
-FIELDS = {"pattern": [], "integer": [INTEGER], "unsigned-integer": [INTEGER], "complex": [REAL, REAL]}
-PLAIN_FIELDS: dict[str, list[type]] = {"pattern": [], "integer": [int], "real": [float]}
+BANNER = re.compile(rb"\s*%+\s*matrixmarket", re.IGNORECASE)
+HEADER = re.compile(BANNER.pattern + rb"(?P<kind>.*)\n(?P<comment>\s*+%.*\n)*+\s*+(?P<sizes>.*)\n?", re.IGNORECASE)
+COMMENTED_SIZES = re.compile(rb"\s*%+\s*(?P<sizes>\d+\s+\d+\s+(?P<entries>\d+))\s*")
+NO_BREAK_SPACE = "\xa0".encode()
+
+INTEGER = r"[+-]?[0-9]+"
+REAL = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
+VALUE_PATTERNS = {"pattern": [], "integer": [INTEGER], "unsigned-integer": [INTEGER], "complex": [REAL, REAL]}
 
 
-class _Header(NamedTuple):
-    text: str  # As many lines as in the file, so that SciPy's line numbers are right, but without the comments.
-    end: int
+class Header(NamedTuple):
+    lines: int  # The banner, the comments and the sizes.
+    end: int  # The byte at which the entries start.
+    sizes: str
     shape: tuple[int, int]
-    entries: int
+    entries: int  # Lines that must follow.
     layout: str
     field: str
     symmetry: str
 
 
-def has_banner(file: TextFile) -> bool:
-    return bool(BANNER.match(file.data[:4096].decode(file.encoding, "replace")))
+def has_banner(data: bytes) -> bool:
+    return bool(BANNER.match(data))
 
 
-def parse(file: TextFile) -> scipy.sparse.coo_array:
-    with contextlib.suppress(ValueError):  # The general rules find the same fault, and name its line.
-        if (matrix := _parse_plain(file)) is not None:
-            return matrix
-    return _parse(_normalized(file.text()) + "\n")
-
-
-def _normalized(text: str) -> str:
-    return text.lower().replace("\xa0", " ")
-
-
-def _line(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
-def _header(text: str, size: int) -> _Header:
-    if not (head := re.match(r"\s*%+matrixmarket(.*)\n(?:\s*+%.*\n)*+\s*+(.+)\n", text)):
-        raise ValueError("it must start with a %%MatrixMarket line and a line of sizes")
-    last = _line(text, head.end()) - 1
-    header = f"%%MatrixMarket{head[1]}\n" + "%\n" * (last - 2) + f"{head[2]}\n"
+def parse(data: bytes) -> scipy.sparse.coo_array:
+    if not data.isascii():
+        data = data.replace(NO_BREAK_SPACE, b" ")
+    header = _read_header(data)
+    text = _for_scipy(data, header)
+    _check_spelling(text, header)
+    # SciPy pads a short symmetric array, and allocates whatever a header claims. Other wrong counts it notices.
+    if header.layout == "array" or not 0 < header.entries < len(data):
+        _check_count(data, header)
+    if header.entries == 0:
+        return scipy.sparse.coo_array(header.shape)
+    stream = io.BytesIO(text.replace(b"+", b"") if b"+" in text else text)  # SciPy refuses a leading plus.
     try:
-        rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(header.encode()))
+        matrix = scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
+    except ValueError:
+        _check_count(data, header)
+        raise
+    if header.layout == "array" or header.symmetry == "general":
+        return matrix
+    return _with_other_triangle(matrix, header.symmetry)
+
+
+def _read_header(data: bytes) -> Header:
+    found = HEADER.match(data)
+    if found is None:
+        raise ValueError("it must start with a %%MatrixMarket line and a line of sizes")
+    kind = found["kind"].decode().strip().lower()
+    sizes = found["sizes"].decode()
+    end = found.end()
+    # Network Repository publishes files with the sizes in the last comment. The count of entries gives them away.
+    commented = COMMENTED_SIZES.fullmatch(found["comment"] or b"")
+    if commented and int(commented["entries"]) == _count_rows(data, found.end("comment")):
+        sizes = commented["sizes"].decode()
+        end = found.end("comment")
+    lines = data.count(b"\n", 0, end - 1) + 1
+
+    try:
+        rows, columns, entries, *words = scipy.io.mminfo(io.BytesIO(f"%%MatrixMarket {kind}\n{sizes}\n".encode()))
     except (ValueError, OverflowError) as error:
-        raise ValueError(f"lines 1-{last}: cannot read {head[1].strip()!r}, {head[2]!r}: {error}") from None
-    check_claim((rows, columns), size)
-    if symmetry != "general" and rows != columns:
-        raise ValueError(f"line {last}: a {symmetry} matrix must be square, got shape {(rows, columns)}")
-    if symmetry != "general" and layout == "array":
-        entries = rows * (rows + (-1 if symmetry == "skew-symmetric" else 1)) // 2
-    return _Header(header, head.end(), (rows, columns), entries, layout, field, symmetry)
+        raise ValueError(
+            f"lines 1-{lines}: cannot read {kind[:60]!r}, {sizes[:60]!r}: {error} The first line after the comments "
+            "must count the rows, the columns and, for coordinates, the entries"
+        ) from None
+    header = Header(lines, end, sizes, (rows, columns), entries, *words)
+    check_claim(header.shape, len(data))
+    if header.symmetry != "general" and rows != columns:
+        raise ValueError(f"line {lines}: a {header.symmetry} matrix must be square, got shape {header.shape}")
+    if header.symmetry != "general" and header.layout == "array":
+        below_diagonal = rows * (rows - 1) // 2
+        diagonal = 0 if header.symmetry == "skew-symmetric" else rows
+        return header._replace(entries=below_diagonal + diagonal)
+    return header
 
 
-def _parse_plain(file: TextFile) -> scipy.sparse.coo_array | None:
-    """The usual kinds of matrix, if every entry is spelled in the usual way."""
-    head = _normalized(file.text(cut := file.head(1)))
-    h = _header(head, len(file.data))
-    usual = h.layout == "coordinate" and h.field in PLAIN_FIELDS and h.symmetry in ("general", "symmetric")
-    found = file.columns(cut, " ", [int, int, *PLAIN_FIELDS[h.field]]) if usual and h.end == len(head) else None
-    if found is None or len(found[0]) != h.entries:
-        return None
-    rows, columns, values = (*found, np.ones(h.entries))[:3] if h.field == "pattern" else found
-    rows -= 1
-    columns -= 1
-    if h.symmetry == "symmetric":
-        off = rows != columns
-        rows, columns, values = (np.append(x, y[off]) for x, y in ((rows, columns), (columns, rows), (values, values)))
-    return scipy.sparse.coo_array((values, (rows, columns)), h.shape)
+def _for_scipy(data: bytes, header: Header) -> bytes:
+    """The file with a tidy header of as many lines, so that SciPy's line numbers are right."""
+    declared = header.symmetry if header.layout == "array" else "general"  # See `_with_other_triangle`.
+    banner = f"%%MatrixMarket matrix {header.layout} {header.field} {declared}\n"
+    head = banner + "%\n" * (header.lines - 2) + header.sizes + "\n"
+    return b"".join([head.encode(), memoryview(data)[header.end :], b"\n"])
 
 
-def _parse(text: str) -> scipy.sparse.coo_array:
-    """SciPy reads 1,5 as 1, pads a short symmetric array and allocates what the header claims, so check first."""
-    h = _header(text, len(text))
-    entry = r"[ \t]++".join([INTEGER] * 2 * (h.layout == "coordinate") + FIELDS.get(h.field, [REAL]))
-    if bad := re.compile(rf"\n(?![ \t]*+(?:{entry}[ \t]*+)?+$)(.*)", re.MULTILINE).search(text, h.end - 1):
-        kind = f"{h.field} {h.layout}"
-        raise ValueError(f"line {_line(text, bad.end())}: {bad[1][:60]!r} is not an entry of a {kind} matrix")
-    found = text.count("\n", h.end) - len(re.compile(r"\n[ \t]*+(?=\n)").findall(text, h.end - 1))
-    if found != h.entries:
-        raise ValueError(f"line {_line(text, h.end) - 1} claims {h.entries} entries, but {found} follow")
-    if not h.entries:
-        return scipy.sparse.coo_array(h.shape)
-    stream = io.BytesIO((h.text + text[h.end :].replace("+", "")).encode())  # SciPy refuses a leading plus.
-    return scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
+def _check_spelling(text: bytes, header: Header) -> None:
+    """SciPy stops at the first character that fits no number, so it would read 1,5 as 1 and 1.5D+02 as 1.5."""
+    indices = [INTEGER, INTEGER] if header.layout == "coordinate" else []
+    entry = r"[ \t]+".join(indices + VALUE_PATTERNS.get(header.field, [REAL]))
+    line = rf"[ \t]*(?:{entry}[ \t]*)?"
+    whole = pl.Series([text]).cast(pl.String)  # Polars matches several times as fast as `re`.
+    if whole.str.contains(rf"\A(?:%.*\n)+[^%\n]*\n(?:{line}\n)*\z").item():
+        return
+    entries = whole.str.split("\n")[0].slice(header.lines)
+    index = (~entries.str.contains(f"^{line}$")).arg_true()[0]
+    raise ValueError(
+        f"line {header.lines + index + 1}: {entries[index][:60]!r} is not an entry of a {header.field} "
+        f"{header.layout} matrix; mend it, or the first line"
+    )
+
+
+def _count_rows(data: bytes, start: int) -> int:
+    return sum(1 for line in io.BytesIO(data[start:]) if not line.isspace())
+
+
+def _check_count(data: bytes, header: Header) -> None:
+    if (found := _count_rows(data, header.end)) != header.entries:
+        raise ValueError(f"line {header.lines} claims {header.entries} entries, but {found} follow") from None
+
+
+def _with_other_triangle(m: scipy.sparse.coo_array, kind: str) -> scipy.sparse.coo_array:
+    """SciPy would mirror every entry, which doubles the values of a file that lists both triangles."""
+    if (m.row < m.col).any() and (m.row > m.col).any():
+        listed = scipy.sparse.csr_array((np.ones(m.nnz, bool), (m.row, m.col)), m.shape)
+        twice = scipy.sparse.tril(listed.multiply(listed.T), -1)
+        if twice.nnz:
+            row, column = twice.row[0] + 1, twice.col[0] + 1
+            raise ValueError(
+                f"a {kind} matrix lists one triangle, but this has both ({row}, {column}) and ({column}, {row}); "
+                f"if it lists every entry, change {kind!r} to 'general' in its first line"
+            )
+    if kind == "skew-symmetric":
+        return symmetry.mirrored(m, -m.data)
+    return symmetry.mirrored(m, m.data.conj() if kind == "hermitian" else m.data)

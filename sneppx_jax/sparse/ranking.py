@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +21,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._checks import check_int, check_range, known
 from sneppx_jax._numerics import in_any_example
-from sneppx_jax.sparse.csr import CSR
-from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
+from sneppx_jax.sparse.matrix import CSR, SparseMatrix, check_matrix, matmul
+from sneppx_jax.sparse.rescaling import can_be_extreme, largest_moderate, with_moderate_rows
+from sneppx_jax.sparse.values import AnyArray, as_array
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 
@@ -68,9 +70,9 @@ def pagerank(
     check_range(1, 2**31, **known(max_iterations=max_iterations))
     check_backend(backend)
     if personalization is not None:
-        personalization = _checked_personalization(jnp.asarray(personalization), nodes)
+        personalization = _checked_personalization(as_array(personalization), nodes)
     _check_weights(A)
-    return _pagerank(A, damping, tolerance, max_iterations, personalization, backend)
+    return _pagerank(A, damping, tolerance, max_iterations, personalization, _may_need_rescaling(A), backend)
 
 
 def top_nodes(A: CSR, ids: np.ndarray, top: int = 10, **options: Any) -> list[tuple[int | str, float]]:
@@ -80,11 +82,10 @@ def top_nodes(A: CSR, ids: np.ndarray, top: int = 10, **options: Any) -> list[tu
         raise ValueError(f"ids must have shape {A.shape[:1]}, one for each node; got {np.shape(ids)}")
     if A.dtype.kind == "c":
         raise ValueError(f"PageRank's weights must be real, got {A.dtype}")
-    weights = np.asarray(A.values)
-    if (bad := _unusable(weights)).any():
-        source, target = ids[[np.asarray(ends)[bad][0] for ends in A.entries()[:2]]].tolist()
+    if (edge := _unusable_edge(A)) is not None:
+        source, target = ids[[edge.source, edge.target]].tolist()
         raise ValueError(
-            f"the edge from {source!r} to {target!r} has weight {weights[bad][0]:g}; "
+            f"the edge from {source!r} to {target!r} has weight {edge.weight:g}; "
             "PageRank's weights must be finite and not negative"
         )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
@@ -99,80 +100,156 @@ def top_nodes(A: CSR, ids: np.ndarray, top: int = 10, **options: Any) -> list[tu
     return list(zip(ids[order].tolist(), ranks[order].tolist(), strict=True))
 
 
-def _unusable(x: Any) -> Any:
+class _Edge(NamedTuple):
+    source: int
+    target: int
+    weight: float
+
+
+def _unusable(x: AnyArray) -> AnyArray:
     return ~((x >= 0) & (x < np.inf))
 
 
-def _checked_personalization(p: Array, nodes: int) -> Array:
+def _checked_personalization(p: np.ndarray | Array, nodes: int) -> Array:
     if p.shape != (nodes,) or jnp.iscomplexobj(p):
         raise ValueError(f"personalization must be real, with shape {(nodes,)}; got {p.dtype} {p.shape}")
-    if not isinstance(p, jax.core.Tracer):
-        given = np.asarray(p)
-        if (bad := _unusable(given)).any():
-            raise ValueError(f"personalization[{bad.argmax()}] is {given[bad][0]}; it must be finite and not negative")
-        if not given.any():
-            raise ValueError("personalization is all zero; give some node a positive weight")
-    return p
+    if isinstance(p, jax.core.Tracer):
+        return p
+    given = np.asarray(p, np.float64)
+    if (bad := _unusable(given)).any():
+        raise ValueError(f"personalization[{bad.argmax()}] is {given[bad][0]}; it must be finite and not negative")
+    if not given.any():
+        raise ValueError("personalization is all zero; give some node a positive weight")
+    return jnp.asarray(given / given.max())  # Only the ratios matter, and they fit any dtype.
+
+
+def _is_traced(A: SparseMatrix) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A))
+
+
+def _weights_on_host(A: SparseMatrix) -> np.ndarray | None:
+    """The stored weights for NumPy, which checks them fastest. None if they are traced or would have to be gathered."""
+    stored, _ = A.storage()
+    return None if _is_traced(A) or not getattr(stored, "is_fully_replicated", True) else np.asarray(stored)
+
+
+def _unusable_edge(A: SparseMatrix) -> _Edge | None:
+    """The first edge whose weight is negative or not finite."""
+    weights = _weights_on_host(A)
+    suspects = A.storage()[0] if weights is None else np.array([weights.min(initial=0), weights.max(initial=0)])
+    with jax.ensure_compile_time_eval():
+        if not _unusable(suspects).any():
+            return None
+    sources, targets, weights = map(np.asarray, A.entries())
+    unusable = np.flatnonzero(_unusable(weights))
+    return _Edge(sources[unusable[0]], targets[unusable[0]], weights[unusable[0]]) if len(unusable) else None
 
 
 def _check_weights(A: SparseMatrix) -> None:
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A)):
-        return
-    stored: Any = A.storage()[0]
-    if getattr(stored, "is_fully_replicated", True):  # NumPy is faster, but would gather a sharded matrix.
-        stored = np.array([np.asarray(stored).min(initial=0), np.asarray(stored).max(initial=0)])
-    if _unusable(stored).any():
-        rows, columns, weights = map(np.asarray, A.entries())
-        for at in np.flatnonzero(_unusable(weights))[:1]:
-            raise ValueError(f"A[{rows[at]}, {columns[at]}] is {weights[at]}; weights must be finite and not negative")
+    if not _is_traced(A) and (edge := _unusable_edge(A)) is not None:
+        raise ValueError(f"A[{edge.source}, {edge.target}] is {edge.weight}; weights must be finite and not negative")
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+def _may_need_rescaling(A: SparseMatrix) -> bool:
+    """Known weights of a moderate size spare the program its rescaling."""
+    if not can_be_extreme(A.dtype) or A.nnz == 0:
+        return False
+    weights = _weights_on_host(A)
+    if weights is None:
+        return True
+    limit = largest_moderate(A.dtype)
+    smallest = weights.min() or weights.min(where=weights > 0, initial=1)
+    return bool(smallest < 1 / limit or weights.max() > limit)
+
+
+@functools.partial(jax.jit, static_argnames=("rescale", "backend"))
 def _pagerank(
-    A: SparseMatrix, damping: Array, tolerance: Array, limit: Array, personalization: Array | None, backend: Any
+    A: SparseMatrix,
+    damping: Array,
+    tolerance: Array,
+    max_iterations: Array,
+    personalization: Array | None,
+    rescale: bool,
+    backend: BackendName | None,
 ) -> PageRank:
-    dtype = jnp.promote_types(A.dtype, jnp.float32) if jnp.issubdtype(A.dtype, jnp.floating) else jnp.result_type(float)
-    ones, damping = jnp.ones(A.shape[0], dtype), damping.astype(dtype)
+    is_floating = jnp.issubdtype(A.dtype, jnp.floating)
+    dtype = jnp.promote_types(A.dtype, jnp.float32) if is_floating else jnp.result_type(float)
+    damping = damping.astype(dtype)
+    ones = jnp.ones(A.shape[0], dtype)
+
     jump = ones if personalization is None else personalization.astype(dtype)
-    degrees = A.multiply(ones, strategy="precise", backend=backend)
-    bad = _unusable(A.storage()[0]).any() | _unusable(degrees).any() | _unusable(jump).any() | _unusable(damping)
-    jump = jnp.where(bad | (damping >= 1), jnp.nan, 1) * jump / lax.stop_gradient(jump.max())
-    jump /= jump.sum()
-    shares = jnp.where(degrees > 0, damping / jnp.where(degrees > 0, degrees, 1), 0)
+    bad_input = _unusable(A.storage()[0]).any() | _unusable(jump).any() | _unusable(damping) | (damping >= 1)
+    jump = jnp.where(bad_input, jnp.nan, 1) * _normalized(jump)
+
+    if rescale:
+        A = with_moderate_rows(A, backend)
+    out_weights = matmul(A, ones, backend=backend, precise=True)
+    is_dangling = out_weights == 0
+    flow_per_weight = jnp.where(is_dangling, 0, damping / jnp.where(is_dangling, 1, out_weights))
 
     def system(ranks: Array) -> Array:
         """Ranks solve `ranks = jump + flow - sum(flow) * jump`: all that does not flow along an edge jumps."""
-        flow = A.multiply(shares * ranks, transposed=True, strategy="precise", backend=backend)
+        flow = matmul(A.T, flow_per_weight * ranks, backend=backend, precise=True)
         return ranks - (flow - flow.sum() * jump)
 
-    solve = functools.partial(_iterate, tolerance=tolerance, limit=limit)
+    solve = functools.partial(_power_iteration, tolerance=tolerance, max_iterations=max_iterations)
     ranks, (iterations, residual) = lax.custom_linear_solve(system, jump, solve, solve, has_aux=True)
     residual = lax.stop_gradient(residual)
     return PageRank(ranks, iterations, residual, residual <= tolerance)
 
 
-def _iterate(system: Callable[[Array], Array], b: Array, *, tolerance: Array, limit: Array) -> tuple[Array, Any]:
-    """Solve `system(x) = b`. This is the power iteration written in its changes, which shrink despite rounding."""
-
-    def step(state: Any) -> Any:
-        x, change, count, _ = state
-        change -= system(change)
-        x += change
-        size = jnp.abs(x).sum()
-        return x, change, count + 1, jnp.abs(change).sum() / jnp.where(size == 0, 1, size)
-
-    start = b, b, jnp.int32(0), jnp.array(jnp.inf, b.dtype)
-    x, _, count, residual = lax.while_loop(lambda state: (state[3] > tolerance) & (state[2] < limit), step, start)
-    # Every result waits for the warning. A callback with a declared effect would slow all calls down, converged or not.
-    nothing = jnp.zeros((), x.dtype)
-    warn = functools.partial(jax.pure_callback, _warn, nothing, count, residual, tolerance, vmap_method="sequential")
-    zero = lax.cond(in_any_example(~(residual <= tolerance)), warn, lambda: nothing)
-    return x + zero, (count + zero.astype(count.dtype), residual + zero)
+def _normalized(weights: Array) -> Array:
+    """Weights that sum to 1. They are scaled first, so that the sum cannot overflow."""
+    root = jnp.sqrt(lax.stop_gradient(weights.max()))  # XLA divides by way of a reciprocal, which could underflow.
+    scaled = lax.optimization_barrier(weights / root) / root
+    return scaled / scaled.sum()
 
 
-def _warn(count: Array, residual: Array, tolerance: Array) -> np.ndarray:
-    if not np.asarray(residual) <= np.asarray(tolerance):
-        cause = "a weight is negative or not finite" if np.isnan(residual) else "raise max_iterations"
-        message = f"PageRank did not converge: after {count} iterations the change is {float(residual):.3g}; {cause}"
+class _State(NamedTuple):
+    x: Array
+    change: Array
+    iterations: Array
+    residual: Array
+
+
+def _power_iteration(
+    system: Callable[[Array], Array], b: Array, *, tolerance: Array, max_iterations: Array
+) -> tuple[Array, tuple[Array, Array]]:
+    """Solve `system(x) = b`. The iteration is written in its changes, which shrink despite rounding."""
+    chex.assert_rank(b, 1)
+
+    def unfinished(state: _State) -> Array:
+        return (state.residual > tolerance) & (state.iterations < max_iterations)
+
+    def step(state: _State) -> _State:
+        change = state.change - system(state.change)
+        x = state.x + change
+        norm = jnp.abs(x).sum()
+        residual = jnp.abs(change).sum() / jnp.where(norm == 0, 1, norm)
+        return _State(x, change, state.iterations + 1, residual)
+
+    start = _State(x=b, change=b, iterations=jnp.int32(0), residual=jnp.array(jnp.inf, b.dtype))
+    end = lax.while_loop(unfinished, step, start)
+    # The warning gives a zero that is added to every result, so that it is never optimised away. A callback with a
+    # declared effect would need no such trick, but would slow down all calls, converged or not.
+    zero = _warn_unless_converged(end.iterations, end.residual, tolerance)
+    return end.x + zero, (end.iterations + zero.astype(jnp.int32), end.residual + zero)
+
+
+def _warn_unless_converged(iterations: Array, residual: Array, tolerance: Array) -> Array:
+    zero = jnp.zeros((), residual.dtype)
+
+    def warn() -> Array:
+        return jax.pure_callback(_warn, zero, iterations, residual, tolerance, vmap_method="sequential")
+
+    converged = residual <= tolerance
+    return lax.cond(in_any_example(~converged), warn, lambda: zero)
+
+
+def _warn(iterations: Array, residual: Array, tolerance: Array) -> np.ndarray:
+    change = np.asarray(residual)
+    if not change <= np.asarray(tolerance):
+        cause = "a weight is negative or not finite" if np.isnan(change) else "raise max_iterations"
+        message = f"PageRank did not converge: after {iterations} iterations the change is {change:.3g}; {cause}"
         warnings.warn(message, ConvergenceWarning, stacklevel=1)
-    return np.zeros((), residual.dtype)
+    return np.zeros((), change.dtype)

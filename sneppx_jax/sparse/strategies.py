@@ -1,15 +1,13 @@
 """The product with a chosen kernel or backend, and the choice that `A @ x` makes."""
 
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, cast, get_args
 
-import jax
 from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax._checks import check_choice
-from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.ell import ELL
-from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
+from sneppx_jax.sparse.matrix import CSR, SparseMatrix, check_matrix, matmul
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 from sneppx_kernels.spmv.layouts import Blocks
 
@@ -30,12 +28,18 @@ def auto_config(A: CSR | ELL, backend: BackendName | None = None) -> SpMVConfig:
     check_backend(backend)
     if not isinstance(A, CSR | ELL):
         raise TypeError(f"A must be a CSR or an ELL, got a {type(A).__name__}")
-    kernel = A.gpu_strategy if backend == "triton" else A.strategy
-    return SpMVConfig("ell" if isinstance(A, ELL) else kernel)  # type: ignore[arg-type]
+    if isinstance(A, ELL):
+        return SpMVConfig("ell")
+    return SpMVConfig(cast(KernelName, A.strategy.gpu if backend == "triton" else A.strategy.cpu))
 
 
 def spmv(
-    A: SparseMatrix, x: ArrayLike, *, kernel: KernelName | SpMVConfig | None = None, backend: BackendName | None = None
+    A: SparseMatrix,
+    x: ArrayLike,
+    *,
+    kernel: KernelName | SpMVConfig | None = None,
+    backend: BackendName | None = None,
+    precise: bool = False,
 ) -> Array:
     """`A @ x` for a vector or a dense matrix `x`.
 
@@ -44,6 +48,7 @@ def spmv(
             to time it or compile it, pass `ELL.from_csr(A)`.
         backend: Force a backend. "pallas" likewise converts on every call, unless `A` is from
             `optimize("pallas")`.
+        precise: Add up every row with the care that the longest ones always get, as PageRank does.
     """
     check_matrix(A)
     check_backend(backend)
@@ -53,6 +58,7 @@ def spmv(
         A = ELL.from_csr(A)
     if name is not None and not isinstance(A, ELL if name == "ell" else CSR):
         raise ValueError(f"kernel={name!r} needs a CSR, got {A}; pass kernel=None")
-    if backend == "pallas" and not any(isinstance(x, jax.core.Tracer) for x in A.storage()[1]):
-        A = A if isinstance(A.storage()[1], Blocks) else A.optimize(backend)
-    return A.multiply(x, strategy=name, backend=backend)
+    _, layout = A.storage()
+    if backend == "pallas" and not isinstance(layout, Blocks) and A._has_known_structure():
+        A = A.optimize(backend)
+    return matmul(A, x, name, backend, precise)

@@ -16,8 +16,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from experiments import gcn_cora
 from sneppx_jax import sparse
 from sneppx_jax.cli import main
-from sneppx_jax.sparse import edge_list, matrix_market, text_file
-from sneppx_jax.sparse.text_file import TextFile
 from sneppx_kernels.runtime.host import aligned_zeros
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -255,56 +253,31 @@ def test_gcn_is_within_a_point_of_the_published_figure(capsys):
     assert float(re.search(r"mean ([\d.]+)%", capsys.readouterr().out)[1]) == pytest.approx(81.5, abs=1)
 
 
-def test_plain_rows_read_as_the_rules_would_read_them(monkeypatch):
+def test_regular_rows_read_as_they_do_line_by_line(write):
+    """A comment after the last row takes a file off the path of Polars's CSV reader."""
+
     def outcome(text, options):
         try:
-            matrix, ids = edge_list.parse(TextFile(text.encode(), "utf-8"), options)
+            return edges(write(text), **options)
         except ValueError as error:
             return str(error)
-        return ids.dtype, ids.tolist(), matrix.toarray().tolist()
 
-    rng, fast = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
     oddities = ["007", "+5", "-3", "1.5", "1e2", "1e999", "", "x", "9" * 19, "9" * 30, "1 2", "2,5", "#", ".", "5."]
-    for _ in range(600):
-        gap, width = rng.choice([" ", "\t", ",", ";", "  "]), rng.integers(2, 5)
-        rows = (rng.integers(0, 9, (14, width)) * rng.choice([1, 10**9])).astype(str).tolist()
+    outcomes = set()
+    for _ in range(200):
+        gap = rng.choice([" ", "\t", ",", ";", "  "])
+        width = rng.integers(2, 5)
+        rows = (rng.integers(0, 9, (6, width)) * rng.choice([1, 10**9])).astype(str).tolist()
         if rng.random() < 0.5:
-            rows[rng.integers(14)][rng.integers(width)] = rng.choice(oddities)
+            rows[rng.integers(6)][rng.integers(width)] = rng.choice(oddities)
         titles = [rng.permutation(["source", "target", "weight", "note"][:width])] * (rng.random() < 0.4)
         text = "# graph\n" + "\n".join(gap.join(row) for row in titles + rows) + "\n" * rng.integers(3)
-        text = text.replace("\n", rng.choice(["\n", "\r\n"]))
-        options = edge_list.ReadOptions(weighted=rng.choice([None, None, False, True]), skip_lines=rng.choice([0, 2]))
-        monkeypatch.setattr(text_file, "SHORT", 10**6)
-        expected = outcome(text, options)
-        monkeypatch.setattr(text_file, "SHORT", 0)
+        options = {"weighted": rng.choice([None, None, False, True]), "skip_lines": rng.choice([0, 2])}
+        expected = outcome(text + "\n#\n", options)
         assert outcome(text, options) == expected, text
-        fast += edge_list._parse_mostly_plain(TextFile(text.encode(), "utf-8"), options) is not None
-    assert fast > 150
-
-
-def test_plain_entries_read_as_scipy_would_read_them(write, monkeypatch):
-    def outcome(path, short):
-        monkeypatch.setattr(text_file, "SHORT", short)
-        try:
-            A = sparse.read(path)
-        except ValueError as error:
-            return str(error)
-        return A.dtype, A.nnz, np.asarray(A.todense()).tobytes()
-
-    rng, fast = np.random.default_rng(0), 0
-    oddities = ["007", "+5", "-3", "0", "10", "1.5", "1E2", "1e999", "nan", "", "x", "9" * 19, "1 2", "2,5", "%", "5."]
-    for _ in range(300):
-        field, symmetry = rng.choice(["real", "integer", "pattern"]), rng.choice(["general", "symmetric", "hermitian"])
-        rows = rng.integers(1, 10, (12, 2 + (field != "pattern"))).astype(str).tolist()
-        if rng.random() < 0.5:
-            rows[rng.integers(12)][rng.integers(len(rows[0]))] = rng.choice(oddities)
-        claim = rng.choice([12] * 8 + [11, 13])
-        head = f"\ufeff%%MatrixMarket matrix coordinate {field} {symmetry}\n% é\n\n9 9 {claim}"
-        data = rng.choice(["\n", "\r\n", "\n\n"]).join([head, *map(" ".join, rows)]).encode()
-        expected = outcome(path := write(data, "a.mtx"), 10**6)
-        assert outcome(path, 0) == expected, data
-        fast += not isinstance(expected, str) and matrix_market._parse_plain(TextFile(data, "utf-8-sig")) is not None
-    assert fast > 60
+        outcomes.add(type(expected))
+    assert outcomes == {dict, str}
 
 
 def test_a_matrix_keeps_no_view_of_its_source():

@@ -13,8 +13,8 @@ from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, ints
 from sneppx_kernels.runtime.target import LANES
 from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_scatter, cpu_slices, cpu_walks
-from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Rows, Slices, Tiles
-from sneppx_kernels.spmv.rules import Strategy
+from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Rows, Slices, Strategy, Tiles
+from sneppx_kernels.spmv.sums import in_float64
 
 PART = 1 << 15
 """Entries plus rows in one task."""
@@ -55,11 +55,20 @@ class _Call:
     def flat(self, x: Array) -> Array:
         return x[..., 0] if self.width == 1 else x
 
-    def launch(self, name: str, first: Array, second: Array, results: Any, lanes: int = 0, **options: Any) -> Any:
+    def launch(
+        self,
+        name: str,
+        first: Array,
+        second: Array,
+        results: Any,
+        lanes: int = 0,
+        in_runs: bool = False,
+        **options: Any,
+    ) -> Any:
         layout: Any = type(self.a)
         if self.width > 1:
             lanes = lanes or cpu_dense.lanes_for(self.width)
-            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_walks.CACHED_BYTES
+            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_walks.CACHED_BYTES, in_runs
             task = cpu_dense.tasks(layout, *options["variant"])[name]
         else:
             task = _FOR_VECTORS.get((layout, name)) or cpu_walks.tasks(layout)[name]
@@ -78,23 +87,38 @@ def product(
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    call = _Call(layout(*structure), x, shape, batch)
-    result = (*batch, shape[transposed], call.width)
-    if call.empty:
-        y = jnp.zeros(result, x.dtype)
-    elif transposed:
-        y = _scatter(call, values, x, shape[1], precise=strategy.cpu == "precise")
-    elif layout is Rows and call.width == 1 and strategy.cpu not in ("scalar_csr", "vector_csr"):
-        results = call.dense(shape[0]), ints(call.parts), call.dense(call.parts)
-        y, rows, carries = call.launch("merge_path", values, x, results)
-        if call.parts > 1:
-            y = jnp.vectorize(lambda y, at, x: y.at[at].add(x, mode="drop"), signature="(n),(p),(p)->(n)")(
-                y, rows, carries
-            )
-    else:
-        name = str(strategy.cpu) if layout is Rows and call.width == 1 else "multiply"
-        y = call.launch(name, values, x, call.dense(shape[0]))
-    return [y.reshape(result)]
+    is_vector = x.shape[-1] == 1
+    by_merge_path = layout is Rows and is_vector and strategy.cpu not in ("scalar_csr", "vector_csr")
+    long_sums = strategy.has_long_sums(transposed)
+
+    def multiply(values: Array, x: Array) -> Array:
+        call = _Call(layout(*structure), x, shape, batch)
+        result = (*batch, shape[transposed], call.width)
+        if call.empty:
+            y = jnp.zeros(result, x.dtype)
+        elif transposed:
+            y = _scatter(call, values, x, shape[1], precise=long_sums)
+        elif by_merge_path:
+            y = _merge_path(call, values, x, shape[0], long_sums)
+        else:
+            name = str(strategy.cpu) if layout is Rows and is_vector else "multiply"
+            y = call.launch(name, values, x, call.dense(shape[0]), in_runs=long_sums)
+        return y.reshape(result)
+
+    # Three tasks keep long sums accurate by themselves: a vector's precise scatter, the merge path and dense CSR.
+    is_accurate = is_vector if transposed else by_merge_path or (layout is Rows and not is_vector)
+    return [in_float64(multiply, values, x) if long_sums and not is_accurate else multiply(values, x)]
+
+
+def _merge_path(call: _Call, values: Array, x: Array, rows: int, long_rows: bool) -> Array:
+    """Each part sums its share of a row in float32, so parts stay short where rows are long."""
+    parts = ceil((call.a.size + rows) / PART) if long_rows else call.parts
+    results = call.dense(rows), ints(parts), call.dense(parts)
+    y, carry_rows, carries = call.launch("merge_path", values, x, results, tasks=parts, settings=parts)
+    if parts == 1:
+        return y
+    add_carries = jnp.vectorize(lambda y, at, x: y.at[at].add(x, mode="drop"), signature="(n),(p),(p)->(n)")
+    return add_carries(y, carry_rows, carries)
 
 
 def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> Array:

@@ -16,14 +16,20 @@ from sneppx_kernels.spmv.layouts import Rows
 LINES_AHEAD = 128
 """The most cache lines of dense rows that are on their way at once."""
 
+RUN = 1024
+"""Entries of a long row that are added up before they join the rest."""
+
 
 def lanes_for(width: int) -> int:
     return min(max(8, 1 << (width - 1).bit_length()), 8 * LANES)
 
 
 @functools.cache
-def tasks(layout: type, lanes: int, ragged: bool, large: bool) -> dict[str, Callable[..., None]]:
-    """For dense rows that may end inside a vector (`ragged`), in a matrix too `large` for the cache."""
+def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) -> dict[str, Callable[..., None]]:
+    """For dense rows that may end inside a vector (`ragged`), in a matrix too `large` for the cache.
+
+    With `long_rows`, CSR adds up each row in runs, which keeps float32 accurate.
+    """
     span, walk = WALKS[layout]
     read, write = (load_within, store_within) if ragged else (load, store)
 
@@ -70,21 +76,32 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool) -> dict[str, Call
             return item(values, (entry,)) * read(x, (column, j), lanes) if within(column, len(x)) else zeros(x, lanes)
 
         @inlined
+        def sum_run(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, stop: int, j: int) -> Any:
+            """The sums stay in registers: two of them, so that each addition need not wait for the last."""
+            even, odd = zeros(x, lanes), zeros(x, lanes)
+            prefetch_entries(values, columns, entry)
+            while entry + 3 < stop:
+                prefetch_entries(values, columns, entry)
+                for i in range(0, 4, 2):
+                    even += term(values, x, columns, entry + i, j)
+                    odd += term(values, x, columns, entry + i + 1, j)
+                entry += 4
+            for rest in range(entry, stop):
+                even += term(values, x, columns, rest, j)
+            return even + odd
+
+        @inlined
         def sum_rows(operands: Any, y: np.ndarray, first: int, last: int, j: int) -> None:
-            """CSR keeps a row's sums in registers: two of them, so that each addition need not wait for the last."""
             values, x, a = operands
             for row in range(first, last):
-                (entry, stop), even, odd = extent(a.row_ptrs, row, len(values)), zeros(x, lanes), zeros(x, lanes)
-                prefetch_entries(values, a.col_indices, entry)
-                while entry + 3 < stop:
-                    prefetch_entries(values, a.col_indices, entry)
-                    for i in range(0, 4, 2):
-                        even += term(values, x, a.col_indices, entry + i, j)
-                        odd += term(values, x, a.col_indices, entry + i + 1, j)
-                    entry += 4
-                for rest in range(entry, stop):
-                    even += term(values, x, a.col_indices, rest, j)
-                write(y, (row, j), even + odd)
+                start, stop = extent(a.row_ptrs, row, len(values))
+                if long_rows:
+                    sums = zeros(x, lanes)
+                    for run in range(start, stop, RUN):
+                        sums += sum_run(values, x, a.col_indices, run, min(run + RUN, stop), j)
+                else:
+                    sums = sum_run(values, x, a.col_indices, start, stop, j)
+                write(y, (row, j), sums)
 
         return sum_rows
 

@@ -19,6 +19,19 @@ BLOCK, WORD = 128, 32
 """The side of one of `Blocks`, which is that of a TPU's matrix unit, and the rows that share a word of its mask."""
 
 
+class Strategy(NamedTuple):
+    """The CSR kernel for a vector on each kind of device, and whether a row or column is too long for float32."""
+
+    cpu: str | None = None
+    gpu: str | None = None
+    long_rows: bool = False
+    long_columns: bool = False
+
+    def has_long_sums(self, transposed: bool) -> bool:
+        """Whether the product must not add its terms one after another in float32."""
+        return self.long_columns if transposed else self.long_rows
+
+
 def _owners(starts: Array, count: int) -> Array:
     """For each of `count` items, which of the consecutive ranges holds it."""
     return jnp.zeros(count, jnp.int32).at[starts[1:]].add(1, mode="drop").cumsum(dtype=jnp.int32)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,7 @@ from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.spmv import xla
-from sneppx_kernels.spmv.layouts import Layout, check_fit
-
-
-class Strategy(NamedTuple):
-    """The CSR kernel for a vector on each kind of device. On a CPU, "precise" makes `A.T @ x` sum in float64."""
-
-    cpu: str | None = None
-    gpu: str | None = None
+from sneppx_kernels.spmv.layouts import Layout, Strategy, check_fit
 
 
 def _tuned(function: str) -> dict[str, Implementation]:
@@ -38,21 +31,25 @@ def _sample_shape(y: Any, _: Any, *structure: Any, layout: Any, shape: tuple[int
 
 
 @functools.cache
-def _product_kernel(index_arrays: int) -> Kernel:
+def _product_kernel(index_arrays: int, xla_only: bool) -> Kernel:
+    """`xla_only` stands for `backend="xla"`, under which JAX would differentiate the definition itself.
+
+    That turns its gather into a sum in float32. Without tuned backends the derivatives are these kernels again.
+    """
     structure = (1,) * index_arrays
     product = Kernel(
         "spmv",
         ranks=(1, 2, *structure),
         results=_product_shape,
         xla=xla.product,
-        tuned=_tuned("product"),
+        tuned={} if xla_only else _tuned("product"),
     )
     sample = Kernel(
         "spmv_sample",
         ranks=(2, 2, *structure),
         results=_sample_shape,
         xla=xla.sample,
-        tuned=_tuned("sample"),
+        tuned={} if xla_only else _tuned("sample"),
     )
 
     def transpose_product(
@@ -77,7 +74,9 @@ def _product_kernel(index_arrays: int) -> Kernel:
     def widen(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
         """One matrix times many vectors is one product with more columns, for each shard of the vectors."""
         values, x, *rest = operands
-        if params["strategy"].cpu == "precise" or axes[1] is None or sum(axis is not None for axis in axes) > 1:
+        if axes[1] is None or sum(axis is not None for axis in axes) > 1:
+            return None
+        if params["transposed"] and params["strategy"].long_columns:  # Only a vector has a kernel for those.
             return None
         if (parts := sharding.possible_shards(x, axes[1])) == 1:
             return as_columns(values, x, axes[1], *rest, **params)
@@ -117,7 +116,7 @@ def multiply(
     summed = jnp.promote_types(result, jnp.float32) if jnp.issubdtype(result, jnp.inexact) else result
     summed = jnp.dtype(jnp.int32) if summed == jnp.bool else summed
     narrow = summed == jnp.float32 and values.dtype in (jnp.bfloat16, jnp.float16)
-    (y,) = _product_kernel(len(layout))(
+    (y,) = _product_kernel(len(layout), xla_only=backend == "xla")(
         values.ravel() if narrow else values.ravel().astype(summed),
         (x if x.ndim == 2 else x[:, None]).astype(summed),
         *layout,
@@ -125,6 +124,6 @@ def multiply(
         shape=shape,
         transposed=transposed,
         strategy=strategy,
-        backend=backend,
+        backend=None if backend == "xla" else backend,
     )
     return (y if x.ndim == 2 else y[:, 0]).astype(result)

@@ -11,8 +11,8 @@ from jax import Array, ShapeDtypeStruct, lax
 from sneppx_kernels.runtime import gpu
 from sneppx_kernels.runtime.batch import common_batch, over_batch
 from sneppx_kernels.spmv import triton_merge as merge
-from sneppx_kernels.spmv.layouts import Columns, Rows
-from sneppx_kernels.spmv.rules import Strategy
+from sneppx_kernels.spmv.layouts import Columns, Rows, Strategy
+from sneppx_kernels.spmv.sums import in_float64
 from sneppx_kernels.spmv.triton_products import Shape, spmv_rows, spmv_sample
 
 
@@ -47,13 +47,19 @@ def product(
     s = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
     if 0 in (*batch, *shape, s.entries, s.width):
         return [jnp.zeros((*batch, s.rows, s.width), x.dtype)]
+    long_sums = strategy.has_long_sums(transposed)
     if transposed or layout not in (Rows, Columns):
         sort = functools.partial(_sorted_by_row, layout=layout, shape=shape, transposed=transposed)
         values, a = over_batch(sort, common_batch(len(batch), values, *a), values, *a)
         strategy = Strategy(gpu="merge_path")
     if isinstance(a, Rows) and s.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
         return [_merge_path(values, x, a, s, batch)[..., None]]
-    return _by_rows(values, x, a, s, batch, one_lane=isinstance(a, Columns) or strategy.gpu == "scalar_csr")
+    one_lane = isinstance(a, Columns) or strategy.gpu == "scalar_csr"
+
+    def by_rows(values: Array, x: Array) -> Array:
+        return _by_rows(values, x, a, s, batch, one_lane)[0]
+
+    return [in_float64(by_rows, values, x) if long_sums else by_rows(values, x)]
 
 
 def _sorted_by_row(

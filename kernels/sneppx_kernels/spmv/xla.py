@@ -2,10 +2,12 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Shaped
+
+from sneppx_kernels.spmv.layouts import Strategy
+from sneppx_kernels.spmv.sums import sums_by_target
 
 ELEMENTS = 1 << 24
 """Dense columns are taken in groups, so that no temporary array is much larger than this or than the values."""
@@ -31,20 +33,20 @@ def product(
     layout: Any,
     shape: tuple[int, int],
     transposed: bool,
-    strategy: object,
+    strategy: Strategy,
 ) -> tuple[Shaped[Array, "outer width"]]:
     """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
     rows, columns, real = _entries(structure, layout, shape)
     targets, sources, size = (columns, rows, shape[1]) if transposed else (rows, columns, shape[0])
-    if 0 in (*shape, *x.shape):
+    if 0 in (*shape, *x.shape, len(values)):
         return (jnp.zeros_like(x, shape=(size, x.shape[1])),)
     factors = jnp.where(real, values, 0).astype(x.dtype)[:, None]
 
     def multiply(x: Array) -> Array:
         terms = factors * jnp.where(real[:, None], x[sources], 0)
-        return jnp.zeros_like(x, shape=(size, x.shape[1])).at[jnp.where(real, targets, size)].add(terms, mode="drop")
+        return sums_by_target(terms, jnp.where(real, targets, size), size, strategy.has_long_sums(transposed))
 
-    y = lax.map(jax.checkpoint(multiply), _groups(x, len(values)))
+    y = lax.map(multiply, _groups(x, len(values)))
     return (y.swapaxes(0, 1).reshape(size, -1)[:, : x.shape[1]],)
 
 
@@ -61,7 +63,6 @@ def sample(
     if 0 in (*shape, *x.shape):
         return (zeros,)
 
-    @jax.checkpoint
     def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
         left, right = (jnp.where(real[:, None], z[at], 0) for z, at in zip(pair, (rows, columns), strict=True))
         return total + (left * right).sum(1, dtype=total.dtype), None

@@ -1,0 +1,87 @@
+"""The parts of an elementwise product that concern only arrays: broadcasting, and matching two sets of entries."""
+
+from typing import NamedTuple
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from sneppx_jax.sparse.structure import MAX_INDEX
+
+
+class Entries(NamedTuple):
+    rows: Array
+    columns: Array
+    values: Array
+
+
+def broadcast_shape(shape: tuple[int, int], other: tuple[int, ...]) -> tuple[int, int]:
+    try:
+        rows, columns = np.broadcast_shapes(shape, other)
+    except ValueError:
+        raise ValueError(
+            f"multiply is elementwise, and shape {other} does not broadcast with {shape}; the matrix product is A @ x"
+        ) from None
+    return rows, columns
+
+
+def broadcast_entries(entries: Entries, shape: tuple[int, int], wanted: tuple[int, int]) -> Entries:
+    """Repeat the entries of a single row, or of a single column, to fill the `wanted` shape."""
+    indices = [np.asarray(entries.rows), np.asarray(entries.columns)]
+    values = entries.values
+    for axis, copies in enumerate(wanted):
+        if shape[axis] == copies:
+            continue
+        if copies * len(values) > MAX_INDEX:
+            raise ValueError(f"broadcasting to {wanted} gives {copies * len(values)} entries; the limit is {MAX_INDEX}")
+        indices[axis] = np.arange(copies, dtype=np.int32).repeat(len(values))
+        indices[1 - axis] = np.tile(indices[1 - axis], copies)
+        values = jnp.tile(values, copies)
+    return Entries(*indices, values)  # type: ignore[arg-type]
+
+
+def dense_factors(dense: Array, rows: Array, columns: Array) -> Array:
+    """The elements of a scalar, row, column or matrix that meet these entries. Padding meets 0."""
+    dense = jnp.atleast_2d(dense)
+    if dense.size == 0:
+        return jnp.zeros(rows.shape, dense.dtype)
+    factors = dense.at[rows, columns].get(mode="clip")  # Along an axis of size 1, clipping broadcasts.
+    return jnp.where((rows >= 0) & (columns >= 0), factors, jnp.zeros_like(factors))
+
+
+def common_entries(first: Entries, second: Entries, shape: tuple[int, int]) -> Entries:
+    """The products at the places that both have. The places must be known."""
+    first_numbers = _numbered(first, shape)
+    second_numbers = _numbered(second, shape)
+    in_first = first_numbers.multiply(second_numbers.astype(bool)).tocoo()
+    in_second = second_numbers.multiply(first_numbers.astype(bool))
+    values = first.values[in_first.data - 1] * second.values[in_second.data - 1]
+    return Entries(in_first.row, in_first.col, values)
+
+
+def _numbered(entries: Entries, shape: tuple[int, int]) -> scipy.sparse.csr_array:
+    """A matrix that holds the number of each entry, from 1 because SciPy drops zeros."""
+    numbers = np.arange(1, len(entries.values) + 1, dtype=np.int32)
+    return scipy.sparse.csr_array((numbers, (np.asarray(entries.rows), np.asarray(entries.columns))), shape)
+
+
+def sparse_products(first: Entries, second: Entries) -> Array:
+    """Each value of `first` times the one of `second` at its place, or 0 if there is none. All may be traced."""
+    chex.assert_equal_shape(first)
+    chex.assert_rank(second, 1)
+    count = len(second.values)
+    if count == 0:
+        return jnp.zeros(first.values.shape, jnp.result_type(first.values, second.values))
+    # Sorted together, an entry of `first` comes straight after its partner.
+    rows = jnp.concatenate([second.rows, first.rows.ravel()])
+    columns = jnp.concatenate([second.columns, first.columns.ravel()])
+    rows, columns, order = lax.sort((rows, columns, jnp.arange(len(rows), dtype=jnp.int32)), num_keys=3)
+    follows_partner = (rows[1:] == rows[:-1]) & (columns[1:] == columns[:-1])
+    partners = jnp.full_like(order, count).at[order[1:]].set(jnp.where(follows_partner, order[:-1], count))
+    partners = partners[count:].reshape(first.values.shape)
+
+    has_partner = jnp.ones_like(first.values, bool) & (partners < count)  # Sharded as the values are.
+    own = jnp.where(has_partner, first.values, jnp.zeros_like(first.values))
+    return own * second.values.at[partners].get(mode="fill", fill_value=0)

@@ -1,0 +1,142 @@
+"""Bring a matrix's values to JAX's dtypes and add up duplicates. A value that would be lost on the way is refused."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.typing import ArrayLike
+
+from sneppx_kernels.spmv.sums import pairwise_sums
+
+Values = ArrayLike | Sequence[complex]
+Coordinates = tuple[ArrayLike, ArrayLike]
+AnyArray = TypeVar("AnyArray", np.ndarray, Array)
+
+FEW_DUPLICATES = 64
+"""Up to this many traced values at one place are added one after another."""
+
+_REMEDY = "scale the values, give them a dtype that can, or turn on x64 mode (JAX_ENABLE_X64=1)"
+
+
+class Compressed(NamedTuple):
+    values: np.ndarray | Array
+    col_indices: np.ndarray
+    row_ptrs: np.ndarray
+
+
+def as_array(given: Values) -> np.ndarray | Array:
+    """An array in its own dtype, which may be wider than JAX's."""
+    if isinstance(given, Array):
+        return given
+    if isinstance(given, Sequence) and any(isinstance(value, jax.core.Tracer) for value in given):
+        return jnp.asarray(given)
+    return np.asarray(given)
+
+
+def constant(x: np.ndarray) -> Array:
+    """A copy on the device that stays known even when it is made under `jit`."""
+    with jax.ensure_compile_time_eval():
+        return jnp.array(x)  # Even with `may_alias=False`, `device_put` shares an aligned array.
+
+
+def at_least_float32(values: AnyArray) -> AnyArray:
+    """Narrower floats as float32, and every other dtype as it is."""
+    narrow = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4
+    return values.astype(np.float32) if narrow else values
+
+
+def to_device(values: np.ndarray | Array, coordinates: Callable[[], Coordinates]) -> Array:
+    """`values` in JAX's dtype. Their rows and columns are asked for only if some are too small for it."""
+    if isinstance(values, Array):
+        return values
+    dtype = jax.dtypes.canonicalize_dtype(values.dtype)
+    if dtype == values.dtype or not jnp.issubdtype(dtype, jnp.inexact):
+        return constant(_narrowed(values, dtype))
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return constant(values.astype(dtype))
+    except FloatingPointError:
+        _check_underflow(values, dtype, coordinates())
+        return constant(_narrowed(values, dtype))
+
+
+def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if values.dtype == dtype:
+        return values
+    with np.errstate(all="ignore"):
+        narrow = values.astype(dtype)
+    lost = np.isfinite(values) & ~np.isfinite(narrow) if jnp.issubdtype(dtype, jnp.inexact) else narrow != values
+    if lost.any():
+        raise ValueError(f"an entry is {values[lost][0]}, which {dtype} cannot hold; {_REMEDY}")
+    return narrow
+
+
+def _check_underflow(values: np.ndarray, dtype: np.dtype, coordinates: Coordinates) -> None:
+    """A value may round to zero only if its row and its column each hold one that dwarfs it."""
+    limits = jnp.finfo(dtype)
+    sizes = np.abs(values)
+    lost = (sizes > 0) & (sizes < limits.tiny)
+    if not any(isinstance(indices, jax.core.Tracer) for indices in coordinates):
+        negligible = np.ones(values.shape, bool)
+        for indices in coordinates:
+            _, lines = np.unique(np.asarray(indices), return_inverse=True)
+            largest = np.zeros(lines.max() + 1, sizes.dtype)
+            np.fmax.at(largest, lines, sizes)
+            negligible &= sizes <= limits.eps * largest[lines]
+        lost &= ~negligible
+    if lost.any():
+        raise ValueError(f"an entry is {values[lost][0]}, which {dtype} cannot hold; {_REMEDY}")
+
+
+def compress(rows: np.ndarray, columns: np.ndarray, values: np.ndarray | Array, shape: tuple[int, int]) -> Compressed:
+    """Sort entries by row and column, and add up those at one place. Booleans are added by `or`."""
+    if isinstance(values, jax.core.Tracer):
+        pattern = scipy.sparse.csr_array((np.ones(len(rows), bool), (rows, columns)), shape)
+        keys = rows.astype(np.int64) * shape[1] + columns
+        return Compressed(_traced_sums(values, keys), pattern.indices, pattern.indptr)
+
+    known = np.asarray(values)
+    wide = known.astype(_widest(known.dtype), copy=False)
+    m = scipy.sparse.csr_array((wide, (rows, columns)), shape)  # A counting sort, which also adds duplicates.
+    if m.nnz < len(wide) and not _surely_adds_up(wide):
+        halves = scipy.sparse.csr_array((wide / 2, (rows, columns)), shape).data
+        with np.errstate(invalid="ignore"):
+            overflowed = np.abs(halves - m.data / 2) > (2**62 if wide.dtype.kind in "iu" else np.finfo(float).max)
+        if overflowed.any():
+            raise ValueError(f"the values at one place add up to more than {wide.dtype} can hold; scale them down")
+    return Compressed(_narrowed(m.data, known.dtype), m.indices, m.indptr)
+
+
+def _widest(dtype: np.dtype) -> np.dtype:
+    """The dtype in which duplicates are added."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return np.dtype(np.float64)
+    return np.dtype({"i": np.int64, "u": np.uint64, "c": np.complex128}.get(dtype.kind, dtype))
+
+
+def _surely_adds_up(wide: np.ndarray) -> bool:
+    """Whether even the sum of all the values fits their dtype."""
+    if wide.dtype.kind not in "iuf":
+        return True
+    limit = np.finfo(wide.dtype).max if wide.dtype.kind == "f" else np.iinfo(wide.dtype).max
+    return max(-float(wide.min()), float(wide.max())) < limit / len(wide)
+
+
+def _traced_sums(values: Array, keys: np.ndarray) -> Array:
+    """The sum of the values with each key, in the order of the keys."""
+    _, first, places, counts = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
+    if len(counts) == len(keys):
+        return values[first.astype(np.int32)]
+    if jnp.issubdtype(values.dtype, jnp.integer):
+        raise TypeError("traced integers at a repeated place could overflow unseen; convert the values to floats")
+    wide = at_least_float32(values)
+    targets = places.astype(np.int32)
+    if values.dtype == bool:
+        return jnp.zeros(len(counts), bool).at[targets].max(values)
+    if counts.max() <= FEW_DUPLICATES:
+        return jnp.zeros(len(counts), wide.dtype).at[targets].add(wide).astype(values.dtype)
+    return pairwise_sums(wide[:, None], jnp.asarray(targets), len(counts))[:, 0].astype(values.dtype)
