@@ -1,4 +1,7 @@
-"""Matrix Market files. SciPy reads them, and this module refuses what SciPy would misread."""
+"""Matrix Market files. SciPy reads them, once they have been checked for what it would misread.
+
+That check and SciPy's reading take three times as long as Polars's CSV reader, so the usual files go to Polars.
+"""
 
 import io
 import re
@@ -11,6 +14,7 @@ import scipy.sparse
 
 from sneppx_jax.sparse import symmetry
 from sneppx_jax.sparse.structure import check_claim
+from sneppx_jax.sparse.table import read_csv
 
 BANNER = re.compile(rb"\s*%+\s*matrixmarket", re.IGNORECASE)
 HEADER = re.compile(BANNER.pattern + rb"(?P<kind>.*)\n(?P<comment>\s*+%.*\n)*+\s*+(?P<sizes>.*)\n?", re.IGNORECASE)
@@ -20,6 +24,7 @@ NO_BREAK_SPACE = "\xa0".encode()
 INTEGER = r"[+-]?[0-9]+"
 REAL = r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|(?i:nan|inf|infinity))"
 VALUE_PATTERNS = {"pattern": [], "integer": [INTEGER], "unsigned-integer": [INTEGER], "complex": [REAL, REAL]}
+REGULAR_FIELDS: dict[str, list[type[pl.DataType]]] = {"pattern": [], "integer": [pl.Int64], "real": [pl.Float64]}
 
 
 class Header(NamedTuple):
@@ -41,19 +46,9 @@ def parse(data: bytes) -> scipy.sparse.coo_array:
     if not data.isascii():
         data = data.replace(NO_BREAK_SPACE, b" ")
     header = _read_header(data)
-    text = _for_scipy(data, header)
-    _check_spelling(text, header)
-    # SciPy pads a short symmetric array, and allocates whatever a header claims. Other wrong counts it notices.
-    if header.layout == "array" or not 0 < header.entries < len(data):
-        _check_count(data, header)
-    if header.entries == 0:
-        return scipy.sparse.coo_array(header.shape)
-    stream = io.BytesIO(text.replace(b"+", b"") if b"+" in text else text)  # SciPy refuses a leading plus.
-    try:
-        matrix = scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
-    except ValueError:
-        _check_count(data, header)
-        raise
+    matrix = _read_regular(data, header)
+    if matrix is None:
+        matrix = _read_with_scipy(data, header)
     if header.layout == "array" or header.symmetry == "general":
         return matrix
     return _with_other_triangle(matrix, header.symmetry)
@@ -89,6 +84,36 @@ def _read_header(data: bytes) -> Header:
         diagonal = 0 if header.symmetry == "skew-symmetric" else rows
         return header._replace(entries=below_diagonal + diagonal)
     return header
+
+
+def _read_regular(data: bytes, header: Header) -> scipy.sparse.coo_array | None:
+    """Faultless coordinates with one space between fields, or None. Polars checks their spelling as it reads them."""
+    if header.layout != "coordinate" or header.field not in REGULAR_FIELDS or header.entries == 0:
+        return None
+    frame = read_csv(data, header.lines, " ", [pl.Int32, pl.Int32, *REGULAR_FIELDS[header.field]])
+    if frame is None or frame.height != header.entries or any(column.has_nulls() for column in frame):
+        return None
+    rows, columns, *values = (column.to_numpy() for column in frame)
+    if min(rows.min(), columns.min()) < 1 or rows.max() > header.shape[0] or columns.max() > header.shape[1]:
+        return None
+    weights = values[0] if values else np.ones(header.entries)
+    return scipy.sparse.coo_array((weights, (rows - 1, columns - 1)), header.shape)
+
+
+def _read_with_scipy(data: bytes, header: Header) -> scipy.sparse.coo_array:
+    text = _for_scipy(data, header)
+    _check_spelling(text, header)
+    # SciPy pads a short symmetric array, and allocates whatever a header claims. Other wrong counts it notices.
+    if header.layout == "array" or not 0 < header.entries < len(data):
+        _check_count(data, header)
+    if header.entries == 0:
+        return scipy.sparse.coo_array(header.shape)
+    stream = io.BytesIO(text.replace(b"+", b"") if b"+" in text else text)  # SciPy refuses a leading plus.
+    try:
+        return scipy.sparse.coo_array(scipy.io.mmread(stream, spmatrix=False))
+    except ValueError:
+        _check_count(data, header)
+        raise
 
 
 def _for_scipy(data: bytes, header: Header) -> bytes:

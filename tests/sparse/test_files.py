@@ -280,6 +280,52 @@ def test_regular_rows_read_as_they_do_line_by_line(write):
     assert outcomes == {dict, str}
 
 
+def test_regular_entries_read_as_scipy_reads_them(write):
+    """A last line of spaces takes a file off the path of Polars's CSV reader."""
+
+    def outcome(text):
+        try:
+            A = sparse.read(write(text, "a.mtx"))
+        except ValueError as error:
+            return str(error)
+        return A.dtype, A.nnz, A.to_scipy().toarray().tobytes()
+
+    oddities = [
+        "007",
+        "+5",
+        "-3",
+        "0",
+        "10",
+        "1.5",
+        "1E2",
+        "1e",
+        "1e+",
+        "1D2",
+        "1e999",
+        "nan",
+        "-Inf",
+        "1.2.3",
+        "1-2",
+        "0x1",
+        "1_0",
+        "x",
+        "2,5",
+        "%",
+        "5.",
+        ".",
+        "-",
+    ]
+    outcomes = set()
+    for field, entry in {"real": "{} 2 {}", "integer": "{} 2 {}", "pattern": "{} {}"}.items():
+        for odd in [*oddities, "", "9" * 19, "1 2", "1\t2", "\t1", "1\t", '"1"']:
+            for line in entry.format(odd, 1), entry.format(1, odd):
+                text = f"%%MatrixMarket matrix coordinate {field} general\n% é\n\n9 9 2\n{entry.format(3, 4)}\n{line}"
+                expected = outcome(text + "\n     \n")
+                assert outcome(text) == expected, text
+                outcomes.add(type(expected))
+    assert outcomes == {tuple, str}
+
+
 def test_a_matrix_keeps_no_view_of_its_source():
     values, columns = aligned_zeros(64, np.float32), aligned_zeros(64, np.int32)
     A = sparse.CSR(values, columns, np.arange(65), (64, 2))
