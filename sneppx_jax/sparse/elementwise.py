@@ -9,6 +9,7 @@ import scipy.sparse
 from jax import Array, lax
 
 from sneppx_jax.sparse.structure import MAX_INDEX
+from sneppx_jax.sparse.values import constant
 
 
 class Entries(NamedTuple):
@@ -39,7 +40,8 @@ def broadcast_entries(entries: Entries, shape: tuple[int, int], wanted: tuple[in
         indices[axis] = np.arange(copies, dtype=np.int32).repeat(len(values))
         indices[1 - axis] = np.tile(indices[1 - axis], copies)
         values = jnp.tile(values, copies)
-    return Entries(*indices, values)  # type: ignore[arg-type]
+    rows, columns = indices
+    return Entries(constant(rows), constant(columns), values)
 
 
 def dense_factors(dense: Array, rows: Array, columns: Array) -> Array:

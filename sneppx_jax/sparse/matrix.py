@@ -8,7 +8,7 @@
 import abc
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +39,7 @@ from sneppx_kernels.spmv.layouts import Blocks, Layout, Rows, Strategy
 if TYPE_CHECKING:
     from jax.experimental.sparse import BCOO, BCSR
 
-SciPyMatrix = scipy.sparse.sparray | scipy.sparse.spmatrix
+SciPyMatrix: TypeAlias = scipy.sparse.sparray | scipy.sparse.spmatrix
 StaticFields = tuple[tuple[str, object], ...]
 
 
@@ -136,7 +136,8 @@ class SparseMatrix(abc.ABC):
     def multiply(self, other: "SparseMatrix | SciPyMatrix | Values") -> "SparseMatrix":
         """The elementwise product with a scalar, an array or a sparse matrix, broadcast as in SciPy."""
         if scipy.sparse.issparse(other):
-            other = CSR.from_scipy(scipy.sparse.coo_array(other).reshape(1, -1) if np.ndim(other) == 1 else other)
+            m = scipy.sparse.coo_array(other)
+            other = CSR.from_scipy(m.reshape(1, -1) if m.ndim == 1 else m)
         if isinstance(other, SparseMatrix):
             return self._times_sparse(other)
         if isinstance(other, Sequence):

@@ -23,7 +23,7 @@ from sneppx_jax._checks import check_int, check_range, known
 from sneppx_jax._numerics import in_any_example
 from sneppx_jax.sparse.matrix import CSR, SparseMatrix, check_matrix, matmul
 from sneppx_jax.sparse.rescaling import can_be_extreme, largest_moderate, with_moderate_rows
-from sneppx_jax.sparse.values import AnyArray, as_array
+from sneppx_jax.sparse.values import as_array
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 
@@ -106,7 +106,7 @@ class _Edge(NamedTuple):
     weight: float
 
 
-def _unusable(x: AnyArray) -> AnyArray:
+def _unusable(x: np.ndarray | Array) -> np.ndarray | Array:
     return ~((x >= 0) & (x < np.inf))
 
 

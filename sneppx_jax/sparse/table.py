@@ -91,7 +91,7 @@ def _not_two_nodes(line: Line) -> ValueError:
 
 def _find_first_row(data: bytes, options: ReadOptions) -> tuple[list[Line], Line, int]:
     """The comments above the first row, that row, and the byte at which it starts."""
-    comments = []
+    comments: list[Line] = []
     stream = io.BytesIO(data)
     for number, raw in enumerate(stream, 1):
         line = Line(number, raw.decode().removesuffix("\n"))

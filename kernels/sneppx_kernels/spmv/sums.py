@@ -4,6 +4,7 @@ Added one after another in float32, two million equal terms come out several per
 precision of the growing sum, and always in the same direction.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -18,14 +19,9 @@ def sums_by_target(
     """Row i is the sum of the terms whose target is i. Target `size` drops a term. `long` says that many share one."""
     if terms.dtype not in (jnp.float32, jnp.complex64):
         return _sequential_sums(terms, targets, size)
-    without_float64 = pairwise_sums if long else _sequential_sums
-    return lax.platform_dependent(
-        terms,
-        targets,
-        cpu=lambda *operands: _double_precision_sums(*operands, size),
-        cuda=lambda *operands: _double_precision_sums(*operands, size),
-        default=lambda *operands: without_float64(*operands, size),
-    )
+    with_float64 = functools.partial(_double_precision_sums, size=size)
+    without_float64 = functools.partial(pairwise_sums if long else _sequential_sums, size=size)
+    return lax.platform_dependent(terms, targets, cpu=with_float64, cuda=with_float64, default=without_float64)
 
 
 def in_float64(product: Callable[[Array, Array], Array], values: Array, x: Array) -> Array:
