@@ -118,7 +118,9 @@ def test_a_wrong_field_in_the_generation_config(tmp_path):
 def test_a_wrong_field_in_a_runs_manifest(tmp_path):
     manifest = {"format_version": 1, "config": TrainConfig().identity(), "data_sha256": "0"}
     contents = [manifest, *with_a_wrong_field(manifest)]
-    check_read_or_refused(tmp_path / "run.json", contents, lambda path: RunFolder(path.parent).manifest.check(manifest))
+    check_read_or_refused(
+        tmp_path / "run.json", contents, lambda path: RunFolder(path.parent).manifest.check_describes(manifest)
+    )
 
 
 def test_a_sweeps_values_come_back_in_any_order():
@@ -127,5 +129,5 @@ def test_a_sweeps_values_come_back_in_any_order():
         values = {name: list(map(str, rng.sample(range(-9, 99), rng.randint(1, 3)))) for name in ("lr", "model.width")}
         groups = [[f"--{name}", *words] for name, words in values.items()] + [["--seeds", "2"]]
         groups = [rng.choice([group, ["=".join(group[:2]), *group[2:]]]) for group in rng.sample(groups, 3)]
-        found, rest = sweep._split([word for group in groups for word in group])
+        found, rest = sweep._separate([word for group in groups for word in group])
         assert (found, rest) == ({name: [[x] for x in words] for name, words in values.items()}, ["--seeds", "2"])

@@ -57,4 +57,4 @@ def _summarise(config: TrainConfig, result: Result) -> None:
     if isinstance(model, Sneppx):
         print(continue_text(model, "The ", seed=config.seed))
     else:
-        print(harmless("".join(["The", *zoo.reply(model, "The", 64, chat=False)])))
+        print(harmless("".join(["The", *zoo.reply(model, "The", 64, chat=False, generation_config=False)])))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -115,20 +115,29 @@ class Inputs:
     """The texts and base models that runs read. A sweep's trials share one of these, so each is read once."""
 
     def __init__(self) -> None:
-        self.base: Callable[[str], Base] = functools.cache(Base)
+        self._bases: dict[str, Base] = {}
         self.digest = functools.cache(Corpus.digest)
         self.tokens_digest = functools.cache(Corpus.tokens_digest)
         self.held_out = functools.cache(self._held_out)
         self._corpus = functools.cache(self._read)
 
-    def corpus(self, config: TrainConfig) -> Corpus:
-        return self._corpus(config.data, config.context, config.pretrained)
+    def base(self, config: TrainConfig) -> Base | None:
+        """A run that continues keeps its commit of a model on the hub, wherever the main branch has moved."""
+        if config.pretrained is None:
+            return None
+        if config.pretrained not in self._bases:
+            folder = RunFolder(config.out)
+            stored = folder.manifest.read() if folder.holds_work() else {}
+            is_same = stored.get("config", {}).get("pretrained") == config.pretrained
+            self._bases[config.pretrained] = Base(config.pretrained, stored.get("base_revision") if is_same else None)
+        return self._bases[config.pretrained]
 
-    def _read(self, path: Path | None, context: int, pretrained: str | None) -> Corpus:
+    def corpus(self, config: TrainConfig) -> Corpus:
+        return self._corpus(config.data, config.context, self.base(config))
+
+    def _read(self, path: Path | None, context: int, base: Base | None) -> Corpus:
         data = python_reference() if path is None else read_text(Path(path).expanduser())
-        if pretrained is None:
-            return Corpus(data, context)
-        return self.base(pretrained).corpus(data, context)
+        return Corpus(data, context) if base is None else base.corpus(data, context)
 
     def _held_out(self, corpus: Corpus, batch_size: int) -> Sequence[Batch]:
         return list(corpus.held_out_batches(batch_size, _own_rows(batch_size)))
@@ -160,8 +169,7 @@ def plan_run(config: TrainConfig, inputs: Inputs) -> Run:
         score_unit=Unit("val_bits_per_byte", corpus.tokens_per_byte / math.log(2)),
         speed_unit=Unit("tokens_per_second", config.batch_size * config.context),
     )
-    if config.pretrained is not None:
-        base = inputs.base(config.pretrained)
+    if base := inputs.base(config):
         config = dataclasses.replace(config, pretrained=base.name)
         description |= base.describe() | {"tokens_sha256": inputs.tokens_digest(corpus)}
         run.make_recipe = LanguageRecipe.create(config, base.architecture, str(base.folder))
