@@ -19,6 +19,15 @@ def abs_squared(a: Array) -> Array:
     return (a * a.conj()).real
 
 
+@jax.custom_jvp
+def straight_through(value: Any, surrogate: Any) -> Any:
+    """`value`, with the derivatives of `surrogate`."""
+    return value
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+
+
 def turn(angles: Array) -> tuple[Array, Array]:
     """Cosines and sines that XLA computes once. It would repeat them for every head, but never repeats a division."""
     one = 1 + 0 * angles

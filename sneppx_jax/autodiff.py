@@ -1,7 +1,7 @@
 """Gradients of functions over pytrees, Flax NNX modules included.
 
 A gradient has the structure of its argument, with `None` at each leaf that was not differentiated: those
-that `requires_grad` freezes, and those that cannot be, such as integers and PRNG keys.
+that `requires_grad` freezes, and those that are not parameters, such as integers, PRNG keys and running statistics.
 
 >>> params = {"w": 3.0, "b": 1.0, "steps": 7}
 >>> grads = grad(lambda p: p["w"] ** 2 + p["b"], requires_grad={"w": True, "b": False, "steps": True})(params)
@@ -22,8 +22,9 @@ from jaxtyping import Array, Float, PyTree
 from sneppx_jax import tensor
 from sneppx_jax._checks import check_range, known
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import abs_squared, widen
-from sneppx_jax._trees import Mask, differentiable, merge, select
+from sneppx_jax._norms import scaled_norm
+from sneppx_jax._numerics import widen
+from sneppx_jax._trees import Mask, differentiable, floating, is_variable, merge, select
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -82,21 +83,32 @@ def record(
 ) -> tuple[Any, Tape]:
     """Run `fn(params, *args)`, and return its result with a tape that leads back to `params`.
 
+    As under `nnx.grad`, the NNX variables of `params` keep what `fn` writes to them, such as running statistics.
+
     >>> y, tape = record(jnp.square, jnp.array([1.0, 2.0]))
     >>> print(y, backward(tape, jnp.array([1.0, 10.0])))
     [1. 4.] [ 2. 40.]
     """
     live = select(params, requires_grad)
     if not jax.tree.leaves(live):
-        raise ValueError("params has no floating-point leaf for which requires_grad is true")
+        raise ValueError("params has no floating-point leaf that is a parameter and for which requires_grad is true")
 
     def run(live: PyTree) -> tuple[Any, Any]:
-        result = fn(merge(params, live), *args)
+        model = merge(params, live)
+        variables = _variables(model)
+        before = [variable.get_raw_value() for variable in variables]
+        result = fn(model, *args)
+        after = [variable.get_raw_value() for variable in variables]
+        written = {number: value for number, value in enumerate(after) if value is not before[number]}
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"with has_aux, fn must return (output, aux), got {type(result).__name__}")
-        return result if has_aux else (result, None)
+        output, aux = result if has_aux else (result, None)
+        return output, (aux, written)
 
-    output, pullback, aux = jax.vjp(run, live, has_aux=True)
+    output, pullback, (aux, written) = jax.vjp(run, live, has_aux=True)
+    originals = _variables(params) if written else []
+    for number, value in written.items():
+        originals[number].set_raw_value(value)
     return (output, aux) if has_aux else output, Tape(_pull_back, pullback, output)
 
 
@@ -139,10 +151,13 @@ def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
 
 def global_norm(grads: PyTree) -> Float[Array, ""]:
     """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better."""
-    squares = (abs_squared(widen(g)).sum() for g in jax.tree.leaves(grads) if differentiable(g))
-    total = sum(squares, jnp.float32(0))
-    # The slope of sqrt is infinite at 0; stepping around it keeps derivatives of the norm finite.
-    return jnp.where(total == 0, 0, jnp.sqrt(jnp.where(total == 0, 1, total)))
+    return _norm([g for g in jax.tree.leaves(grads) if differentiable(g)])
+
+
+@one_call()
+def _norm(arrays: list[Array]) -> Array:
+    norm, scale = scaled_norm(arrays)
+    return norm / scale
 
 
 def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
@@ -152,13 +167,18 @@ def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     [3. 4.]
     """
     check_range(0, open_low=True, **known(max_norm=max_norm))
-    return merge(grads, _clip(select(grads), max_norm))
+    return merge(grads, _clip(floating(grads), max_norm))
 
 
 @one_call()
 def _clip(grads: T, max_norm: float | Array) -> T:
-    scale = 1 / jnp.maximum(global_norm(grads) / max_norm, 1)
-    return jax.tree.map(lambda g: (widen(g) * scale).astype(g.dtype), grads)
+    norm, scale = scaled_norm(jax.tree.leaves(grads))
+    within = norm / scale <= max_norm
+    # max_norm / global_norm may underflow, so each leaf is first brought to length 1.
+    scale = jnp.where(within, 1, scale)
+    norm = jnp.where(within, 1, norm)
+    length = jnp.where(within, 1, max_norm)
+    return jax.tree.map(lambda g: (widen(g) * scale / norm * length).astype(g.dtype), grads)
 
 
 def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:
@@ -181,6 +201,12 @@ def item(var: PyTree) -> bool | int | float | complex:
     if numel(var) != 1:
         raise ValueError(f"var must have exactly one element, got {numel(var)}")
     return next(np.asarray(x).item() for x in jax.tree.leaves(var) if numel(x))
+
+
+def _variables(tree: PyTree) -> list[Any]:
+    """The NNX variables that hold a value."""
+    nodes = jax.tree.leaves(tree, is_leaf=is_variable)
+    return [node for node in nodes if is_variable(node) and node.get_raw_value() is not None]
 
 
 def _pull_back(pullback: Callable[[PyTree], tuple[PyTree]], output: PyTree, cotangent: PyTree = None) -> PyTree:

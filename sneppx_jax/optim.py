@@ -15,6 +15,7 @@ gradient plus weight_decay * p. Any hyperparameter may be traced, and `lr` may a
 import dataclasses
 import enum
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,7 @@ from jaxtyping import Array, PyTree
 from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
-from sneppx_jax._trees import Mask, differentiable, merge, select
+from sneppx_jax._trees import Mask, differentiable, floating, merge, parameters
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]
@@ -102,9 +103,19 @@ def adagrad(
 def step(
     optimizer: optax.GradientTransformation, params: PyTree, grads: PyTree, state: optax.OptState
 ) -> tuple[PyTree, optax.OptState]:
-    """The parameters and state after one update. The first state is `optimizer.init(params)`."""
-    updates, state = optimizer.update(grads, state, params)
-    return merge(params, _apply_updates(select(params), updates)), state
+    """The parameters and state after one update. The first state is `optimizer.init(params)`.
+
+    Under any optimizer, only parameters move: running statistics and other NNX variables stay as they are.
+    """
+    trained = parameters(params)
+
+    def gradient(leaf: Any, parameter: Array | None, g: Array | None) -> Array | None:
+        """Optax keeps statistics for every leaf that `init` saw, so a model's state gets a gradient of 0."""
+        return jnp.zeros_like(leaf) if parameter is None and differentiable(leaf) else g
+
+    updates, state = optimizer.update(jax.tree.map(gradient, params, trained, grads), state, params)
+    updates = jax.tree.map(lambda _, p, update: None if p is None else update, params, trained, updates)
+    return merge(params, _apply_updates(trained, updates)), state
 
 
 def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
@@ -190,22 +201,33 @@ def _momentum(momentum: Scalar) -> optax.GradientTransformation:
 
 def _scale_by_adam(*settings: Scalar) -> optax.GradientTransformation:
     """Optax's, in one compiled call if its betas and eps are plain numbers. Eagerly it takes a dozen for each leaf."""
-    adam = optax.scale_by_adam(*settings, _TINY)
-    if not all(isinstance(setting, int | float) for setting in settings):
-        return adam
-    return optax.GradientTransformation(adam.init, lambda grads, state, _=None: _adam_update(settings, grads, state))
+    are_numbers = all(isinstance(setting, int | float) for setting in settings)
+    update = _compiled_adam_update if are_numbers else _adam_update
+    init = optax.scale_by_adam(*settings).init
+    return optax.GradientTransformation(init, lambda grads, state, _=None: update(settings, grads, state))
 
 
-@one_call("settings")
-def _adam_update(settings: Any, grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-    return optax.scale_by_adam(*settings, _TINY).update(grads, state)
+def _adam_update(settings: tuple[Scalar, ...], grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+    return optax.scale_by_adam(*settings, _TINY).update(jax.tree.map(_squarable, grads), state)
+
+
+_compiled_adam_update = one_call("settings")(_adam_update)
+
+
+def _squarable(g: Array) -> Array:
+    """`g`, with finite values capped so that their squares are finite. An infinite v would stop a weight for good."""
+    limit = math.sqrt(jnp.finfo(g.dtype).max) / 2
+    return jnp.where(jnp.isinf(g), g, jnp.clip(g, -limit, limit))
 
 
 def _scale_by_root(decay: Scalar, gain: Scalar, eps: Scalar) -> optax.GradientTransformation:
     """v = decay * v + gain * g^2, then g / (sqrt(v) + eps). Optax's Adagrad has eps inside the root."""
 
     def update(grads: PyTree, squares: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        squares = jax.tree.map(lambda g, v: decay * v + gain * g**2, grads, squares)
+        grads = jax.tree.map(_squarable, grads)
+        squares = jax.tree.map(
+            lambda g, v: jnp.minimum(decay * v + gain * g**2, jnp.finfo(v.dtype).max), grads, squares
+        )
         return jax.tree.map(lambda g, v: g / (jnp.sqrt(v + _TINY) + eps), grads, squares), squares
 
     return optax.GradientTransformation(optax.tree.zeros_like, update)
@@ -221,11 +243,12 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
     chain = optax.chain(*transforms, optax.scale_by_learning_rate(lr))
 
     def init(params: PyTree) -> optax.OptState:
-        return chain.init(jax.tree.map(_weight, select(params)))
+        return chain.init(jax.tree.map(_weight, floating(params)))
 
     def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:
         if params is None:
             raise ValueError("params is required: call optimizer.update(grads, state, params)")
+        grads = jax.tree.map(lambda _, p, g: None if p is None else g, params, parameters(params), grads)
 
         def or_zero(path: jax.tree_util.KeyPath, p: Any, g: Any, value: Any) -> Array | None:
             """`value` where there is a gradient and zeros where not, so the state keeps its structure."""

@@ -150,3 +150,42 @@ def test_variable_helpers():
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("unit", [2.0**-120, 2.0**-70, 2.0**-34, 2.0**66, 2.0**125])
+def test_norm_and_clipping_at_any_magnitude(unit, dtype):
+    grads = [jnp.array([3 * unit], dtype), jnp.array(4 * unit, dtype)]
+    assert_allclose(autodiff.global_norm(grads), 5 * unit, rtol=1e-6)
+    for max_norm in (1e-30, 1.0, 1e30):
+        clipped = np.float64(jnp.hstack(autodiff.clip_grad_norm(grads, max_norm)))
+        assert_allclose(clipped, min(5 * unit, max_norm) * np.array([0.6, 0.8]), rtol=float(jnp.finfo(dtype).eps) * 4)
+
+
+def test_each_example_of_a_batch_has_its_own_magnitude():
+    rows = np.float32([[3e20, 4e20], [3e-25, 4e-25], [3, 4], [2.4e38, 3.2e38]])
+    clipped = jax.jit(jax.vmap(lambda g: autodiff.clip_grad_norm(g, 1.0)))(rows)
+    assert_allclose(clipped, [[0.6, 0.8], rows[1], [0.6, 0.8], [0.6, 0.8]], rtol=1e-6)
+    assert_allclose(jax.vmap(jax.grad(autodiff.global_norm))(rows[:3]), [[0.6, 0.8]] * 3, rtol=1e-6)
+
+
+def test_moments_whose_sums_overflow():
+    assert_allclose(tensor.mean(np.float32([[3e38, 1e38], [1e-37, 3e-37]]), 1), [2e38, 2e-37], rtol=1e-6)
+    spike = np.float32([1e20] + [0] * 99)
+    assert_allclose(tensor.var(spike), np.float64(spike).var(), rtol=1e-5)
+    assert_allclose(jax.vmap(jax.grad(tensor.var))(X[None]), [[-0.5, 0.5]])
+
+
+def test_running_statistics_and_dropout_advance_as_under_nnx_grad():
+    def make():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.BatchNorm(4, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def loss(model):
+        return (model(5 + np.arange(32, dtype=np.float32).reshape(8, 4)) ** 2).sum()
+
+    ours, theirs = make(), make()
+    for _ in range(2):
+        grads, expected = autodiff.grad(loss)(ours), nnx.grad(loss)(theirs)
+        assert_allclose(jax.tree.leaves(grads), jax.tree.leaves(expected), rtol=1e-5)
+    assert_allclose(ours.layers[0].mean[...], 0.75 * np.arange(19, 23))

@@ -147,3 +147,39 @@ def test_a_config_builds_its_optimizer(name):
 def test_mistakes_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("optimizer", [optim.adamw(0.1, weight_decay=0.5), optax.adamw(0.1, weight_decay=0.5)])
+@pytest.mark.parametrize("grad", [autodiff.grad, jax.grad])
+def test_only_parameters_train(optimizer, grad):
+    model = nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(0))
+    model.table = nnx.Variable(jnp.ones(2))
+    linen = {"params": jnp.ones(2), "batch_stats": {"mean": jnp.ones(2)}}
+
+    def loss(both):
+        model, linen = both
+        return (model(jnp.ones((1, 2)))[0] * model.table[...] * linen["params"] * linen["batch_stats"]["mean"]).sum()
+
+    def update(_, carry):
+        both, state = carry
+        return optim.step(optimizer, both, grad(loss)(both), state)
+
+    (model, linen), _ = jax.lax.fori_loop(0, 2, update, ((model, linen), optimizer.init((model, linen))))
+    for state in (model.table[...], model.var[...], model.mean[...] + 1, linen["batch_stats"]["mean"]):
+        assert_array_equal(state, [1, 1])
+    assert max(model.scale[0], linen["params"][0]) < 0.8
+
+
+def test_an_equinox_dropout_rate_does_not_decay():
+    eqx = pytest.importorskip("equinox")
+    model, optimizer = (eqx.nn.Dropout(0.5), jnp.ones(1)), optim.adamw(0.5, weight_decay=0.5)
+    (dropout, weight), _ = optim.step(optimizer, model, autodiff.zero_grad(model), optimizer.init(model))
+    assert (dropout.p, weight) == (0.5, 0.75)
+
+
+@pytest.mark.parametrize("name", ["adam", "rmsprop", "adagrad"])
+def test_a_gradient_whose_square_overflows_still_moves_its_weight(name):
+    optimizer = getattr(optim, name)(0.1)
+    huge, usual = (run(optimizer, jnp.zeros(2), size * np.float32([[3, -4]] * 2)) for size in (1e20, 1))
+    assert_allclose(huge, usual, rtol=1e-4)
+    assert not np.isfinite(run(optimizer, jnp.zeros(1), np.float32([[np.inf]]))).any()

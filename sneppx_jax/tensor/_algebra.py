@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._checks import check_int
 from sneppx_jax._eager import one_call
+from sneppx_jax._norms import without_overflow
 from sneppx_jax.tensor._types import Shape, as_axis, as_shape
 
 # Shapes
@@ -88,10 +89,12 @@ def sum(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
 @one_call("dim", "keepdims")
 def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The mean along `dim`, or of everything."""
-    return jnp.mean(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
+    axis = None if dim is None else as_axis(a, dim)
+    return without_overflow(lambda a: jnp.mean(a, axis, keepdims=keepdims), a, degree=1)
 
 
 @one_call("dim", "keepdims")
 def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
-    return jnp.var(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
+    axis = None if dim is None else as_axis(a, dim)
+    return without_overflow(lambda a: jnp.var(a, axis, keepdims=keepdims), a, degree=2)
