@@ -17,6 +17,9 @@ Norm = Literal["linf", "l2"]
 Bounds = tuple[ArrayLike, ArrayLike]
 
 NEWTON_STEPS = 4
+FARTHEST = 1e9
+"""The longest `delta` for `project_l2`, in radii. Its square must stay in range."""
+
 _ROUNDING = 1 - 2**-20
 
 
@@ -49,11 +52,13 @@ def _total(x: Array) -> Array:
 
 def polar(x: Array) -> tuple[Array, Array]:
     """Each example's L2 norm and direction, even where its squares would underflow. NaN counts as 0."""
-    x = jnp.clip(jnp.nan_to_num(widen(x)), -1e37, 1e37)  # Beyond this, reciprocals underflow.
+    x = jnp.nan_to_num(widen(x))
     largest = jnp.abs(x).max(tuple(range(1, x.ndim)), keepdims=True, initial=0)
-    scaled = x / jnp.where(largest > 0, largest, 1)
+    # XLA multiplies by the reciprocal, which must not underflow.
+    unit = jnp.where(largest > 0, jnp.minimum(largest, jnp.finfo(x.dtype).max / 2**20), 1)
+    scaled = x / unit
     length = jnp.sqrt(_total(scaled**2))
-    return largest * length, scaled / jnp.maximum(length, 1)
+    return unit * length, scaled / jnp.maximum(length, 1)
 
 
 def displace(x: Array, delta: Array, bounds: tuple[Array, Array] | None) -> Array:
@@ -92,9 +97,11 @@ def l2_ball(x: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Ball:
         _, point = polar(draws.normal(key, (len(x), size + 2), backend=None).astype(eps.dtype))
         return project_l2(x, eps * point[:, :size].reshape(x.shape), eps, bounds)
 
-    return Ball(
-        start, lambda point, gradient, size: project_l2(x, widen(point) - x + size * polar(gradient)[1], eps, bounds)
-    )
+    def ascend(point: Array, gradient: Array, size: Array) -> Array:
+        step = jnp.minimum(size, FARTHEST * eps) * polar(gradient)[1]
+        return project_l2(x, widen(point) - x + step, eps, bounds)
+
+    return Ball(start, ascend)
 
 
 def project_l2(x: Array, delta: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Array:

@@ -5,10 +5,12 @@ old weights when a name that the function reads has been rebound. So the functio
 key is what it computes.
 """
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import flax.errors
 import jax
 import numpy as np
 from jax import Array
@@ -27,6 +29,18 @@ class _Program:
         return jax.tree.unflatten(self.results, evaluate(self.jaxpr, constants, *args))
 
 
+@contextlib.contextmanager
+def refusing_training_mode() -> Iterator[None]:
+    """Explain Flax's error for a model that changes when it is called."""
+    try:
+        yield
+    except flax.errors.TraceContextError:
+        raise ValueError(
+            "the function changes an NNX model, as batch norm and dropout do in training: call model.eval() first"
+        ) from None
+
+
+@refusing_training_mode()
 def stage(function: Callable[..., Any], *args: Any) -> Callable[..., Any]:
     """`function` on arrays like `args`, as a pytree whose leaves are what it closes over. Do not differentiate it."""
     traced, results = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from sneppx_jax._checks import check_int, check_range, known
 from sneppx_jax._numerics import widen
 from sneppx_jax.arc._geometry import Bounds, check_examples, displace, per_example, polar
-from sneppx_jax.arc._staging import stage
+from sneppx_jax.arc._staging import refusing_training_mode, stage
 from sneppx_jax.arc.attacks import Examples, with_gradient
 
 LEARNING_RATE = 0.2
@@ -55,7 +55,8 @@ def cw(
     check_int(1, steps=steps, searches=searches)
     check_range(0, **known(confidence=confidence))
     limits = check_examples(x, bounds)
-    shape = jax.eval_shape(lambda x: loss_fn(x), x).shape
+    with refusing_training_mode():
+        shape = jax.eval_shape(lambda x: loss_fn(x), x).shape
 
     def probe(point: Array, goal: Array) -> tuple[Array, Array]:
         return with_gradient(lambda x: (loss_fn(x)[:, goal] if len(shape) == 2 else loss_fn(x)) - confidence, point)

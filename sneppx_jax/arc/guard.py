@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_range, known
+from sneppx_jax._norms import row_norms
 from sneppx_jax._numerics import widen
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -27,6 +28,9 @@ RIDGE = 1e-4
 
 VARIANCE_FLOOR = 1e-6
 """The variance of a constant feature, as a share of the mean variance."""
+
+MIN_SPREAD, MAX_SPREAD = 1e-12, 1e15
+"""The covariance holds squares, so the widest feature must vary by an amount between these."""
 
 MOMENTUM = 0.95
 THRESHOLD_STEP = 0.01
@@ -54,6 +58,12 @@ class Guard(NamedTuple):
             raise ValueError(f"false_positive_rate={false_positive_rate} needs {needed} clean rows, got {rows}")
         if not known(finite=jnp.isfinite(clean).all()).get("finite", True):
             raise ValueError("clean must be finite, but has NaN or infinite values")
+        spread = jnp.ptp(widen(clean).reshape(rows, dim), 0)
+        widest = known(widest=spread.max()).get("widest", 0)
+        if widest and not MIN_SPREAD <= widest <= MAX_SPREAD:
+            raise ValueError(
+                f"clean must vary by {MIN_SPREAD:g} to {MAX_SPREAD:g}, but varies by {widest:g}; rescale it"
+            )
         flagged = max(1, math.floor((rows // 2 + 1) * false_positive_rate))
         order = np.random.RandomState(0).permutation(rows)  # Rows may come sorted, or with their kinds in turn.
         return cls(*_calibrate(clean.reshape(rows, dim), order, flagged))
@@ -95,7 +105,8 @@ class Guard(NamedTuple):
         when too few are, so it settles at the rate for any batch size.
         """
         distance, offset = (x.reshape(-1, *x.shape[clean.ndim - 1 :]) for x in self._measure(clean, backend))
-        real = jnp.isfinite(distance) & (True if mask is None else mask.ravel())
+        in_range = jnp.isfinite(distance) & (jnp.abs(offset) < MAX_SPREAD).all(1)
+        real = in_range & (True if mask is None else mask.ravel())
         count, offset = jnp.maximum(real.sum(), 1), jnp.where(real[:, None], offset, 0)
         rate = (1 - MOMENTUM) * real.any()
         shift = rate * offset.sum(0) / count
@@ -111,9 +122,8 @@ class Guard(NamedTuple):
         offset = x.astype(mean.dtype) - jnp.broadcast_to(mean, x.shape)
         finite = jnp.isfinite(offset).all(-1)
         offset = jnp.where(finite[..., None], offset, 0)
-        squared = (ops.linear(offset, whitener, backend=backend) ** 2).sum(-1)
-        distance = jnp.where(squared > 0, jnp.sqrt(jnp.where(squared > 0, squared, 1)), 0)
-        return jnp.where(finite & ~jnp.isnan(squared), distance, jnp.inf), offset
+        distance = row_norms(ops.linear(offset, whitener, backend=backend))
+        return jnp.where(finite & ~jnp.isnan(distance), distance, jnp.inf), offset
 
 
 @functools.partial(jax.jit, static_argnames="flagged")

@@ -7,6 +7,7 @@
 ((5, 3), 1.0)
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
@@ -17,9 +18,10 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._norms import scaled_norm
 from sneppx_jax._numerics import widen
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.arc._geometry import Bounds, check_examples, polar, project_l2
+from sneppx_jax.arc._geometry import FARTHEST, Bounds, check_examples, polar, project_l2
 from sneppx_jax.arc.attacks import fgsm, margin_loss, pgd
 from sneppx_jax.arc.carlini_wagner import cw
 from sneppx_jax.arc.guard import Guard
@@ -107,7 +109,9 @@ class ARC(nnx.Module):
         """The output and the four metrics."""
         guarded, flagged = _calibrated(guard).project(x, backend)
         y, scores = self.unguarded(guarded, backend), self.verify_score(x, guard, key=key, backend=backend)
-        return y, Metrics(flagged.mean(), scores.mean(), (guarded != x).mean(), jnp.sqrt((widen(y) ** 2).mean()))
+        norm, scale = scaled_norm([y])
+        rms = norm / math.sqrt(y.size) / scale
+        return y, Metrics(flagged.mean(), scores.mean(), (guarded != x).mean(), rms)
 
     @automatically_sharded
     def guard_score(self, x: Inputs, guard: Guard | None = None) -> Float[Array, " *batch"]:
@@ -165,7 +169,8 @@ class ARC(nnx.Module):
             return of_outputs(self(rows, guard))
 
         if attack_type == "cw":
-            delta = widen(cw(loss, rows, bounds=bounds, **options)) - rows
+            distance, direction = polar(widen(cw(loss, rows, bounds=bounds, **options)) - rows)
+            delta = jnp.minimum(distance, FARTHEST * eps) * direction
             attacked = project_l2(rows, delta, widen(eps), check_examples(rows, bounds))
         elif attack_type == "pgd":
             attacked = pgd(loss, rows, eps=eps, steps=options.pop("steps", 20), bounds=bounds, **options)

@@ -34,7 +34,12 @@ def adversarial_loss(
     check_range(0, 1, clean_weight=clean_weight)
 
     def robust(params: Any, x: Examples, *args: Any, key: PRNGKeyArray | None = None) -> Float[Array, " batch"]:
-        worst = pgd(lambda x: loss_fn(params, x, *args), x, eps=eps, steps=steps, key=key, **options)
+        def loss_of_copy(x: Examples) -> Float[Array, " batch"]:
+            """The search must not advance a model's running statistics or its dropout masks."""
+            params_copy, args_copy = jax.tree.map(lambda leaf: leaf, (params, args))
+            return loss_fn(params_copy, x, *args_copy)
+
+        worst = pgd(loss_of_copy, x, eps=eps, steps=steps, key=key, **options)
         attacked = loss_fn(params, follow(worst, x), *args)
         return (1 - clean_weight) * attacked + clean_weight * loss_fn(params, x, *args) if clean_weight else attacked
 
