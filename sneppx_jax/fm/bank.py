@@ -117,7 +117,7 @@ def _query(bank: MemoryBank, keys: Array, backend: BackendName | None) -> Match:
 def _write(bank: MemoryBank, batch: tuple[Array, Array, Array], backend: BackendName | None) -> MemoryBank:
     keys, values = batch[0].astype(bank.keys.dtype), batch[1].astype(bank.values.dtype)
     rows, capacity = jnp.arange(len(keys), dtype=jnp.int32), len(bank.keys)
-    live = batch[2] & jnp.isfinite((keys**2).sum(1)) & jnp.isfinite(values).all(1)
+    live = batch[2] & jnp.isfinite(keys).all(1) & jnp.isfinite(values).all(1)
     live &= later_twin(keys, live, backend) == rows
 
     # `source` is the row that each slot takes, or -1. Of the rows that match one entry, the last replaces it.

@@ -55,8 +55,8 @@ class Controller:
     step: Int[Array, ""]
 
     @classmethod
-    def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None) -> Self:
-        """Empty nodes and a whole budget.
+    def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Self:
+        """Empty nodes and a whole budget, or one of its `shares` if that many controllers see the same data.
 
         `anchors` are the keys under which a private sync shares values. They are published as they are, so they must
         not derive from private entries, and they are found again only if they lie near the real keys. By default they
@@ -70,7 +70,7 @@ class Controller:
             raise ValueError(f"anchors must be 1 to capacity={config.capacity} finite rows, got shape {anchors.shape}")
         shared = MemoryBank.create(config.capacity, config.dim, config.value_size)
         banks = jax.tree.map(lambda x: jnp.repeat(x[None], config.num_nodes, 0), shared)
-        budget = Budget.create(config.epsilon, config.delta, config.rounds)
+        budget = Budget.create(config.epsilon, config.delta, config.rounds, shares)
         return cls(config, banks, shared, jnp.asarray(anchors, jnp.float32), budget, jnp.int32(0))
 
     @property

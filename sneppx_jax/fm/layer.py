@@ -42,8 +42,8 @@ class FM(nnx.Module):
         self.norm = RMSNorm(config.dim, rngs=rngs)
         self.out = Linear(config.dim, config.dim, rngs=rngs)
 
-    def init_state(self, anchors: Float[Array, "anchors dim"] | None = None) -> Controller:
-        return Controller.create(self.config, anchors)
+    def init_state(self, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Controller:
+        return Controller.create(self.config, anchors, shares=shares)
 
     @automatically_sharded
     def __call__(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from sneppx_jax._norms import row_norms
 from sneppx_jax.fm.bank import MemoryBank, later_twin
 from sneppx_jax.fm.config import FMConfig
 from sneppx_kernels.nearest.rules import nearest
@@ -72,4 +73,4 @@ def _sound(entries: MemoryBank, config: FMConfig) -> tuple[Array, Array, Bool[Ar
 
 
 def _clip(values: Array, config: FMConfig) -> Array:
-    return values * jnp.minimum(config.clip_norm / jnp.linalg.norm(values, axis=1, keepdims=True), 1)
+    return values * jnp.minimum(config.clip_norm / row_norms(values), 1)[:, None]

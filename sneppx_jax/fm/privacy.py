@@ -9,17 +9,16 @@ A release with noise multiplier z is mu-GDP for mu = 1 / z, and over rounds the 
 """
 
 import math
-import os
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
-from scipy.special import log_ndtr, ndtri
+from scipy.special import log_ndtr
 
 from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax.fm.entropy import secret_normal
 
 UNITS = 2**30
 """A whole budget. It is counted in integers, so rounding never buys another round."""
@@ -64,10 +63,12 @@ class Budget(NamedTuple):
     exposed: Bool[Array, ""]  # A sync without privacy has happened.
 
     @classmethod
-    def create(cls, epsilon: float, delta: float, rounds: int = 1) -> Self:
+    def create(cls, epsilon: float, delta: float, rounds: int = 1, shares: int = 1) -> Self:
+        """One of `shares` equal budgets, which are (epsilon, delta)-private all together."""
         check_budget(epsilon, delta, rounds)
+        check_int(1, shares=shares)
         check_range(1, MAX_ROUNDS + 1, rounds=rounds)
-        mu = (1 - 1e-5) / noise_multiplier(epsilon, delta)  # The margin covers float32.
+        mu = (1 - 1e-5) / noise_multiplier(epsilon, delta, shares)  # The margin covers float32.
         return cls(jnp.float32(mu), jnp.float32(math.log(delta)), jnp.int32(UNITS // rounds), jnp.int32(0), jnp.bool(0))
 
     @property
@@ -94,25 +95,22 @@ def gaussian_mechanism(
 ) -> Float[Array, "*shape"]:
     """`total` plus Gaussian noise with standard deviation `multiplier * sensitivity`.
 
-    Without a `key`, the noise comes from the operating system each time the call runs, under `jit` too. Within one
-    compiled program, calls on the very same arguments may share a draw, which reveals no more than one of them does.
+    Without a `key`, the noise comes from the operating system. It is independent for each call, each step of a loop,
+    each lane of a `vmap` and each device of a `shard_map`. With one, it is a function of the key alone.
     """
     check_array("total", total, "*batch", jnp.number)
+    if jnp.iscomplexobj(total):
+        raise TypeError("total must be real, or its imaginary part would get no noise; stack the two parts")
     check_range(0, open_low=True, **known(sensitivity=sensitivity, multiplier=multiplier))
     return total + noise_for(total, multiplier * sensitivity, key)
 
 
 def noise_for(total: Array, std: float | Array, key: PRNGKeyArray | None, number: int | Array = 0) -> Array:
     """Noise that is new for each `number`, even with the same key: equal noise on two sums would cancel."""
-    dtype = jnp.promote_types(total.dtype, jnp.float32)
-    if key is not None:
-        return std * jax.random.normal(jax.random.fold_in(key, number), total.shape, dtype)
-    shape = total.shape
-
-    def draw(*_: Array) -> np.ndarray:
-        bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
-        return ndtri((bits + 0.5) / 2**52).astype(dtype).reshape(shape)
-
-    # The operands keep XLA and `vmap` from sharing a draw between two totals, or two scales, where it would cancel.
-    operands = jax.lax.stop_gradient((total.sum(), std, number))
-    return std * jax.pure_callback(draw, jax.ShapeDtypeStruct(shape, dtype), *operands, vmap_method="sequential")
+    total = jnp.asarray(total, jnp.promote_types(total.dtype, jnp.float32))
+    if key is None:
+        normal = secret_normal(total)
+    else:
+        normal = jax.random.normal(jax.random.fold_in(key, number), total.shape, total.dtype)
+    # A traced level cannot be refused, and without noise the total would be published as it is.
+    return jnp.where(jnp.asarray(std, total.dtype) > 0, std, jnp.nan) * normal

@@ -23,6 +23,7 @@ from sneppx_jax.fm import merging
 from sneppx_jax.fm.bank import MemoryBank
 from sneppx_jax.fm.config import FMConfig, check_private
 from sneppx_jax.fm.controller import Controller, Node
+from sneppx_jax.fm.entropy import replicated_axes
 from sneppx_jax.fm.privacy import UNITS, Budget, noise_for, noise_multiplier
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -146,6 +147,14 @@ def _release(
     cost = budget.cost if price is None else jnp.int32(price)
     noise_std = budget.multiplier(cost) * merging.sensitivity(config)
     noise = noise_for(sums, noise_std, key, budget.used)
-    noisy = sums + noise if axis is None else jax.lax.psum(sums + (jax.lax.axis_index(axis) == 0) * noise, axis)
+    if key is None:
+        # Devices that hold copies of the sums must publish one draw, or the mean of theirs would have less noise.
+        for copies in replicated_axes(sums):
+            noise = jax.lax.psum(_on_first_device(noise, copies), copies)
+    noisy = sums + noise if axis is None else jax.lax.psum(sums + _on_first_device(noise, axis), axis)
     after = merging.from_sums(noisy, noise_std, controller.anchors, config), budget._replace(used=budget.used + cost)
     return jax.tree.map(functools.partial(jnp.where, cost <= UNITS - budget.used), after, (controller.shared, budget))
+
+
+def _on_first_device(x: Array, axis: str) -> Array:
+    return jnp.where(jax.lax.axis_index(axis) == 0, x, 0)

@@ -79,7 +79,7 @@ def test_a_write_replaces_then_fills_then_evicts_the_fewest_hits_per_age():
 
 def test_later_rows_win_and_bad_rows_are_skipped():
     empty = MemoryBank.create(4, 1)
-    assert stored(put(empty, [0, 5, 0.1, 5, np.inf, 1e30], [1, 2, 3, np.nan, 5, 6])) == [2, 3]
+    assert stored(put(empty, [0, 5, 0.1, 5, np.inf, 1e30], [1, 2, 3, np.nan, 5, 6])) == [2, 3, 6]
     assert stored(put(empty, range(6), range(6))) == [2, 3, 4, 5]
     assert stored(put(put(empty, [0], [1]), [-0.2, 0.2], [2, 3])) == [2, 3]
 

@@ -1,0 +1,75 @@
+"""Gaussian noise from the operating system, which no JAX transformation may reuse.
+
+JAX takes a callback for a function of its operands, so `vmap`, loops and XLA would share one draw between equal
+calls, and subtracting two results would remove it. Hence a primitive, with a rule against each of them.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import io_callback
+from jax.extend import core
+from jax.interpreters import batching, mlir, partial_eval
+from scipy.special import ndtri
+
+
+def secret_normal(like: Array) -> Array:
+    """Standard normal numbers in the shape and dtype of `like`, new for each run, loop step, `vmap` lane and device."""
+    # Inside `shard_map`, the noise must not pass for a value that is the same on every device.
+    like = jax.lax.stop_gradient(like)
+    return _secret_normal.bind(jax.lax.pcast(like, replicated_axes(like), to="varying"))
+
+
+def replicated_axes(x: Array) -> tuple[str, ...]:
+    """The axes of the surrounding `shard_map` along which `x` is known to be the same on every device."""
+
+    def varies(value: Array, axis: str) -> bool:
+        return axis in jax.typeof(value).manual_axis_type.varying
+
+    # With `check_vma=False` nothing is marked as varying, not even a device's index, and so nothing is known.
+    axes = jax.sharding.get_abstract_mesh().manual_axes
+    return tuple(axis for axis in axes if varies(jax.lax.axis_index(axis), axis) and not varies(x, axis))
+
+
+def _draw(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
+    return ndtri((bits + 0.5) / 2**52).astype(dtype).reshape(shape)
+
+
+def _call_host(like: Array) -> Array:
+    """XLA neither merges calls that have side effects nor moves them out of loops."""
+    draw = functools.partial(_draw, like.shape, like.dtype)
+    return io_callback(draw, jax.ShapeDtypeStruct(like.shape, like.dtype))
+
+
+def _batch(axis: Any, operands: Sequence[Array], batch_axes: Sequence[int | None]) -> tuple[Array, int]:
+    """Each lane draws for itself, even if all have the same operand."""
+    (like,), (batch_axis,) = operands, batch_axes
+    if batch_axis is None:
+        return _secret_normal.bind(jnp.broadcast_to(like, (axis.size, *like.shape))), 0
+    return _secret_normal.bind(like), batch_axis
+
+
+def _refuse_hoisting(trace: Any, like: Any) -> Any:
+    """Differentiating a `scan` moves whatever has constant operands out of it, side effects or not."""
+    if like.is_known():
+        raise ValueError(
+            "privacy noise would be reused or redrawn under this derivative: add it after taking the gradient, "
+            "or pass a new secret key for each call"
+        )
+    return trace.default_process_primitive(_secret_normal, [like], {})
+
+
+_secret_normal = core.Primitive("secret_normal")
+_secret_normal.def_abstract_eval(lambda like: like.update(weak_type=False))
+_secret_normal.def_impl(jax.jit(_secret_normal.bind))
+mlir.register_lowering(_secret_normal, mlir.lower_fun(_call_host, multiple_results=False), cacheable=False)
+batching.fancy_primitive_batchers[_secret_normal] = _batch
+partial_eval.custom_partial_eval_rules[_secret_normal] = _refuse_hoisting
