@@ -85,7 +85,8 @@ class Executor(Memory):
             (data,) = self._gather([value])
             if isinstance(data, quant.QuantizedWeights):
                 return data.dequantize()
-            return jnp.array(data).block_until_ready() if value in self._external else data
+            may_change = value in self._external or value in self._mapped
+            return jnp.array(data).block_until_ready() if may_change else data
 
     def soft_reset(self) -> None:
         """Drop activations and scratch. Parameters, gradients, optimizer state, inputs and compiled code stay."""
@@ -98,7 +99,7 @@ class Executor(Memory):
     def hard_reset(self) -> None:
         """Drop all data, scales, mappings and external buffers. The graph stays, and can be given new ones."""
         self._run = None
-        for held in (self._given, self._scales, self._ready, self._external, self._lasting):
+        for held in (self._given, self._scales, self._ready, self._external, self._mapped, self._lasting):
             held.clear()
 
     def _plan(self) -> Plan:
@@ -126,6 +127,7 @@ class Executor(Memory):
             raise ValueError(f"{value} is not among this executor's outputs, {self._outputs}")
         if self._graph.producers[value].number > max((node.number for node in run.plan.nodes), default=-1):
             raise ValueError(f"{value} was added after the last execute; call execute again")
+        self._check_files()
         known = dict(zip(run.plan.sources, run.sources, strict=True)) | run.results
         part = plan(self._graph, [value], self._device, known)
         (run.results[value],) = part.function([known[source] for source in part.sources], run.key)

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -106,6 +106,29 @@ def grouped_scales(leaf: Value, group_size: int, num_groups: int, scales: Any) -
     check_array("scales", scales, "out num_groups", out=rows, num_groups=num_groups)
     repeated = scales[:, np.arange(0, inner, GROUP) // group_size]
     return tensor.from_buffer(repeated, repeated.shape, jnp.bfloat16 if scales.dtype == jnp.bfloat16 else jnp.float32)
+
+
+class MappedFile(NamedTuple):
+    """A file as it was when it was mapped."""
+
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def at(cls, filename: Path | str) -> "MappedFile":
+        path = Path(filename).absolute()
+        status = path.stat()
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns)
+
+    def was_rewritten(self) -> bool:
+        """A mapping outlives the removal or replacement of its file, but not writing to it."""
+        try:
+            now = self.at(self.path)
+        except FileNotFoundError:
+            return False
+        return now.inode == self.inode and now != self
 
 
 def mapped(filename: Path | str) -> dict[str, np.ndarray]:

@@ -30,6 +30,7 @@ class Memory:
         self._scales: dict[Value, Array] = {}
         self._ready: dict[Value, Any] = {}  # What was given, packed and on the device, unless that could go stale.
         self._external: set[Value] = set()
+        self._mapped: dict[Value, leaves.MappedFile] = {}
 
     def set_input(self, node_id: Leaf, data: Any, precision: ElementType | None = None) -> None:
         """Give any leaf a copy of an array, a list or raw bytes, or give it `quant.QuantizedWeights`.
@@ -71,6 +72,7 @@ class Memory:
         """
         with blaming("mmap_weights", {}):
             tensors = leaves.mapped(filename)
+            file = leaves.MappedFile.at(filename)
             if name is None and len(tensors) == 1:
                 (name,) = tensors
             if name not in tensors:
@@ -83,6 +85,8 @@ class Memory:
                 into = GraphBuilder(self._graph).parameter(data.shape, name, dtype)
             leaf = self._leaf(name if into is None else into)
             self._hold(leaf, leaves.stored(leaf, data))
+        if tensors[name].dtype == leaf.dtype:
+            self._mapped[leaf] = file
         return leaf
 
     def set_grouped_scales(self, node_id: Leaf, group_size: int, num_groups: int, scales: ArrayLike) -> None:
@@ -114,9 +118,18 @@ class Memory:
         self._given.pop(leaf, None)
         self._ready.pop(leaf, None)
         self._external.discard(leaf)
+        self._mapped.pop(leaf, None)
+
+    def _check_files(self) -> None:
+        """Reading a mapping whose file has changed gives other weights, or kills the process."""
+        for file in set(self._mapped.values()):
+            if file.was_rewritten():
+                raise ValueError(f"{file.path} was rewritten while it was mapped; call mmap_weights again")
 
     def _gather(self, sources: list[Value]) -> list[Any]:
         """The data of these leaves, as a plan takes it."""
+        if self._mapped:
+            self._check_files()
         ready = self._ready
         try:
             return [ready[leaf] if leaf in ready else self._prepare(leaf) for leaf in sources]

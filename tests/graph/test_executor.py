@@ -211,6 +211,24 @@ def test_npy_files_of_any_order_declare_a_parameter(tmp_path, dtype, order):
     np.testing.assert_array_equal(executor.get_output(table), normal(2, 3), strict=True)
 
 
+def test_a_mapped_file_that_is_rewritten_is_refused_and_changes_no_output(tmp_path):
+    path, weights = tmp_path / "w.npy", normal(64, 64)
+    np.save(path, weights)
+    executor = Executor(g := GraphBuilder())
+    doubled = g.scale(executor.mmap_weights(path), 2.0)
+    executor.execute()
+    read = executor.get_output("w")
+    np.save(path, np.zeros(3))
+    np.testing.assert_array_equal(read, weights)
+    with pytest.raises(ValueError, match="rewritten"):
+        executor.execute()
+    np.save(path, read + 1)
+    executor.mmap_weights(path)
+    path.unlink()
+    executor.execute()
+    np.testing.assert_array_equal(executor.get_output(doubled), 2 * (weights + 1))
+
+
 def test_bad_weight_files_declare_nothing(tmp_path):
     np.save(tmp_path / "w.npy", normal(2, 3))
     np.save(tmp_path / "huge.npy", np.array([2**40]))
