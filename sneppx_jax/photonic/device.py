@@ -15,6 +15,12 @@ from sneppx_jax._checks import check_int, check_range
 MAX_BITS = 24
 """Converter codes are held in float32."""
 
+MAX_MEASURED = 1.05
+"""Measurements of a response that lies in [-1, 1] may be off by this much."""
+
+MAX_SERIES = 1.3
+"""The Fourier series of such a response may overshoot, up to 4 / pi for a square wave."""
+
 
 class Tcos(NamedTuple):
     """The chip's periodic response as a Fourier series, clipped to [-1, 1]. Entry k - 1 belongs to `cos(k u)`.
@@ -37,7 +43,7 @@ class Tcos(NamedTuple):
 
     @classmethod
     def fit(cls, phases: ArrayLike, responses: ArrayLike, harmonics: int = 5) -> Self:
-        """The least-squares fit to measurements of tcos, with phases in radians."""
+        """The least-squares fit to measurements of tcos, with phases in radians and responses in [-1, 1]."""
         check_int(1, harmonics=harmonics)
         u, y = np.asarray(phases, np.float64), np.asarray(responses, np.float64)
         if u.ndim != 1 or u.shape != y.shape:
@@ -49,6 +55,15 @@ class Tcos(NamedTuple):
         solution, _, rank, _ = np.linalg.lstsq(design, y, rcond=1e-4)
         if rank < len(solution):
             raise ValueError(f"{harmonics} harmonics need {len(solution)} or more phases spread over a whole period")
+        fitted = design @ solution
+        # Noise alone may carry the measurements beyond 1, and overshoot alone the fit.
+        largest = np.abs(y).max()
+        if largest > MAX_SERIES or min(largest, np.abs(fitted).max()) > MAX_MEASURED:
+            raise ValueError(f"responses must lie in [-1, 1], but span [{y.min():g}, {y.max():g}]; rescale them")
+        if np.var(y - fitted) > np.var(y) / 2 + 1e-12:
+            raise ValueError(
+                "the fit misses most of the responses' variance; give phases in radians, or more harmonics"
+            )
         *amplitudes, offset = solution.tolist()
         return cls(tuple(amplitudes[:harmonics]), tuple(amplitudes[harmonics:]), offset)
 
@@ -89,6 +104,8 @@ class Device:
         for name, value in fields.items():
             for number in jax.tree.leaves(value) if name == "tcos" else [value]:
                 _check(name, number)
+        if self.tcos is not None:
+            _check_response(self.tcos)
         shapes = {name: np.shape(x) for name, value in fields.items() for x in jax.tree.leaves(value) if np.ndim(x)}
         if len(set(shapes.values())) > 1:
             raise ValueError(f"the arrays of a batch of devices must have one shape, got {shapes}")
@@ -130,6 +147,19 @@ def _check(name: str, value: Any) -> None:
         else:
             low = -np.inf if name == "tcos" else 0
             check_range(low, 1 if name == "gain_std" else np.inf, open_low=not name.endswith("_std"), **{name: number})
+
+
+def _check_response(tcos: Tcos) -> None:
+    """Refuse a series that clipping would distort."""
+    if any(isinstance(number, jax.core.Tracer) for number in jax.tree.leaves(tcos)):
+        return
+    phases = np.linspace(0, 2 * np.pi, 256)
+    series = np.multiply.outer(np.asarray(tcos.offset), np.ones_like(phases))
+    for wave, amplitudes in ((np.cos, tcos.cosines), (np.sin, tcos.sines)):
+        for k, amplitude in enumerate(amplitudes, 1):
+            series = series + np.multiply.outer(np.asarray(amplitude), wave(k * phases))
+    if np.abs(series).max() > MAX_SERIES:
+        raise ValueError(f"tcos must lie in [-1, 1], but spans [{series.min():.3g}, {series.max():.3g}]; rescale it")
 
 
 IDEAL = Device()

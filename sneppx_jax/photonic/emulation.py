@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._checks import check_array
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import subkey
+from sneppx_jax._numerics import straight_through, subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Tcos, unit_gain
 from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.photonic import rules, xla
@@ -21,14 +21,8 @@ from sneppx_kernels.runtime.kernel import Kernel
 
 _NEEDS_KEY = "a device with noise_std above 0 needs a key: pass key=jax.random.key(seed)"
 
-
-@jax.custom_jvp
-def straight_through(value: Any, surrogate: Any) -> Any:
-    """`value`, with the derivatives of `surrogate`."""
-    return value
-
-
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+_NO_RANGE = 2.0**-100
+"""An operand below this counts as all zeros, since dividing by its range could overflow."""
 
 
 def rounded(x: Array) -> Array:
@@ -61,6 +55,10 @@ class Chip(NamedTuple):
     def fold_in(self, number: Any) -> "Chip":
         """The same chip with independent noise."""
         return self._replace(key=subkey(self.key, number))
+
+    def with_ranges_swapped(self) -> "Chip":
+        """The same chip for a product whose weights are on the left."""
+        return self._replace(input_range=self.weight_range, weight_range=self.input_range)
 
 
 def prepare(device: Device, key: Array | None) -> Chip:
@@ -95,19 +93,49 @@ def _levels(bits: Any) -> Array:
     return (jnp.left_shift(1, jnp.int32(bits) - 1) - 1).astype(jnp.float32)
 
 
+def _largest(x: Array, axis: int) -> Array:
+    """The largest magnitude of `rounded(x)`. Rounding last saves XLA a pass over `x`."""
+    x = x.astype(jnp.float32)
+    magnitudes = jnp.abs(lax.stop_gradient(x))
+    largest = magnitudes.max(axis, keepdims=True, initial=0)
+    # The derivative of JAX's own maximum is NaN if XLA computes `x` again with other roundings, and nothing equals it.
+    is_largest = magnitudes == largest
+    ties = jnp.maximum(is_largest.astype(jnp.float32).sum(axis, keepdims=True), 1)
+    signs = jnp.where(is_largest, jnp.sign(lax.stop_gradient(x)), 0)
+    return straight_through(xla.nearest_bfloat16(largest), (signs * x).sum(axis, keepdims=True) / ties)
+
+
+def _divided(x: Array, unit: Array) -> Array:
+    """`x / unit`, with a derivative that does not square a tiny or huge `unit`."""
+    fixed = lax.stop_gradient(unit)
+    return x / fixed * straight_through(jnp.ones_like(unit), -unit / fixed)
+
+
+def _clipped(x: Array, limit: Any) -> Array:
+    return x if limit is None else jnp.where(jnp.abs(x) > limit, jnp.sign(x) * limit, x)
+
+
 def _encode(x: Array, axis: int, limit: Any, bits: Any, normalize: bool) -> tuple[Array, Array, Array]:
-    """An operand as the chip gets it: its codes, the value of one code, and its range, both shared along `axis`."""
-    x = rounded(x)
-    if limit is None:
-        span = jnp.abs(lax.stop_gradient(x)).max(axis, keepdims=True, initial=0)
-    else:
-        x = jnp.where(jnp.abs(x) > limit, jnp.sign(x) * limit, x)
-        span = jnp.full((1,) * x.ndim, lax.stop_gradient(limit), jnp.float32)
+    """An operand as the chip gets it: its codes, the value of one code, and its range, both shared along `axis`.
+
+    The range has a gradient, so that training sees that noise and rounding errors grow with it.
+    """
+    given = _clipped(rounded(x), limit)
+    span = _largest(x, axis) if limit is None else jnp.full((1,) * x.ndim, limit, jnp.float32)
     if bits is None and not normalize:
-        return x, jnp.ones_like(span), span
-    unit = jnp.where(span > 2.0**-100, span, 1) / (1 if bits is None else _levels(bits))
-    codes = x / unit
-    return codes if bits is None else straight_through(jnp.rint(lax.stop_gradient(codes)), codes), unit, span
+        return given, jnp.ones_like(span), span
+    unit = jnp.where(span > _NO_RANGE, span, 1) / (1 if bits is None else _levels(bits))
+    codes = given / unit if bits is None else jnp.rint(given / unit)
+    unrounded = x.astype(jnp.float32) if limit is None else given  # Its derivative needs no rounded copy of `x`.
+    return straight_through(lax.stop_gradient(codes), _divided(unrounded, unit)), unit, span
+
+
+def _with_noise(y: Array, x_span: Array, w_span: Array, terms: int, chip: Chip, backend: BackendName | None) -> Array:
+    """The sum of independent Gaussian errors, one for each product, is one Gaussian error."""
+    if chip.key is None:
+        return y
+    errors = draws.normal(chip.key, y.shape, backend=backend) * x_span * w_span
+    return jnp.where(chip.noise_std == 0, y, y + chip.noise_std * math.sqrt(terms) * errors)
 
 
 def _emulate(kernel: Kernel, x: Array, w: Array, chip: Chip, **params: Any) -> Array:
@@ -125,11 +153,28 @@ def _emulate(kernel: Kernel, x: Array, w: Array, chip: Chip, **params: Any) -> A
     y = kernel(u, v, integer=digitized, **params)[0] * x_unit * w_unit.reshape(across)
     if chip.gain is not None:
         y *= chip.gain
-    if chip.key is not None:
-        # The sum of independent Gaussian errors, one for each product, is one Gaussian error.
-        errors = draws.normal(chip.key, y.shape, backend=params["backend"]) * x_span * w_span.reshape(across)
-        y = jnp.where(chip.noise_std == 0, y, y + chip.noise_std * math.sqrt(terms) * errors)
+    y = _with_noise(y, x_span, w_span.reshape(across), terms, chip, params["backend"])
     return rounded(y).astype(x.dtype)
+
+
+@one_call()
+def mix(
+    shares: Float[Array, "rows tokens"], values: Float[Array, "tokens width"], chip: Chip
+) -> Float[Array, "rows width"]:
+    """`shares @ values`, in which a token with a share of 0 has no effect, not even through a range.
+
+    Each token's values are scaled to the range 1, and its shares by the inverse.
+    """
+    sizes = _largest(values, 1)
+    sizes = jnp.where(sizes < _NO_RANGE, 1, sizes)
+    scaled_shares = _clipped(rounded(shares), chip.input_range) * sizes.T
+    if chip.dac_bits is None and chip.adc_bits is None:  # Only the noise depends on the scaling.
+        y = linear(shares, values, chip._replace(key=None), None, transposed=False).astype(jnp.float32)
+        y = rounded(_with_noise(y, _largest(scaled_shares, 1), jnp.float32(1), len(values), chip, None))
+    else:
+        chip = chip._replace(input_range=None, weight_range=1.0)
+        y = linear(scaled_shares, _divided(rounded(values), sizes), chip, None, transposed=False)
+    return y.astype(shares.dtype)
 
 
 @one_call("backend", "transposed")

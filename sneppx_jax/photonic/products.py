@@ -10,6 +10,9 @@ from jaxtyping import Array, Shaped
 
 from sneppx_kernels.convolution.windows import Window
 
+AS_MATRICES = "dot_general", "conv_general_dilated"
+"""The primitives that a function of the same name here computes."""
+
 Multiply = Callable[[Shaped[Array, "batch rows inner"], Shaped[Array, "batch _ _"], bool], Array]
 """`multiply(x, w, transposed)` gives `x @ w.mT` or `x @ w`, so that weights need not be moved."""
 
@@ -26,6 +29,29 @@ def dot_general(multiply: Multiply, lhs: Array, rhs: Array, *, dimension_numbers
     return multiply(x, w if transposed else w.mT, transposed).reshape(
         *(lhs.shape[axis] for axis in dimension_numbers[1][0]), *rows, *columns
     )
+
+
+def swapped_dot_general(multiply: Multiply, lhs: Array, rhs: Array, *, dimension_numbers: Any, **_: Any) -> Array:
+    """`dot_general`, for which `multiply` gets the operands in the other order."""
+
+    def swapped(x: Array, w: Array, transposed: bool) -> Array:
+        return multiply(w if transposed else w.mT, x, True).mT
+
+    return dot_general(swapped, lhs, rhs, dimension_numbers=dimension_numbers)
+
+
+def in_column_groups(multiply: Multiply, width: int) -> Multiply:
+    """`multiply`, with a product of its own for every `width` columns. It gets `transposed` as False."""
+
+    def grouped(x: Array, w: Array, transposed: bool) -> Array:
+        w = w.mT if transposed else w
+        batch, inner, columns = w.shape
+        groups = columns // width
+        w = w.reshape(batch, inner, groups, width).swapaxes(1, 2).reshape(batch * groups, inner, width)
+        y = multiply(jnp.repeat(x, groups, 0), w, False)
+        return y.reshape(batch, groups, -1, width).swapaxes(1, 2).reshape(batch, -1, columns)
+
+    return grouped
 
 
 def _windows(x: Array, axis: int, size: int, stride: int, dilation: int) -> Array:
@@ -65,9 +91,3 @@ def conv_general_dilated(
     y = y.transpose(1, 0, 2).reshape(*positions, len(w))
     batch, feature, *space = dimension_numbers.out_spec
     return jnp.moveaxis(y, range(y.ndim), (batch, *space, feature))
-
-
-AS_MATRICES: dict[str, Callable[..., Array]] = {
-    "dot_general": dot_general,
-    "conv_general_dilated": conv_general_dilated,
-}

@@ -27,7 +27,7 @@ class Product:
 
     Attributes:
         operation: The name of the JAX primitive, such as "dot_general" or "conv_general_dilated".
-        scope: The `jax.named_scope`s, jitted functions and kernels around it, joined by "/".
+        scope: The modules, `jax.named_scope`s, jitted functions and kernels around it, joined by "/".
         calls: How often it runs, from the lengths of the scans around it.
         conditional: Whether it lies in a `cond` or `while_loop`, which counts as running it once.
         digital_because: Why it stays off the chip, or None if it goes there.

@@ -1,6 +1,9 @@
 """`offload`: put the matrix products of any JAX function on the chip."""
 
+import contextlib
 import dataclasses
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +15,9 @@ from jax import Array
 
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.emulation import prepare
-from sneppx_jax.photonic.interpreter import evaluate
+from sneppx_jax.photonic.interpreter import Site, evaluate
+from sneppx_jax.photonic.origins import declared_roles
+from sneppx_jax.photonic.scopes import module_scopes
 from sneppx_jax.photonic.survey import Place, Product, Report
 
 
@@ -22,6 +27,32 @@ def _is_stateful(x: Any) -> bool:
 
 def _variables(nodes: Any) -> dict[Any, nnx.Variable]:
     return {path: x for path, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)}
+
+
+def _as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with the module of a bound method and the arguments of a partial among its leaves."""
+    if isinstance(fn, functools.partial):
+        return jax.tree_util.Partial(_apply, _as_pytree(fn.func), *fn.args, **fn.keywords)
+    if inspect.ismethod(fn):
+        return jax.tree_util.Partial(fn.__func__, fn.__self__)
+    return fn
+
+
+def _apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return fn(*args, **kwargs)
+
+
+def _as_jax_arrays(tree: Any) -> Any:
+    """A product of NumPy arrays would never reach JAX."""
+    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, tree, is_leaf=_is_stateful)
+
+
+def _by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """A call's arguments under the names of their parameters, where `fn` tells them."""
+    try:
+        return inspect.signature(fn).bind(*args, **kwargs).arguments
+    except (TypeError, ValueError):
+        return {"args": args, **kwargs}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -34,27 +65,32 @@ class Offloaded:
 
     def __call__(self, *args: Any, key: Array | None = None, **kwargs: Any) -> Any:
         chip = prepare(self.device, key)
-        jaxpr, rebuild = self._trace(args, kwargs)
-        return rebuild(evaluate(jaxpr, Place(self.where), chip))
+        fn, args, kwargs = _as_jax_arrays((_as_pytree(self.fn), args, kwargs))
+        with module_scopes() if self.where else contextlib.nullcontext():
+            jaxpr, rebuild = self._trace(fn, args, kwargs)
+        roles = declared_roles({"function": fn, "arguments": _by_name(self.fn, args, kwargs)})
+        return rebuild(evaluate(jaxpr, Site(Place(self.where), (), roles), chip))
 
     def report(self, *args: Any, **kwargs: Any) -> Report:
         """Say where each product of a call would run, without running any."""
-        found = list(Place(self.where).survey(*self._trace(args, kwargs)[0].eqns))
+        with module_scopes():
+            jaxpr, _ = self._trace(*_as_jax_arrays((_as_pytree(self.fn), args, kwargs)))
+        found = list(Place(self.where).survey(*jaxpr.eqns))
         return Report(tuple(x for x in found if isinstance(x, Product)), tuple(x for x in found if isinstance(x, str)))
 
-    def _trace(self, args: Any, kwargs: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
+    @staticmethod
+    def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
         """A jaxpr without arguments, so that these may be anything, and what turns its results into the call's.
 
         NNX objects cannot change inside a trace, so the function gets copies, whose changes are written back.
         """
-        leaves, structure = jax.tree.flatten((self.fn, args, kwargs), is_leaf=_is_stateful)
+        leaves, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_stateful)
         originals = {number: x for number, x in enumerate(leaves) if _is_stateful(x)}
 
         def run() -> tuple[Any, list[Any]]:
             copies = nnx.clone(originals)
             before = {path: x.get_raw_value() for path, x in _variables(copies).items()}
-            # A product of NumPy arrays would never reach JAX.
-            inputs = [jnp.asarray(x) if isinstance(x, np.ndarray) else copies.get(i, x) for i, x in enumerate(leaves)]
+            inputs = [copies.get(number, x) for number, x in enumerate(leaves)]
             fn, args, kwargs = jax.tree.unflatten(structure, inputs)
             result = fn(*args, **kwargs)
             after = {path: x.get_raw_value() for path, x in _variables(copies).items() if path in before}

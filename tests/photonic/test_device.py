@@ -107,6 +107,36 @@ def test_tcos_is_fitted_and_used():
         Tcos.fit(phases / 30, truth)
 
 
+@pytest.mark.parametrize("size", [0, 1e-25, 1e25])
+def test_gradients_hold_at_any_magnitude(size):
+    device = Device(dac_bits=12, adc_bits=12, noise_std=1e-4)
+    gradient = jax.grad(lambda x: photonic.matmul(x, np.float32(W), device=device, key=KEY).sum())(size * np.float32(X))
+    np.testing.assert_allclose(gradient, np.tile(np.float32(W).sum(0), (len(X), 1)), atol=0.5)
+
+
+def test_a_response_that_would_be_clipped_or_missed_is_refused():
+    phases = np.linspace(0, 2 * np.pi, 200)
+    for responses in (2.5 + 2.5 * np.cos(phases), 1.2 * np.cos(phases)):
+        with pytest.raises(ValueError, match="rescale"):
+            Tcos.fit(phases, responses)
+    with pytest.raises(ValueError, match="radians"):
+        Tcos.fit(np.degrees(phases), np.cos(phases))
+    noisy = np.cos(phases) + np.random.default_rng(0).normal(0, 0.05, 200)
+    for responses in (noisy, np.sign(np.cos(phases))):
+        assert Device(tcos=Tcos.fit(phases, responses)).tcos(0.0) > 0.95
+
+
+@pytest.mark.parametrize("device", [Device(noise_std=0.1), Device(noise_std=0.1, dac_bits=12, adc_bits=12)])
+def test_the_gradient_sees_that_noise_grows_with_the_ranges(device):
+    """Scaling an operand scales the result with its noise, so the derivative in the scale is the result."""
+
+    def product(x_scale, w_scale):
+        return photonic.matmul(x_scale * np.float32(X), w_scale * np.float32(W), device=device, key=KEY)
+
+    for slope in jax.jacfwd(product, (0, 1))(1.0, 1.0):
+        np.testing.assert_allclose(slope, product(1.0, 1.0), atol=0.06)
+
+
 @pytest.mark.parametrize(
     "fields",
     [
@@ -123,6 +153,7 @@ def test_tcos_is_fitted_and_used():
         {"input_range": 0},
         {"weight_range": float("inf")},
         {"tcos": (1.0,)},
+        {"tcos": Tcos((2.5,), offset=2.5)},
         {"tcos": Tcos((float("nan"),))},
         {"noise_std": np.zeros(2), "dac_bits": np.full(3, 8)},
     ],

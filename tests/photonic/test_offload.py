@@ -128,7 +128,7 @@ def test_remat_recomputes_with_the_same_noise():
     value, gradient = jax.value_and_grad(offload(jax.checkpoint(lambda s: jnp.exp(s * X[0] @ W[0])), NOISY))(
         1.0, key=KEY
     )
-    np.testing.assert_allclose(gradient, value * (X[0] @ W[0]), rtol=0.03)
+    np.testing.assert_allclose(gradient, value * np.log(value), rtol=0.03)  # The noise is proportional to s too.
 
 
 def test_the_library_s_own_kernels_are_entered():
@@ -214,3 +214,30 @@ def test_unchanged_flax_models_train_on_a_noisy_chip(kind):
         (params, _), _ = lax.scan(step, (params, optimizer.init(params)), jax.random.split(KEY, 60))
         assert (jax.jit(apply)(params, images[400:800], key=KEY).argmax(1) == labels[400:800]).mean() > 0.8
         assert apply.report(params, images).digital_macs == 0
+
+
+def test_a_deep_network_learns_under_heavy_noise():
+    """A quick form of `experiments.photonic_mnist`. If the gradient ignores the ranges, the loss diverges."""
+    from sklearn.datasets import load_digits
+
+    images, labels = load_digits(return_X_y=True)
+    images, labels = np.float32(images[:256]) / 16, labels[:256]
+    init, optimizer = jax.nn.initializers.lecun_normal(), optax.adam(0.01)
+    weights = [init(jax.random.key(n), shape) for n, shape in enumerate([(64, 32), (32, 32), (32, 32), (32, 10)])]
+
+    def network(weights, x):
+        for w in weights[:-1]:
+            x = jax.nn.relu(x @ w)
+        return x @ weights[-1]
+
+    def loss(weights, key):
+        logits = offload(network, Device(noise_std=0.15))(weights, images, key=key)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    def step(carry, key):
+        weights, state = carry
+        value, grads = jax.value_and_grad(loss)(weights, key)
+        return sx.optim.step(optimizer, weights, grads, state), value
+
+    _, losses = lax.scan(step, (weights, optimizer.init(weights)), jax.random.split(KEY, 200))
+    assert losses[-20:].mean() < 0.3
