@@ -15,6 +15,8 @@ import scipy.sparse
 from sneppx_jax.sparse import symmetry
 from sneppx_jax.sparse.declarations import (
     DIRECTION,
+    SOURCE,
+    TARGET,
     WEIGHT,
     Declarations,
     endpoint_columns,
@@ -37,7 +39,7 @@ def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np
     if not table.lines:
         raise ValueError("there is a header but no edges")
 
-    endpoints = endpoint_columns(titles) or (0, 1)
+    endpoints = endpoint_columns(titles) or _first_two_columns(titles)
     others = [index for index in range(len(table.columns)) if index not in endpoints]
     nodes = _read_nodes(table, endpoints, declared, options)
     if options.comments is None:
@@ -54,7 +56,7 @@ def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np
     matrix = scipy.sparse.coo_array((weights, tuple(nodes.numbers)), shape=(len(nodes.ids), len(nodes.ids)))
     if options.directed is not None:
         return matrix if options.directed else symmetry.undirected(matrix), nodes.ids
-    if (is_undirected := _undirected_rows(table, titles)) is not None:
+    if (is_undirected := _undirected_rows(table, titles, others)) is not None:
         return _partly_undirected(matrix, is_undirected), nodes.ids
     return matrix if _is_directed(declared, preamble) else symmetry.undirected(matrix), nodes.ids
 
@@ -92,6 +94,16 @@ def _commented_titles(table: Table, preamble: list[Line]) -> list[str]:
     text = without_mark(preamble[-1])
     titles = split_unquoted(text, find_delimiter(text))
     return titles if len(titles) == len(table.columns) and endpoint_columns(titles) else []
+
+
+def _first_two_columns(titles: list[str]) -> tuple[int, int]:
+    """Those of the source and the target, unless a title that is known says otherwise."""
+    sources = titled(SOURCE, titles)
+    targets = titled(TARGET, titles)
+    misplaced = (sources and 0 not in sources) or (targets and 1 not in targets)
+    if misplaced or ((sources or targets) and titled(f"{DIRECTION}|{WEIGHT}", titles[:2])):
+        raise ValueError(f"the titles {titles} do not show where the nodes are; title their columns source and target")
+    return 0, 1
 
 
 def _read_nodes(table: Table, endpoints: tuple[int, int], declared: Declarations, options: ReadOptions) -> Nodes:
@@ -151,10 +163,14 @@ def _check_first_row(table: Table, nodes: Nodes) -> None:
         )
 
 
-def _undirected_rows(table: Table, titles: list[str]) -> np.ndarray | None:
+def _undirected_rows(table: Table, titles: list[str], others: list[int]) -> np.ndarray | None:
     """Which edges lead both ways, if a column such as Gephi's Type says that any do."""
-    for index in titled(DIRECTION, titles):
+    for index in others if titles else []:
+        if index in titled(WEIGHT, titles):
+            continue
         cells = table.text(index).str.to_lowercase()
+        if index not in titled(DIRECTION, titles) and not (cells == "undirected").any():
+            continue
         is_flag = titles[index].lower().endswith("directed")
         one_way = ["directed", "true", "yes", "1"] if is_flag else ["directed"]
         both_ways = ["undirected", "false", "no", "0"] if is_flag else ["undirected", "mutual"]

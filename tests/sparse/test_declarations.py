@@ -38,6 +38,7 @@ def edges(tmp_path):
         "% sym unweighted,\n1,2\n1,3\n",
         "# Undirected graph: a.txt\n# Nodes: 3 Edges: 2\n# FromNodeId\tToNodeId\n1\t2\n1\t3\n",
         "Source,Target,Type,Id,Label\n1,2,Undirected,0,\n1,3,undirected,1,\n",
+        "Source,Target,Art\n1,2,Undirected\n1,3,Undirected\n",
         "from,to,directed\n1,2,False\n1,3,False\n",
     ],
 )
@@ -129,6 +130,8 @@ def test_readings(edges, text, options, expected):
         ("1 2 1e-50\n1 3 3e-50\n2 1 1\n3 1 1\n", "1e-50, which float32 cannot hold"),
         ("# Karate club, undirected\n1 2\n", "line 1: .*directed=False"),
         ("Source,Target,Type\n1,2,Undirected\n2,3,\n", "line 3: .*directed=True"),
+        ("target,regulator\n1,2\n", "title their columns source and target"),
+        ("Source,Type,Weight\n1,Undirected,2\n", "title their columns source and target"),
         ("# Nodes: 3 Edges: 3\n1 2\n2 3\n", "declare 3 edges, but only 2"),
         ("% sym unweighted\n% 3 3 3\n1 2\n", "declare 3 edges, but only 1"),
         (PATTERN + "%3 3 9\n1 2\n", "line after the comments must count the rows"),

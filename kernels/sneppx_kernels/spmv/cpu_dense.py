@@ -95,7 +95,7 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
             values, x, a = operands
             for row in range(first, last):
                 start, stop = extent(a.row_ptrs, row, len(values))
-                if long_rows:
+                if long_rows and stop - start > RUN:
                     sums = zeros(x, lanes)
                     for run in range(start, stop, RUN):
                         sums += sum_run(values, x, a.col_indices, run, min(run + RUN, stop), j)
