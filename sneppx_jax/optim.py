@@ -110,10 +110,17 @@ def step(
     trained = parameters(params)
 
     def gradient(leaf: Any, parameter: Array | None, g: Array | None) -> Array | None:
-        """Optax keeps statistics for every leaf that `init` saw, so a model's state gets a gradient of 0."""
-        return jnp.zeros_like(leaf) if parameter is None and differentiable(leaf) else g
+        """Optax keeps statistics for every leaf that `init` saw, so a model's floating state gets a gradient of 0."""
+        if parameter is not None:
+            return g
+        return jnp.zeros_like(leaf) if differentiable(leaf) else None
 
-    updates, state = optimizer.update(jax.tree.map(gradient, params, trained, grads), state, params)
+    grads = jax.tree.map(gradient, params, trained, grads)
+    if all(map(differentiable, jax.tree.leaves(params))):
+        updates, state = optimizer.update(grads, state, params)
+    else:
+        updates, new_state = optimizer.update(grads, _floating_statistics(state, params), params)
+        state = merge(state, new_state)
     updates = jax.tree.map(lambda _, p, update: None if p is None else update, params, trained, updates)
     return merge(params, _apply_updates(trained, updates)), state
 
@@ -192,6 +199,16 @@ class OptimizerConfig:
 def _check(**hyperparameters: Any) -> None:
     for name, value in known(**hyperparameters).items():
         check_range(0, 1 if name in ("momentum", "beta1", "beta2", "alpha") else jnp.inf, **{name: value})
+
+
+def _floating_statistics(state: optax.OptState, params: PyTree) -> optax.OptState:
+    """`state` without the statistics that Optax's `init` makes for integers and PRNG keys, but cannot update."""
+    structure = jax.tree.structure(params)
+
+    def is_statistic(node: PyTree) -> bool:
+        return jax.tree.structure(node) == structure
+
+    return jax.tree.map(lambda node: floating(node) if is_statistic(node) else node, state, is_leaf=is_statistic)
 
 
 def _momentum(momentum: Scalar) -> optax.GradientTransformation:

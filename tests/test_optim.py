@@ -9,6 +9,7 @@ from flax import nnx
 from numpy.testing import assert_allclose, assert_array_equal
 
 from sneppx_jax import autodiff, optim
+from sneppx_jax.fm import top_k_compression
 from sneppx_jax.optim import OptimizerConfig, OptimizerType
 
 START = np.array([1.0, -2.0, 0.0])
@@ -183,3 +184,20 @@ def test_a_gradient_whose_square_overflows_still_moves_its_weight(name):
     huge, usual = (run(optimizer, jnp.zeros(2), size * np.float32([[3, -4]] * 2)) for size in (1e20, 1))
     assert_allclose(huge, usual, rtol=1e-4)
     assert not np.isfinite(run(optimizer, jnp.zeros(1), np.float32([[np.inf]]))).any()
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optim.adamw(), optax.adamw(1e-3), optax.chain(top_k_compression(0.5), optim.sgd())]
+)
+def test_a_model_with_dropout_trains_in_a_loop(optimizer):
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.Linear(2, 64, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+
+    def update(carry, _):
+        model, state = carry
+        grads = autodiff.grad(lambda model: model(jnp.ones(2)).sum())(model)
+        return optim.step(optimizer, model, grads, state), grads.layers[0].bias[...]
+
+    (trained, _), masks = jax.lax.scan(update, (model, optimizer.init(model)), length=2)
+    assert (masks[0] != masks[1]).any()
+    assert trained.layers[0].kernel[...].sum() < model.layers[0].kernel[...].sum()

@@ -15,6 +15,7 @@ from jaxtyping import Array, PyTree
 from sneppx_jax._checks import check_array, check_range
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import cutoff, widen
+from sneppx_jax._trees import floating
 
 _SORTED_BELOW = 4096
 
@@ -65,7 +66,7 @@ def top_k_compression(compression_ratio: float = 0.1) -> optax.GradientTransform
     check_ratio(compression_ratio)
 
     def init(params: PyTree) -> ErrorFeedback:
-        return ErrorFeedback(jax.tree.map(lambda x: widen(jnp.zeros_like(x)), params))
+        return ErrorFeedback(jax.tree.map(lambda x: widen(jnp.zeros_like(x)), floating(params)))
 
     def update(updates: PyTree, state: ErrorFeedback, params: PyTree = None) -> tuple[PyTree, ErrorFeedback]:
         sent, residual = compress_with_feedback(updates, state.residual, compression_ratio)
