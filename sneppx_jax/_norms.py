@@ -39,6 +39,7 @@ def without_overflow(moment: Callable[[Array], Array], a: Array, degree: int) ->
 
     `moment(c * a)` must equal `c ** degree * moment(a)`.
     """
+    a = jnp.asarray(a)
     plain = moment(a)
     if not jnp.issubdtype(a.dtype, jnp.inexact) or jnp.finfo(a.dtype).maxexp < 128:
         return plain  # JAX adds these in float32, which they cannot overflow.

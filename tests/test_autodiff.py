@@ -171,6 +171,7 @@ def test_each_example_of_a_batch_has_its_own_magnitude():
 
 def test_moments_whose_sums_overflow():
     assert_allclose(tensor.mean(np.float32([[3e38, 1e38], [1e-37, 3e-37]]), 1), [2e38, 2e-37], rtol=1e-6)
+    assert_array_equal(tensor.var(np.float32([[1234.567], [3e38]]).repeat(768, 1), 1), [0, 0])
     spike = np.float32([1e20] + [0] * 99)
     assert_allclose(tensor.var(spike), np.float64(spike).var(), rtol=1e-5)
     assert_allclose(jax.vmap(jax.grad(tensor.var))(X[None]), [[-0.5, 0.5]])

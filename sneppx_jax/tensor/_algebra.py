@@ -97,4 +97,12 @@ def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
 def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
     axis = None if dim is None else as_axis(a, dim)
-    return without_overflow(lambda a: jnp.var(a, axis, keepdims=keepdims), a, degree=2)
+
+    def variance(a: Array) -> Array:
+        if a.size and jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4:
+            # Otherwise the rounding error of a large mean would count as variance.
+            first = a.ravel()[0] if axis is None else jax.lax.slice_in_dim(a, 0, 1, axis=axis)
+            a = a - jax.lax.stop_gradient(first)
+        return jnp.var(a, axis, keepdims=keepdims)
+
+    return without_overflow(variance, a, degree=2)
