@@ -19,6 +19,10 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, partial_eval
 from scipy.special import ndtri
 
+_UNDER_DERIVATIVE = (
+    "this derivative would reuse privacy noise: add it after taking the gradient, or pass each call a new secret key"
+)
+
 
 def secret_normal(like: Array) -> Array:
     """Standard normal numbers in the shape and dtype of `like`, new for each run, loop step, `vmap` lane and device."""
@@ -60,11 +64,16 @@ def _batch(axis: Any, operands: Sequence[Array], batch_axes: Sequence[int | None
 def _refuse_hoisting(trace: Any, like: Any) -> Any:
     """Differentiating a `scan` moves whatever has constant operands out of it, side effects or not."""
     if like.is_known():
-        raise ValueError(
-            "privacy noise would be reused or redrawn under this derivative: add it after taking the gradient, "
-            "or pass a new secret key for each call"
-        )
+        raise ValueError(_UNDER_DERIVATIVE)
     return trace.default_process_primitive(_secret_normal, [like], {})
+
+
+def _never_rematerialize(policy: Any, unknown: Sequence[bool], instantiated: Sequence[bool], equation: Any) -> Any:
+    """`jax.checkpoint` must save the noise for the backward pass, which would otherwise draw its own."""
+    if any(unknown):
+        raise ValueError(_UNDER_DERIVATIVE)
+    in_forward_pass, in_backward_pass = equation, None
+    return in_forward_pass, in_backward_pass, [False], [False], []
 
 
 _secret_normal = core.Primitive("secret_normal")
@@ -73,3 +82,4 @@ _secret_normal.def_impl(jax.jit(_secret_normal.bind))
 mlir.register_lowering(_secret_normal, mlir.lower_fun(_call_host, multiple_results=False), cacheable=False)
 batching.fancy_primitive_batchers[_secret_normal] = _batch
 partial_eval.custom_partial_eval_rules[_secret_normal] = _refuse_hoisting
+partial_eval.partial_eval_jaxpr_custom_rules[_secret_normal] = _never_rematerialize

@@ -61,6 +61,11 @@ def test_noise_that_a_derivative_would_share_is_refused():
         jax.grad(lambda gs: (in_scan(gs) ** 2).sum())(ZEROS)
 
 
+def test_a_rematerialized_gradient_belongs_to_the_noise_that_was_drawn():
+    value, gradient = jax.value_and_grad(jax.checkpoint(lambda g: release(g) ** 2))(jnp.float32(0))
+    np.testing.assert_allclose(gradient**2, 4 * value, rtol=1e-5)
+
+
 def test_noise_cannot_pass_for_the_same_on_every_device():
     with pytest.raises(ValueError, match="replicat"):
         jax.jit(on_devices(release, jax.P(), jax.P()))(ZEROS)
