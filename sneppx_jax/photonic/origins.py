@@ -43,7 +43,8 @@ class Mark(enum.Flag):
     POSITION = enum.auto()  # An iota.
     MASK = enum.auto()  # A comparison of two positions, or a given mask.
     DIFFERENCE = enum.auto()  # The last operation was a subtraction.
-    SOFTMAX = enum.auto()  # The exponential of a difference.
+    EXPONENTIAL = enum.auto()
+    SOFTMAX = enum.auto()  # The exponential of a difference, or an exponential divided by something.
 
 
 class Origin(NamedTuple):
@@ -127,12 +128,14 @@ def _marks(equation: core.JaxprEqn, operands: Sequence[Origin], result: Any) -> 
     for atom, origin in zip(equation.invars, operands, strict=True):
         marks |= origin.marks & (Mark.POSITION | Mark.MASK)
         if _size(atom) == _size(result):  # What a softmax merely scales is no share itself.
-            marks |= origin.marks & Mark.SOFTMAX
+            marks |= origin.marks & (Mark.EXPONENTIAL | Mark.SOFTMAX)
     if name in ("lt", "le", "gt", "ge") and _compares_positions(operands, result):
         marks |= Mark.MASK
     if name == "sub":
         marks |= Mark.DIFFERENCE
-    if name == "exp" and Mark.DIFFERENCE in operands[0].marks:
+    if name == "exp":
+        marks |= Mark.SOFTMAX if Mark.DIFFERENCE in operands[0].marks else Mark.EXPONENTIAL
+    if name == "div" and Mark.EXPONENTIAL in operands[0].marks:
         marks |= Mark.SOFTMAX
     return marks
 

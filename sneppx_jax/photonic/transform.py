@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import flax.errors
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +106,12 @@ class Offloaded:
             return result
 
         changed: list[Any] = []
-        jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)()
+        try:
+            jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)()
+        except flax.errors.TraceContextError:
+            raise ValueError(
+                "fn changes an NNX model that it closes over: pass the model as an argument, or call model.eval()"
+            ) from None
         return jaxpr, rebuild
 
 

@@ -60,7 +60,13 @@ def linear_attention(q, k, v):
     return jnp.einsum("bhts,bshd->bthd", jnp.tril(jnp.einsum("bthd,bshd->bhts", q, k)), v)
 
 
+def softmax_by_hand(q, k, v):
+    weights = jnp.exp(jnp.einsum("bthd,bshd->bhts", q, k) / 3 + np.where(np.tri(6), 1, -np.inf))
+    return jnp.einsum("bhts,bshd->bthd", weights / weights.sum(-1, keepdims=True), v)
+
+
 CAUSAL = {
+    "by hand": softmax_by_hand,
     "ours": functools.partial(sx.ops.attention, causal=True),
     "jax": functools.partial(jax.nn.dot_product_attention, is_causal=True),
     "flax": functools.partial(nnx.dot_product_attention, mask=np.tri(6, dtype=bool)),
@@ -151,3 +157,5 @@ def test_a_method_or_a_partial_updates_its_module():
     offload(norm.__call__)(np.full((2, 8), 4, np.float32))
     offload(functools.partial(norm, use_running_average=False))(np.full((2, 8), 4, np.float32))
     np.testing.assert_allclose(norm.mean[...], 3)
+    with pytest.raises(ValueError, match="pass the model as an argument"):
+        offload(lambda x: norm(x))(X)
