@@ -37,6 +37,7 @@ _forward = Kernel(
     ranks=(3, 3, 3, 1, 3, 1, 1),
     results=_results,
     xla=xla.forward,
+    xla_shortcut=xla.decode,
     tuned={
         "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern",)),
         "cudnn": Implementation("sneppx_kernels.attention.cudnn", "forward", has_tangent=False),

@@ -1,5 +1,7 @@
 """The definition of attention: an online softmax over blocks, which skips those that no query sees."""
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -8,9 +10,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_kernels.attention.nonfinite import broken, spoil, zeroed
+from sneppx_kernels.runtime.batch import over_batch
 
 BLOCK = 512
 """Queries and keys in a block, once their product passes (2 * BLOCK) ** 2. Below that there is one block."""
+
+FEW_QUERIES = 8
+"""Up to this many, a look for NaN in the keys and values would cost more than the attention itself."""
 
 
 class Softmax(NamedTuple):
@@ -46,7 +52,9 @@ def forward(
     *,
     scale: float,
     pattern: object = None,
+    guarded: bool = True,
 ) -> tuple[Float[Array, "queries heads value_dim"], Float[Array, "2 queries heads"]]:
+    """Unless it is `guarded`, a hidden value that is not finite may spoil the result."""
     (queries, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
     whole = queries * keys <= (2 * BLOCK) ** 2
@@ -75,7 +83,9 @@ def forward(
             spoiled=state.spoiled | (seen & block.broken.T[:, None, None]).any(-1, keepdims=True),
         )
 
-    all_keys = Keys(zeroed(k), zeroed(v), broken(k) | broken(v))
+    all_keys = (
+        Keys(zeroed(k), zeroed(v), broken(k) | broken(v)) if guarded else Keys(k, v, jnp.zeros(k.shape[:2], bool))
+    )
 
     def query_block(q: Array, t: Array) -> Softmax:
         zeros = jnp.zeros_like(q, wide, shape=(*q.shape[:-1], 1))
@@ -113,3 +123,15 @@ def forward(
     sees_none = total == 0
     out = spoil(values / jnp.where(sees_none, 1, total), spoiled[..., 0] | broken(q))
     return jnp.where(sees_none, 0, out).astype(q.dtype), jnp.stack([top[..., 0], total[..., 0]])
+
+
+def decode(*operands: Array, scale: float, pattern: object, batch: tuple[int, ...]) -> Sequence[Array] | None:
+    """`forward` for a few queries, which pays for the guard only if the result without it is not finite."""
+    if operands[0].shape[-3] > FEW_QUERIES:
+        return None
+
+    def run(guarded: bool) -> Sequence[Array]:
+        return over_batch(functools.partial(forward, scale=scale, guarded=guarded), batch, *operands)
+
+    out, statistics = run(guarded=False)
+    return lax.cond(jnp.isfinite(out).all(), lambda: (out, statistics), lambda: run(guarded=True))

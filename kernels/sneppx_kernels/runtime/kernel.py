@@ -30,6 +30,8 @@ class Kernel(core.Primitive):
         tuned: Faster implementations, by backend name.
         xla_if_partitioned: Prefer the definition in a program for several devices, because XLA can divide it
             along any axis, and a tuned backend only along the batch.
+        xla_shortcut: Gives the definition's results sooner, from the operands of a whole batch, or returns None.
+            It is used only in lowering for one device, so it needs no derivative and may branch on the data.
     """
 
     multiple_results = True
@@ -43,10 +45,12 @@ class Kernel(core.Primitive):
         xla: Callable[..., Sequence[Array]],
         tuned: Mapping[str, dispatch.Implementation],
         xla_if_partitioned: bool = False,
+        xla_shortcut: Callable[..., Sequence[Array] | None] | None = None,
     ) -> None:
         super().__init__(name)
         self.ranks, self.results, self.xla, self.tuned = tuple(ranks), results, xla, tuned
         self.xla_if_partitioned = xla_if_partitioned
+        self.xla_shortcut = xla_shortcut
         self._tuned_jvp: Callable[..., Any] | None = None
         self.def_impl(self._run_eagerly)
         self.def_abstract_eval(self._abstract_eval)
@@ -113,9 +117,13 @@ class Kernel(core.Primitive):
         name = self.choose(ctx.avals_in, platform, backend, **params).backend
 
         def function(*operands: Array) -> Sequence[Array]:
-            if name == "xla":
-                return self.definition(*operands, **params)
-            return self.tuned[name].load()(*operands, batch=self.batch_shape(operands), **params)
+            batch = self.batch_shape(operands)
+            if name != "xla":
+                return self.tuned[name].load()(*operands, batch=batch, **params)
+            results = None
+            if self.xla_shortcut and not sharding.is_partitioned(ctx):
+                results = self.xla_shortcut(*operands, batch=batch, **params)
+            return results or self.definition(*operands, **params)
 
         if name in ("xla", "cpu"):
             return mlir.lower_fun(function)(ctx, *values)
