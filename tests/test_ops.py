@@ -205,3 +205,8 @@ SIZES = jnp.array([2, 3])
 def test_mistakes_name_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_mean_in_range_is_found_though_its_sum_is_not():
+    np.testing.assert_allclose(sx.ops.mse_loss(jnp.full(100, 1e19), jnp.zeros(100)), 1e38, rtol=1e-5)
+    np.testing.assert_allclose(sx.ops.spatial_mean(jnp.full((1, 4, 4, 1), 3e38)), 3e38, rtol=1e-5)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from sneppx_jax._checks import check_array, check_int
 from sneppx_jax._eager import one_call
+from sneppx_jax._norms import without_overflow
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, windows
 from sneppx_kernels.convolution.windows import Window
@@ -110,7 +111,7 @@ def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, sca
 def spatial_mean(x: Image) -> Float[Array, "batch channels"]:
     """The mean of each channel of each image."""
     check_array("x", x, IMAGE)
-    return jnp.mean(x, (1, 2))
+    return without_overflow(lambda x: jnp.mean(x, (1, 2)), x, degree=1)
 
 
 def spatial_mean_backward(dy: Float[Array, "batch channels"], input_shape: Sequence[int]) -> Image:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_int, check_kind, check_range, known
 from sneppx_jax._eager import one_call
+from sneppx_jax._norms import without_overflow
 from sneppx_jax._numerics import abs_squared, by_rows, widen
 from sneppx_jax.tensor._types import as_axis
 from sneppx_kernels.convolution import rules as convolution
@@ -131,7 +132,7 @@ def conv2d(
 def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
     """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts."""
     _check_shape("target", target, jnp.shape(pred), "pred")
-    return jnp.mean(abs_squared(widen(pred) - widen(target)))
+    return without_overflow(lambda error: jnp.mean(abs_squared(error)), widen(pred) - widen(target), degree=2)
 
 
 def cross_entropy(
