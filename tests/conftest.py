@@ -7,7 +7,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_configure(config):
-    """Most of a test is XLA compiling, and plainer machine code halves that. Peers and notebooks keep the defaults."""
+    """Most of a test is XLA compiling, and plainer machine code halves that.
+
+    Peers and notebooks keep XLA's defaults, as does any run that sets `XLA_FLAGS`, even to nothing.
+    """
     if config.option.markexpr not in ("peers", "notebooks"):
         flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
         flags += ["--xla_cpu_use_fusion_emitters=false"] * (jax.__version_info__ < (0, 11))

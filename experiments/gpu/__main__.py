@@ -17,7 +17,7 @@ import sneppx_jax as sx
 from experiments.gpu import attention, spmv, timing
 from experiments.gpu.timing import Race
 
-SUITE = [f"tests/accelerators/test_{name}.py" for name in ("decode", "choice", "conformance")]
+SUITE = [f"tests/accelerators/test_{name}.py" for name in ("decode", "choice", "cudnn", "conformance")]
 RESERVE = 45
 """No race starts with fewer seconds left."""
 

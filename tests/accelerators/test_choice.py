@@ -1,4 +1,4 @@
-"""Which backend a call gets on a GPU, and what cuDNN is asked for."""
+"""Which backend a call gets on a GPU."""
 
 import functools
 import sys
@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
-from sneppx_kernels.runtime import dispatch
-from tests.kernels import cases
-from tests.kernels.test_conformance import check, grad
 
 pytestmark = pytest.mark.accelerators
 
@@ -69,18 +66,3 @@ def test_without_the_extra_the_choice_is_xla(card, monkeypatch):
     assert choice().backend == "xla"
     with pytest.raises(ValueError, match="needs the `gpu` extra"):
         choice(backend="triton")
-
-
-@pytest.mark.parametrize("options", [{}, {"causal": True, "scale": 0.4}, {"causal": True, "window": 5}], ids=str)
-def test_cudnn(card, monkeypatch, options):
-    """Without a GPU, JAX's XLA implementation takes the same arguments in its place."""
-    if dispatch.default_platform() != "cuda":
-        card(90)
-        attention = jax.nn.dot_product_attention
-        monkeypatch.setitem(dispatch.PLATFORMS, "cudnn", "cpu")
-        monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *qkv, implementation, **x: attention(*qkv, **x))
-    elif dispatch.compute_capability() < 80:
-        pytest.skip("cuDNN's attention needs sm_80")
-    case = cases.attention("cudnn", 64, 64, heads=4, dim=32, **options)
-    with jax.numpy_rank_promotion("allow"):
-        check(lambda f: lambda *args: (f(*args), grad(f)(*args)), case, "cudnn", case.arrays(jnp.bfloat16))

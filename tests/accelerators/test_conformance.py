@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
+from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.runtime import dispatch
-from tests.kernels import cases
+from tests.kernels import cases, test_padding
 from tests.kernels.test_conformance import check, grad, over, pattern, with_derivatives
 
 pytestmark = pytest.mark.accelerators
@@ -100,14 +101,31 @@ def test_large_scores_do_not_overflow(backend, jit):
 
 
 @both
-@pytest.mark.usefixtures("large_blocks")
+@pytest.mark.parametrize(("case", "queries", "keys"), test_padding.PADDINGS)
+def test_attention_ignores_garbage_in_padding(case, queries, keys, backend, jit):
+    test_padding.check_padding(case, queries, keys, backend, jit, forward_mode=False)
+
+
+@both
+@pytest.mark.parametrize("queries", [2, 40])
+def test_attention_passes_on_garbage_that_is_visible(backend, queries, jit):
+    test_padding.check_visible_garbage(backend, queries, jit)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@over([case for case in cases.TYPICAL + cases.EDGES if case.name.startswith("cached")])
+def test_cached_attention(case, backend, jit):
+    check(lambda f: f, case, backend, case.arrays(), jit)
+
+
 @pytest.mark.parametrize("option", ["causal", "mask", "segment_ids"])
-def test_hidden_blocks_are_skipped(backend, option, jit):
-    """A product with them would spread their NaN, even under a weight of zero."""
-    q, early = jnp.ones((1, 520, 1, 4)), np.arange(520) < 512
-    options = {option: {"causal": True, "mask": early, "segment_ids": early[None].astype(np.int32)}[option]}
-    out = jit(functools.partial(sx.ops.attention, backend=backend, **options))(q, q, q.at[:, 512:].set(jnp.nan))
-    np.testing.assert_allclose(out[:, :512], 1, rtol=1e-5)
+def test_hidden_blocks_lie_outside_the_spans(option):
+    q, early = jnp.ones((256, 1, 4)), np.arange(256) < 128
+    band = np.int32([-256, 0 if option == "causal" else 256])
+    mask = early[None, None] if option == "mask" else np.zeros((0, 0, 0), bool)
+    ids = np.int32(early) if option == "segment_ids" else np.zeros(0, np.int32)
+    start, *_, stop = Operands(q, q, q, *map(jnp.asarray, (band, mask, ids, ids))).spans(128, 64)[0]
+    assert (start, stop) == (0, 2)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import sneppx_jax as sx
+from sneppx_kernels.nearest import rules as nearest_rules
+from sneppx_kernels.photonic import rules as photonic_rules
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,7 @@ class Case:
     reference: Callable
     shapes: tuple
     scales: tuple = (1.0, 1.0, 1.0)
+    dtypes: tuple = ("float32", "bfloat16", "float16")
 
     def arrays(self, dtype=jnp.float32, seed=0, batch=()):
         rng = np.random.default_rng(seed)
@@ -191,6 +194,118 @@ def cross_entropy(name, *shape, share=0.7):
     return Case(f"cross_entropy-{name}", function, reference, (shape, (1,)), (3.0, 1.0))
 
 
+def with_gain(case):
+    """A second argument, for the transforms that need two."""
+
+    def function(x, gain, backend=None):
+        return gain[0] * case.function(x, backend=backend)
+
+    def reference(x, gain):
+        return gain[0] * case.reference(x)
+
+    return Case(case.name, function, reference, (*case.shapes, (1,)), (case.scales[0], 1.0))
+
+
+def dropout(name, *shape):
+    def reference(x):
+        return x * (jax.random.uniform(jax.random.key(5), shape, jnp.float32) >= 0.25) / 0.75
+
+    def function(x, backend=None):
+        return sx.ops.dropout(x, 0.25, jax.random.key(5), backend=backend)
+
+    return Case(f"dropout-{name}", function, reference, (shape,))
+
+
+def nearest(name, rows, slots, dim, size=1.0):
+    """The nearest key to each query, which is as sure a check as its index."""
+    present = _mask(slots) | (np.arange(slots) == slots - 1)
+    first = (np.arange(rows) * 7 % slots).astype(np.int32)
+
+    def reference(queries, keys):
+        distances = ((queries[:, None] - keys) ** 2).sum(-1)
+        eligible = present & (np.arange(slots) >= first[:, None])
+        return jnp.asarray(keys)[jnp.where(eligible, distances, np.inf).argmin(1)]
+
+    def function(queries, keys, backend=None):
+        wide = [x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (queries, keys)]
+        index = nearest_rules.nearest(*wide, present, first, backend=backend)
+        return (index[:, None] == np.arange(slots)[None]).astype(keys.dtype) @ keys
+
+    return Case(f"nearest-{name}", function, reference, ((rows, dim), (slots, dim)), (size, size))
+
+
+def _straight_through(exact, rounded):
+    return exact + jax.lax.stop_gradient(rounded - exact)
+
+
+def photonic(name, *shapes, integer=False):
+    """`x @ w.T` for matrices and `x * w` for vectors. Each float32 product is rounded."""
+
+    def reference(x, w):
+        x, w = (x[:, None], w[None]) if x.ndim == 2 else (x[:, None], w[:, None])
+        products = x.astype(jnp.float32) * w.astype(jnp.float32)
+        rounded = jnp.rint(products) if integer else jax.lax.reduce_precision(products, 8, 7)
+        return _straight_through(x * w, rounded).sum(-1)
+
+    def function(x, w, backend=None):
+        kernel = photonic_rules.multiply if x.ndim == 1 else functools.partial(photonic_rules.linear, transposed=True)
+        return kernel(x, w, integer=integer, backend=backend)[0]
+
+    scale = 3.0 if integer else 0.7
+    return Case(f"photonic-{name}", function, reference, shapes, (scale, scale), ("float32", "bfloat16"))
+
+
+def _as_int8(x):
+    """What symmetric INT8 makes of each 32 channels."""
+    groups = jnp.split(x.astype(jnp.float32), list(range(32, x.shape[-1], 32)), axis=-1)
+    tops = [abs(group).max(-1, keepdims=True) for group in groups]
+    return jnp.hstack([jnp.rint(group * (127 / top)) * (top / 127) for group, top in zip(groups, tops, strict=True)])
+
+
+def stored(name, rows, inner, columns, precision, sizes=None):
+    """The product with quantised weights, or with floats, of one matrix or of one for each group."""
+    groups = 1 if sizes is None else len(sizes)
+    floats = np.random.default_rng(6).normal(size=(groups, columns, inner)).astype(np.float32) * inner**-0.5
+    member = np.searchsorted(np.cumsum(sizes or rows), np.arange(rows), side="right")[:, None] == np.arange(groups)
+
+    @functools.cache
+    def weights():
+        with jax.ensure_compile_time_eval(), jax.enable_x64(False):
+            stack = sx.quant.quantize(floats, precision) if precision else floats
+            return stack, np.asarray(stack.dequantize() if precision else stack)
+
+    def reference(x):
+        rounded = _straight_through(x, _as_int8(x)) if precision else x
+        return jnp.einsum("rg,ri,gci->rc", member.astype(x.dtype), rounded, weights()[1].astype(x.dtype))
+
+    def function(x, backend=None):
+        where = {"index": np.int32(0)} if sizes is None else {"group_sizes": np.int32(sizes)}
+        return sx.quant.matmul(x, weights()[0], **where, backend=backend)
+
+    return Case(f"stored-{name}", function, reference, ((rows, inner),))
+
+
+def cached(name, new, capacity, length, heads=4, kv_heads=2, dim=40, window=None):
+    """Attention over an INT8 cache, whose scales are NaN for the tokens that no query sees."""
+    rng, shape = np.random.default_rng(7), (2, 2, capacity, kv_heads)
+    integers = rng.integers(-127, 128, (*shape, dim), np.int8)
+    scales = rng.uniform(0.005, 0.02, (*shape, -(-dim // 32))).astype(np.float32)
+    old = (integers * np.float64(scales).repeat(32, -1)[..., :dim])[:, :, :length]
+    scales[:, :, length:] = np.nan
+    scales[:, :, : max(0, length + 1 - window) if window else 0] = np.nan
+
+    def reference(q, k, v):
+        k, v = (jnp.concatenate([before, x], axis=1) for before, x in zip(old, (k, v), strict=True))
+        return dense_attention(q, k, v, causal=True, window=window)
+
+    def function(q, k, v, backend=None):
+        options = {"cache_len": np.int32(length), "window": window, "backend": backend}
+        return sx.quant.attention_int8_hybrid(q, k, v, *integers, *scales, **options)
+
+    shapes = (2, new, heads, dim), (2, new, kv_heads, dim), (2, new, kv_heads, dim)
+    return Case(f"cached-{name}", function, reference, shapes)
+
+
 def _mask(*shape, share=0.7):
     return np.random.default_rng(1).random(shape) < share
 
@@ -200,6 +315,7 @@ def _segments(batch, length, count):
 
 
 _EVERY_OPTION = {"causal": True, "window": 90, "mask": _mask(2, 4, 150, 150), "segment_ids": _segments(2, 150, 3)}
+_SMALL_SEGMENTS = _segments(2, 5, 2), _segments(2, 6, 2)
 _HUGE = 2**31 - 1
 _SKEWED = _mask(333, 201, share=np.linspace(-0.5, 1, 333)[:, None] ** 5)
 _SKEWED[7] = True
@@ -210,13 +326,24 @@ _SCATTERED = _mask(301, 290, share=0.01)
 
 # Small enough for Hessians and for every composition of transforms.
 SMALL = [
-    attention("small", 5, 6, heads=2, kv_heads=1, dim=3, causal=True, mask=_mask(2, 1, 5, 6)),
+    attention(
+        "small", 5, 6, heads=2, kv_heads=1, dim=3, causal=True, mask=_mask(2, 1, 5, 6), segment_ids=_SMALL_SEGMENTS
+    ),
     scan("small", 2, 5, 3),
     grouped("small", 7, 3, 4, [2, 0, 4]),
     linear("small", 2, 3, 4, columns=5),
     sparse("small", _mask(4, 5, share=0.4)),
     layer_norm("small", 2, 3, 5),
     cross_entropy("small", 2, 3, 5),
+    convolution("small", (2, 4, 3, 2), 3, (3, 2), 2, 2),
+    with_gain(maxpool("small", (2, 4, 3, 2), (3, 2), 2, 2)),
+    batchnorm("small", 2, 3, 2, 3),
+    with_gain(softmax("small", 2, 3, 5)),
+    with_gain(dropout("small", 3, 5)),
+    nearest("small", 4, 6, 3),
+    photonic("small", (3, 4), (5, 4)),
+    with_gain(stored("small", 3, 5, 4, "int8")),
+    cached("small", 2, 5, 3, heads=2, kv_heads=1, dim=3),
 ]
 
 # Run in every dtype, and for other processors.
@@ -235,6 +362,11 @@ TYPICAL = [
     softmax("ragged", 3, 401, 77),
     layer_norm("ragged", 3, 401, 77),
     cross_entropy("ragged", 3, 401, 77),
+    dropout("ragged", 3, 401, 77),
+    nearest("ragged", 77, 301, 19),
+    photonic("ragged", (37, 133), (70, 133)),
+    stored("int4-groups", 61, 133, 70, "int4", [30, 0, 3, 25]),
+    cached("ragged", 2, 200, 177, window=150),
 ]
 
 EDGES = [
@@ -321,6 +453,18 @@ EDGES = [
     cross_entropy("one-class", 4, 1),
     cross_entropy("all-masked", 4, 9, share=0),
     cross_entropy("no-rows", 0, 9),
+    dropout("one-element", 1),
+    nearest("large-keys", 9, 40, 5, size=1000.0),
+    nearest("one-key", 3, 1, 4),
+    photonic("integers", (5, 70), (9, 70), integer=True),
+    photonic("vectors", (5003,), (5003,)),
+    photonic("no-inner", (3, 0), (4, 0)),
+    stored("int8-one-row", 1, 200, 33, "int8"),
+    stored("int8-many-rows", 101, 64, 17, "int8"),
+    stored("floats", 9, 70, 33, None, [2, 0, 6]),
+    cached("empty", 1, 9, 0),
+    cached("full", 1, 70, 70, dim=64),
+    cached("many-tokens", 19, 40, 33, window=9),
 ]
 
 NAMED = {case.name: case for case in SMALL + TYPICAL}

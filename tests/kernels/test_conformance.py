@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from tests.kernels.cases import EDGES, SMALL, TYPICAL
+from tests.kernels.cases import EDGES, SMALL, TYPICAL, attention
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
+CANCELLED = 1e-13
+"""The most that float64 leaves of terms near 1 whose sum is zero."""
 
 pytestmark = pytest.mark.parametrize("backend", ["xla", "cpu"])
 
@@ -20,16 +22,22 @@ def over(cases):
     return pytest.mark.parametrize("case", cases, ids=lambda case: case.name)
 
 
+def assert_close(actual, expected):
+    """Each result is right, relative to its own largest value. One whose terms cancel to zero is held to their size."""
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    for x, y in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
+        size = np.abs(y).max(initial=0)
+        tolerance = TOLERANCES[x.dtype.name] * (size if size > CANCELLED else 1)
+        np.testing.assert_allclose(np.asarray(x, np.float64), y, rtol=0, atol=tolerance, equal_nan=False)
+
+
 def check(transform, case, backend, args, jit=jax.jit):
-    """`transform(kernel)` equals `transform(reference)` in float64, relative to each result's largest value."""
+    """`transform(kernel)` equals `transform(reference)` in float64."""
     actual = jit(transform(functools.partial(case.function, backend=backend)))(*args)
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
         expected = jax.jit(transform(case.reference))(*(np.asarray(x, np.float64) for x in args))
-    chex.assert_trees_all_equal_shapes(actual, expected)
-    for x, y in zip(jax.tree.leaves(actual), map(np.asarray, jax.tree.leaves(expected)), strict=True):
-        assert x.dtype == args[0].dtype
-        tolerance = TOLERANCES[x.dtype.name] * np.abs(y).max(initial=1)
-        np.testing.assert_allclose(np.asarray(x, np.float64), y, rtol=0, atol=tolerance, equal_nan=False)
+    assert {x.dtype for x in jax.tree.leaves(actual)} == {args[0].dtype}
+    assert_close(actual, expected)
 
 
 def pattern(x):
@@ -38,9 +46,11 @@ def pattern(x):
 
 
 def with_derivatives(f):
+    """The plain call comes first, since a kernel without a derivative rule does not run under `jax.vjp`."""
+
     def run(*args):
         value, pullback = jax.vjp(f, *args)
-        return value, pullback(pattern(value)), jax.jvp(f, args, tuple(map(pattern, args)))[1]
+        return f(*args), value, pullback(pattern(value)), jax.jvp(f, args, tuple(map(pattern, args)))[1]
 
     return run
 
@@ -58,10 +68,12 @@ def test_values_and_first_derivatives(case, backend):
     check(with_derivatives, case, backend, case.arrays())
 
 
-@over(TYPICAL)
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [pytest.param(case, dtype, id=f"{case.name}-{dtype}") for case in TYPICAL for dtype in case.dtypes[1:]],
+)
 def test_half_precision(case, backend, dtype):
-    check(with_derivatives, case, backend, case.arrays(dtype))
+    check(with_derivatives, case, backend, case.arrays(jnp.dtype(dtype)))
 
 
 TRANSFORMS = {
@@ -98,11 +110,31 @@ def test_vmap_inside_and_outside_grad(case, backend, mapped):
 
 
 @over(SMALL)
+def test_numpy_constants(case, backend):
+    """A transform hands what it does not trace to the kernel's rules as it is."""
+    first, *rest = case.arrays()
+    constants = [np.asarray(x) for x in rest]
+
+    def transform(f):
+        def of_first(x):
+            return f(x, *(constant.astype(x.dtype) for constant in constants))
+
+        return jax.hessian(loss(of_first))
+
+    check(transform, case, backend, [first], jit=lambda f: lambda x: f(np.asarray(x)))
+
+
+def test_numpy_segment_ids_under_a_hessian(backend):
+    case = attention("segments", 4, 4, heads=1, kv_heads=1, dim=2, batch=1, segment_ids=np.array([[0, 0, 1, 1]]))
+    check(lambda f: jax.hessian(loss(lambda x: f(x, x, x))), case, backend, case.arrays()[:1])
+
+
+@over(SMALL)
 def test_eager_equals_jit(case, backend):
     f, args = with_derivatives(functools.partial(case.function, backend=backend)), case.arrays()
-    chex.assert_trees_all_close(f(*args), jax.jit(f)(*args), atol=1e-5)
+    assert_close(f(*args), jax.jit(f)(*args))
     with jax.disable_jit():
-        chex.assert_trees_all_close(f(*args)[0], case.function(*args), atol=1e-5)
+        assert_close(f(*args)[0], case.function(*args))
 
 
 @over(SMALL)
@@ -126,4 +158,4 @@ def test_a_sharded_batch_stays_sharded(case, backend, mode):
         backend == "cpu"
     )
     assert actual[0].addressable_shards[0].data.shape[0] == 2
-    chex.assert_trees_all_close(jax.device_get(actual), jax.device_get(expected), atol=1e-5)
+    assert_close(actual, expected)

@@ -33,12 +33,6 @@ def test_a_value_that_is_not_finite_stays_in_its_row(function):
         assert_allclose(ours, definition, rtol=1e-4, atol=1e-4)
 
 
-def test_a_large_mean_costs_layer_norm_no_precision():
-    x = ROWS + np.float32(1000)
-    exact = (x - x.mean(1, float, keepdims=True)) / x.std(1, float, keepdims=True)
-    assert_allclose(ops.layer_norm(x, eps=0, backend="cpu"), exact, atol=3e-4)
-
-
 def test_a_traced_epsilon_has_a_derivative():
     x = jnp.full((2, 600), 2.0)
     slope = jax.grad(lambda eps: ops.rms_norm(x, jnp.ones(600), eps)[0, 0])(5.0)

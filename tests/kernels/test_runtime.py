@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+import dataclasses
 import functools
 import os
 import platform
@@ -21,8 +22,10 @@ import pytest
 import sneppx_jax as sx
 from sneppx_kernels.runtime import bridge, cache, simd
 from sneppx_kernels.runtime.target import FEATURES, LANES, compiled
-from tests.kernels.cases import SMALL, TYPICAL
-from tests.kernels.test_conformance import grad, over
+from tests.kernels.cases import NAMED, SMALL, TYPICAL
+from tests.kernels.test_conformance import check, grad, over, with_derivatives
+
+PACKAGE = Path(cache.__file__).parents[1]
 
 
 def python(*arguments, **environment):
@@ -35,12 +38,33 @@ def python(*arguments, **environment):
 
 @over(TYPICAL)
 def test_the_platform_decides_the_backend(case):
-    traced = jax.jit(grad(case.function)).trace(*case.arrays())
+    traced = jax.jit(lambda *args: (case.function(*args), grad(case.function)(*args))).trace(*case.arrays())
     on_cpu = traced.lower(lowering_platforms=("cpu",)).as_text()
     assert "custom_call @sneppx_" in on_cpu
     assert "callback" not in on_cpu
     for elsewhere in ("cuda", "tpu"):
         assert "custom_call" not in traced.lower(lowering_platforms=(elsewhere,)).as_text()
+
+
+@over(SMALL + TYPICAL)
+def test_the_xla_backend_reaches_no_tuned_kernel(case):
+    function = with_derivatives(functools.partial(case.function, backend="xla"))
+    assert "@sneppx_" not in jax.jit(function).lower(*case.arrays()).as_text()
+
+
+@pytest.mark.parametrize("cases", [SMALL, TYPICAL], ids=["small", "typical"])
+def test_every_kernel_is_in_the_conformance_suite(cases):
+    programs = [jax.jit(functools.partial(case.function, backend="cpu")).lower(*case.arrays()) for case in cases]
+    text = "".join(program.as_text() for program in programs)
+    assert [file.parent.name for file in PACKAGE.glob("*/rules.py") if f"@sneppx_{file.parent.name}_" not in text] == []
+
+
+def test_the_conformance_suite_notices_a_lost_gradient():
+    """In bfloat16, all of this gradient is smaller than the tolerance of a result near 1."""
+    case = NAMED["cross_entropy-ragged"]
+    faulty = dataclasses.replace(case, function=lambda x, gain, **_: case.function(jax.lax.stop_gradient(x), gain))
+    with pytest.raises(AssertionError, match="Not equal to tolerance"):
+        check(grad, faulty, None, case.arrays(jnp.bfloat16))
 
 
 def test_users_can_ask_for_the_backend():
@@ -76,7 +100,9 @@ def test_a_forced_backend_refuses_a_dtype_that_it_lacks():
 def test_x64_mode(case):
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"):
         args = case.arrays(np.float64)
-        chex.assert_trees_all_close(grad(case.function)(*args), grad(case.reference)(*args), atol=1e-12, rtol=0)
+        rounds_to_float32 = case.name.startswith(("photonic", "stored", "cached"))
+        tolerance = 2e-6 if rounds_to_float32 else 1e-12
+        chex.assert_trees_all_close(grad(case.function)(*args), grad(case.reference)(*args), atol=tolerance, rtol=0)
         assert case.function(*case.arrays(np.float32), backend="cpu").dtype == np.float32
 
 
@@ -146,7 +172,7 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # As a full disk does, this cuts the write short.
     try:
-        assert cache.host_function("double", double)(21) == 42
+        assert cache.link(cache.object_code("double", double))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
@@ -160,16 +186,13 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
-PACKAGE = Path(cache.__file__).parents[1]
-
-
 @pytest.mark.parametrize(
     ("edited", "stale"),
     [
         ("scan/xla.py", {"scan"}),
         ("convolution/cpu_tasks.py", {"convolution", "maxpool"}),
         ("runtime/simd.py", {"scan", "convolution", "maxpool"}),
-        ("tables.py", set()),
+        ("spmv/xla.py", set()),
     ],
 )
 def test_an_edit_recompiles_only_the_kernels_that_can_depend_on_it(edited, stale, tmp_path, monkeypatch):

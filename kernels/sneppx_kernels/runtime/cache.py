@@ -5,7 +5,6 @@ the key covers every source file that the code can depend on, and a warm start o
 """
 
 import contextlib
-import ctypes
 import functools
 import hashlib
 import inspect
@@ -131,9 +130,3 @@ def link(code: bytes, **imports: int) -> int:
     library = builder.link(_linker(), f"sneppx{next(_library_numbers)}")
     _libraries.append(library)
     return library[_ENTRY]
-
-
-def host_function(name: str, function: Callable[..., int]) -> Callable[..., int]:
-    """`function`, which takes and returns int64s, compiled for calls from Python. They release the GIL."""
-    words = [ctypes.c_int64] * len(inspect.signature(function).parameters)
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *words)(link(object_code(name, function)))
