@@ -13,7 +13,6 @@ from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import copy, fill, padded
 from sneppx_kernels.runtime.simd import load, load_padded, load_within, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.runtime.vector import Vector
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
@@ -72,7 +71,7 @@ def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statist
 
 
 @inlined
-def _unit(values: Vector, row: Statistics) -> Vector:
+def _unit(values: Any, row: Statistics) -> Any:
     return (values * row.scale - row.mean * row.scale) * row.factor - row.shift
 
 
