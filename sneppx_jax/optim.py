@@ -203,10 +203,10 @@ def _check(**hyperparameters: Any) -> None:
 
 def _floating_statistics(state: optax.OptState, params: PyTree) -> optax.OptState:
     """`state` without the statistics that Optax's `init` makes for integers and PRNG keys, but cannot update."""
-    structure = jax.tree.structure(params)
+    structure: object = jax.tree.structure(params)
 
     def is_statistic(node: PyTree) -> bool:
-        return jax.tree.structure(node) == structure
+        return structure == jax.tree.structure(node)
 
     return jax.tree.map(lambda node: floating(node) if is_statistic(node) else node, state, is_leaf=is_statistic)
 
