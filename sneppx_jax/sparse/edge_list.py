@@ -32,7 +32,11 @@ from sneppx_jax.sparse.table import INTEGER, NUMBER, Line, Table, find_delimiter
 
 def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
     """The matrix with each edge's weight at [source, target], and the id of each node."""
-    table = read_table(data, options)
+
+    def are_titles(fields: list[str]) -> bool:
+        return endpoint_columns(fields) is not None if options.header is None else options.header
+
+    table = read_table(data, options, are_titles)
     preamble = [comment for comment in table.comments if comment.number < table.lines[0]]
     declared = read_declarations(preamble)
     titles, table = _take_titles(table, preamble, options.header)
@@ -63,6 +67,8 @@ def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np
 
 def _take_titles(table: Table, preamble: list[Line], header: bool | None) -> tuple[list[str], Table]:
     """The column titles, if there are any, and the table of the edges alone."""
+    if table.titles is not None:
+        return table.titles, table
     if not (_has_header(table) if header is None else header):
         return _commented_titles(table, preamble) if header is None else [], table
     if table.row(0)[0] == "" and len(table.columns) > 2:  # A data frame's row numbers.

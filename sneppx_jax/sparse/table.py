@@ -4,9 +4,10 @@ import csv
 import dataclasses
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import polars as pl
 
 from sneppx_jax.sparse.read_options import ReadOptions, option
@@ -35,6 +36,7 @@ class Table:
     delimiter: str
     comments: list[Line]
     attributes: pl.Series | None = None  # The text of the dict that ends each row.
+    titles: list[str] | None = None  # If they have been taken off the columns already.
 
     def row(self, index: int) -> list[str]:
         return [str(column[index]) for column in self.columns]
@@ -54,11 +56,21 @@ def first_true(condition: pl.Series) -> int | None:
     return condition.arg_max() if condition.any() else None
 
 
-def read_table(data: bytes, options: ReadOptions) -> Table:
-    """The rows of UTF-8 text. They must all have as many fields as the first."""
+def read_table(data: bytes, options: ReadOptions, are_titles: Callable[[list[str]], bool]) -> Table:
+    """The rows of UTF-8 text. They must all have as many fields as the first.
+
+    Args:
+        are_titles: Whether the fields of a first row are certainly column titles.
+    """
     comments, first, start = _find_first_row(data, options)
     with_attributes = re.match(WITH_ATTRIBUTES, first.text) if first.text.rstrip().endswith("}") else None
     delimiter = options.delimiter or find_delimiter(with_attributes["fields"] if with_attributes else first.text)
+    fields = split_unquoted(first.text, delimiter)
+    if not with_attributes and '"' not in first.text and all(fields) and are_titles(fields):
+        columns = _read_below_titles(data, start, first, delimiter)
+        if columns is not None and len(columns) == len(fields) > 1:
+            lines = range(first.number + 1, first.number + 1 + len(columns[0]))
+            return Table(columns, lines, delimiter, comments, titles=fields)
     columns = None if with_attributes else _read_regular(data, start, first, delimiter)
     if columns is not None:
         table = Table(columns, range(first.number, first.number + len(columns[0])), delimiter, comments)
@@ -112,23 +124,47 @@ def _read_regular(data: bytes, start: int, first: Line, delimiter: str) -> list[
     if not (separator.isascii() and data.isascii()) or any(data.find(mark.encode(), start) >= 0 for mark in irregular):
         return None
     fields = first.text.split(separator)
-    as_text = [pl.String] * len(fields)
-    attempts: list[list[type[pl.DataType]]] = [[*as_text]]
-    if _has_plain_ids(data, fields, separator):  # Reading them as integers takes half as long as converting text.
-        attempts.insert(0, [pl.Int64, pl.Int64, *as_text[2:]])
-    for dtypes in attempts:
-        if (frame := read_csv(data, first.number - 1, separator, dtypes)) is not None:
-            columns = [column for column in frame if column.null_count() < frame.height]
-            return None if not columns or any(column.has_nulls() for column in columns) else columns
-    return None
+    dtypes: list[type[pl.DataType]] = [pl.String] * len(fields)
+    frame = None
+    if len(fields) > 1 and fields[0].isdecimal() and fields[1].isdecimal():
+        # Reading ids as integers takes half as long as converting text.
+        frame = read_csv(data, first.number - 1, separator, [pl.Int64, pl.Int64, *dtypes[2:]])
+    if frame is None or not _prints_as_read(frame, data, start):
+        frame = read_csv(data, first.number - 1, separator, dtypes)
+    if frame is None:
+        return None
+    columns = [column for column in frame if column.null_count() < frame.height]
+    return None if not columns or any(column.has_nulls() for column in columns) else columns
 
 
-def _has_plain_ids(data: bytes, first_row: list[str], separator: str) -> bool:
-    """Whether the first row starts with two integers, and no number is spelled as 007, +7 or -0 are."""
-    if len(first_row) < 2 or not all(re.fullmatch("0|[1-9][0-9]*", field) for field in first_row[:2]):
-        return False
-    unusual = rf"(\n|{pl.escape_regex(separator)})(0[0-9]|\+|-0)"
-    return not pl.Series([data]).cast(pl.String).str.contains(unusual).item()
+def _prints_as_read(frame: pl.DataFrame, data: bytes, start: int) -> bool:
+    """Whether no integer was spelled as 007, +7 or -0 are. Each such spelling is longer, so the sizes tell."""
+    size = frame.height * frame.width - 1  # The separators, and the line ends between the rows.
+    for column in frame:
+        if column.dtype == pl.String:
+            size += int(column.str.len_bytes().cast(pl.Int64).sum())
+        elif column.has_nulls():
+            return False
+        else:
+            size += _printed_size(column.to_numpy())
+    return not data[start + size :].strip(b"\n")
+
+
+def _printed_size(integers: np.ndarray) -> int:
+    size = len(integers)
+    if integers.min() < 0:
+        size += int(np.count_nonzero(integers < 0))
+        integers = np.abs(integers)
+    for digits in range(1, len(str(integers.max()))):
+        size += int(np.count_nonzero(integers >= 10**digits))
+    return size
+
+
+def _read_below_titles(data: bytes, start: int, titles: Line, delimiter: str) -> list[pl.Series] | None:
+    """As `_read_regular`, from the next line. Without their titles, the columns of ids can be read as integers."""
+    start += len(titles.text.encode()) + 1
+    first = Line(titles.number + 1, data[start : data.find(b"\n", start)].decode())
+    return _read_regular(data, start, first, delimiter)
 
 
 def read_csv(data: bytes, skip_lines: int, separator: str, dtypes: Sequence[type[pl.DataType]]) -> pl.DataFrame | None:
