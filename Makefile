@@ -25,9 +25,9 @@ test-notebooks: $(VENV)/.installed-dev $(VENV)/.installed-notebooks
 test-install: $(VENV)/.installed-dev
 	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)
 
-docs: $(VENV)/.installed
-	JAX_PLATFORMS=cpu $(BIN)/python docs/write_reference.py
+docs: $(VENV)/.installed-dev
 	$(BIN)/python docs/draw_headlines.py
+	$(BIN)/mkdocs build
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,15 +1,40 @@
-"""The API reference is complete, and says what the docstrings say now."""
+"""The manual builds without a broken link, and its reference has every public name."""
 
-from docs import write_reference
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import sneppx_jax as sx
+
+ROOT = Path(__file__).parents[1]
+
+
+def public(title):
+    """A part's `__all__` or, without one, the functions and classes that it defines."""
+    part = getattr(sx, title)
+    if hasattr(part, "__all__"):
+        return {name: getattr(part, name) for name in part.__all__}
+    own = {name: x for name, x in vars(part).items() if getattr(x, "__module__", None) == part.__name__}
+    return {
+        name: x for name, x in own.items() if not name.startswith("_") and (inspect.isclass(x) or inspect.isroutine(x))
+    }
 
 
 def test_every_public_function_and_class_has_a_docstring():
-    assert write_reference.undocumented() == []
+    def is_documented(name, thing):
+        """Dataclasses and named tuples make one up, which does not count."""
+        return not callable(thing) or (
+            thing.__doc__ and not (inspect.isclass(thing) and thing.__doc__.startswith(f"{name}("))
+        )
+
+    assert [name for title in sx.__all__ for name, x in public(title).items() if not is_documented(name, x)] == []
 
 
-def test_the_pages_are_current():
-    pages = write_reference.pages()
-    paths = [*write_reference.DOCS.glob("reference/*.md"), write_reference.DOCS / "reference.md"]
-    written = {path: path.read_text(encoding="utf-8") for path in paths}
-    stale = sorted(path.name for path in pages.keys() | written.keys() if pages.get(path) != written.get(path))
-    assert not stale, "run `make docs`"
+def test_the_built_reference_has_every_public_name(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    index = (ROOT / "docs/reference.md").read_text()
+    for title in sx.__all__:
+        page = (tmp_path / "reference" / f"{title}.html").read_text()
+        assert f"(reference/{title}.md)" in index
+        assert [name for name in public(title) if f'id="sneppx_jax.{title}.{name}"' not in page] == []

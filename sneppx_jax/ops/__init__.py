@@ -3,8 +3,8 @@
 This is the one table of operations: the graph builder and the program executor only refer to it.
 """
 
-from jax.nn import softplus
-from jax.numpy import abs, atan, cos, sin
+import jax
+import jax.numpy as jnp
 
 from sneppx_jax.ops._attention import attention, rope
 from sneppx_jax.ops._channels import (
@@ -76,7 +76,16 @@ from sneppx_jax.tensor import (
 )
 from sneppx_kernels.runtime.kernel import which_backend
 
-im2col_with_extents, col2im_with_extents, maxpool2d_with_extents = im2col, col2im, maxpool2d
+im2col_with_extents = im2col
+col2im_with_extents = col2im
+maxpool2d_with_extents = maxpool2d
+
+# JAX's own functions.
+abs = jnp.abs
+atan = jnp.atan
+cos = jnp.cos
+sin = jnp.sin
+softplus = jax.nn.softplus
 
 __all__ = [
     "Activation", "BatchNormGrads", "BatchNormResult", "ConvGeometry", "PoolResult", "TensorLayout", "abs",

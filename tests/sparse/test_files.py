@@ -223,13 +223,13 @@ def test_running_out_of_memory_is_one_line(monkeypatch, capsys):
     assert capsys.readouterr().err == "sneppx spmv: out of memory\n"
 
 
-def test_spmv_command(write, monkeypatch, capsys):
-    monkeypatch.setattr(sparse, "benchmark", lambda *_, **__: [sparse.Timing("ell", 0.25, 12.5, 0.75)])
+def test_spmv_command(write, capsys):
     path = write(REAL + "2 3 1\n1 1 1\n")
-    assert main(["spmv", str(path)]) == 0
-    summary, _, row = capsys.readouterr().out.splitlines()
+    assert main(["spmv", str(path), "--seconds", "0.001"]) == 0
+    summary, _, *rows = capsys.readouterr().out.splitlines()
     assert summary == f"2 x 3, 1 float32 entries; auto_config picks {sparse.auto_config(sparse.read(path)).kernel}"
-    assert row.split() == ["ell", "0.2500", "12.50", "75.0%"]
+    assert {"scalar_csr", "vector_csr", "merge_path"} <= {row.split()[0] for row in rows}
+    assert all(re.fullmatch(r"\w+ +\d+\.\d{4} +\d+\.\d\d +\d+\.\d%", row) for row in rows)
 
 
 @needs_data
