@@ -198,12 +198,12 @@ def with_gain(case):
     """A second argument, for the transforms that need two."""
 
     def function(x, gain, backend=None):
-        return gain[0] * case.function(x, backend=backend)
+        return case.function(gain * x, backend=backend)
 
     def reference(x, gain):
-        return gain[0] * case.reference(x)
+        return case.reference(gain * x)
 
-    return Case(case.name, function, reference, (*case.shapes, (1,)), (case.scales[0], 1.0))
+    return Case(case.name, function, reference, case.shapes * 2)
 
 
 def dropout(name, *shape):
@@ -315,7 +315,7 @@ def _segments(batch, length, count):
 
 
 _EVERY_OPTION = {"causal": True, "window": 90, "mask": _mask(2, 4, 150, 150), "segment_ids": _segments(2, 150, 3)}
-_SMALL_SEGMENTS = _segments(2, 5, 2), _segments(2, 6, 2)
+_SMALL_SEGMENTS = np.zeros((2, 5), np.int32), np.eye(2, 6, 3, np.int32)
 _HUGE = 2**31 - 1
 _SKEWED = _mask(333, 201, share=np.linspace(-0.5, 1, 333)[:, None] ** 5)
 _SKEWED[7] = True
@@ -339,7 +339,7 @@ SMALL = [
     with_gain(maxpool("small", (2, 4, 3, 2), (3, 2), 2, 2)),
     batchnorm("small", 2, 3, 2, 3),
     with_gain(softmax("small", 2, 3, 5)),
-    with_gain(dropout("small", 3, 5)),
+    with_gain(dropout("small", 3, 4)),
     nearest("small", 4, 6, 3),
     photonic("small", (3, 4), (5, 4)),
     with_gain(stored("small", 3, 5, 4, "int8")),
