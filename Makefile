@@ -4,13 +4,18 @@ BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py))) wide
 
-.PHONY: train test test-peers test-accelerators test-notebooks test-install docs lint bench gpu
+.PHONY: train test test-optimized test-peers test-accelerators test-notebooks test-install docs lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) --dist loadfile $(ARGS)
+
+# The other targets ask XLA for unoptimised code, which compiles faster. This one keeps its default flags.
+test-optimized: $(VENV)/.installed-dev
+	XLA_FLAGS= $(PYTEST) --dist worksteal tests/kernels/test_conformance.py tests/kernels/test_norms.py \
+		tests/kernels/test_padding.py -k 'first_derivatives or half_precision or test_norms or test_padding' $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 	$(PYTEST) --dist loadfile -m peers tests/peers tests/test_docs.py $(ARGS)
