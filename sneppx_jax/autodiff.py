@@ -24,7 +24,8 @@ from sneppx_jax._checks import check_range, known
 from sneppx_jax._eager import one_call
 from sneppx_jax._norms import scaled_norm
 from sneppx_jax._numerics import widen
-from sneppx_jax._trees import Mask, differentiable, floating, is_variable, merge, select
+from sneppx_jax._parameters import select
+from sneppx_jax._trees import Mask, differentiable, floating, is_variable, merge
 
 P = ParamSpec("P")
 T = TypeVar("T")

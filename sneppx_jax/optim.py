@@ -27,7 +27,8 @@ from jaxtyping import Array, PyTree
 from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
-from sneppx_jax._trees import Mask, differentiable, floating, merge, parameters
+from sneppx_jax._parameters import check_untied, parameters
+from sneppx_jax._trees import Mask, differentiable, floating, merge
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]
@@ -260,6 +261,7 @@ def _optimizer(lr: Scalar | Schedule, *transforms: optax.GradientTransformation)
     chain = optax.chain(*transforms, optax.scale_by_learning_rate(lr))
 
     def init(params: PyTree) -> optax.OptState:
+        check_untied(params)  # Under `jit`, `update` cannot see a tie.
         return chain.init(jax.tree.map(_weight, floating(params)))
 
     def update(grads: PyTree, state: optax.OptState, params: PyTree = None) -> tuple[PyTree, optax.OptState]:

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # A part may import from the rows above its own.
 LAYERS = [
     "_checks _eager _jaxprs _numerics _options _safetensors _sharding _text _trees",
-    "_norms",
+    "_norms _parameters",
     "_sampling tensor",
     "autodiff",
     "optim",

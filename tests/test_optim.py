@@ -155,6 +155,7 @@ def test_mistakes_are_named(call, error, message):
 def test_only_parameters_train(optimizer, grad):
     model = nnx.BatchNorm(2, use_running_average=True, rngs=nnx.Rngs(0))
     model.table = nnx.Variable(jnp.ones(2))
+    model.bare = jnp.ones(2)
     linen = {"params": jnp.ones(2), "batch_stats": {"mean": jnp.ones(2)}}
 
     def loss(both):
@@ -166,9 +167,17 @@ def test_only_parameters_train(optimizer, grad):
         return optim.step(optimizer, both, grad(loss)(both), state)
 
     (model, linen), _ = jax.lax.fori_loop(0, 2, update, ((model, linen), optimizer.init((model, linen))))
-    for state in (model.table[...], model.var[...], model.mean[...] + 1, linen["batch_stats"]["mean"]):
+    for state in (model.table[...], model.bare, model.var[...], model.mean[...] + 1, linen["batch_stats"]["mean"]):
         assert_array_equal(state, [1, 1])
     assert max(model.scale[0], linen["params"][0]) < 0.8
+
+
+def test_a_tied_parameter_is_refused_and_not_untied():
+    weight = nnx.Param(jnp.ones(2))
+    model = {"embedding": weight, "head": weight}
+    for call in optim.adam().init, autodiff.grad(lambda model: model["head"][...].sum()):
+        with pytest.raises(ValueError, match=r"embedding and head are one nnx\.Param"):
+            call(model)
 
 
 def test_an_equinox_dropout_rate_does_not_decay():

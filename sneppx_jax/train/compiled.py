@@ -77,12 +77,7 @@ def _updated_average(recipe: Recipe, state: RunState, model: PyTree) -> PyTree:
 
     latest = parts.split(model, recipe.wrt)
     blended = jax.tree.map(blend, parts.split(state.average, recipe.wrt).trained, latest.trained)
-    return with_structure(model, latest._replace(trained=blended).model())
-
-
-def with_structure(template: PyTree, tree: PyTree) -> PyTree:
-    """The leaves of `tree` in the nodes of `template`, whose static parts may be equal in all but identity."""
-    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(tree))
+    return parts.with_structure(model, latest._replace(trained=blended).model())
 
 
 @functools.partial(jax.jit, static_argnames=("make_recipe", "layout"), donate_argnames="model")

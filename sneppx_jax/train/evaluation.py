@@ -2,29 +2,29 @@
 
 import inspect
 import sys
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import linen, nnx
+from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from sneppx_jax.train import parts
+from sneppx_jax._parameters import is_equinox_module
+from sneppx_jax._trees import is_variable
+from sneppx_jax.train import linen_models, parts
 from sneppx_jax.train.losses import LossResult
 from sneppx_jax.train.recipe import Recipe
 
 _LOSS_SWITCHES = {"train": False, "training": False, "deterministic": True}
-_LINEN_SWITCHES = {"deterministic": True, "use_running_average": True}
 
 
 def in_evaluation_mode(model: PyTree) -> PyTree:
     """A copy in which every NNX and Equinox module is switched."""
 
     def is_module(node: PyTree) -> bool:
-        return isinstance(node, nnx.Module) or parts.is_equinox_module(node)
+        return isinstance(node, nnx.Module) or is_equinox_module(node)
 
     def switch(node: PyTree) -> PyTree:
-        if parts.is_equinox_module(node):
+        if is_equinox_module(node):
             return sys.modules["equinox"].nn.inference_mode(node)
         if isinstance(node, nnx.Module):
             node.eval()
@@ -39,32 +39,31 @@ def score(recipe: Recipe, model: PyTree, batch: PyTree) -> tuple[Float[Array, ""
     if recipe.score is not None:
         result = LossResult.parse(recipe.score(model, batch))
     else:
-        parameters = inspect.signature(recipe.loss_fn).parameters
-        switches = {name: value for name, value in _LOSS_SWITCHES.items() if name in parameters}
-        with linen.intercept_methods(_switch_linen_layer):
-            result = LossResult.parse(recipe.loss_fn(model, batch, jax.random.key(0), **switches))
+        result = _loss_in_evaluation_mode(recipe, model, batch)
     weight = _rows(batch) if result.count is None else result.count
     return jnp.asarray(result.mean, float), jnp.asarray(weight, float)
 
 
-def _switch_linen_layer(
-    method: Callable[..., PyTree],
-    args: tuple[PyTree, ...],
-    kwargs: dict[str, PyTree],
-    context: linen.module.InterceptorContext,
-) -> PyTree:
-    """A Linen layer takes its mode from a field or from an argument, and refuses to get both."""
-    layer = context.module
-    switches = {name: value for name, value in _LINEN_SWITCHES.items() if hasattr(layer, name)}
-    if context.method_name != "__call__" or not switches:
-        return method(*args, **kwargs)
-    call = inspect.signature(context.orig_method).bind(*args, **kwargs)
-    for name, value in switches.items():
-        if getattr(layer, name) is not None:
-            object.__setattr__(layer, name, value)  # A bound layer is a copy that lasts for one `apply`.
-        elif name in call.signature.parameters:
-            call.arguments[name] = value
-    return method(*call.args, **call.kwargs)
+def _loss_in_evaluation_mode(recipe: Recipe, model: PyTree, batch: PyTree) -> LossResult:
+    parameters = inspect.signature(recipe.loss_fn).parameters
+    switches = {name: value for name, value in _LOSS_SWITCHES.items() if name in parameters}
+    watched = _moved_only_in_training(model) if recipe.held_out and not switches else []
+    before = [variable.get_raw_value() for variable in watched]
+    with linen_models.evaluation_mode(model):
+        result = LossResult.parse(recipe.loss_fn(model, batch, jax.random.key(0), **switches))
+    if any(variable.get_raw_value() is not value for variable, value in zip(watched, before, strict=True)):
+        raise ValueError(
+            "held-out batches would be scored in training mode, since the modules that loss_fn merges from an "
+            "nnx.State cannot be switched; let init return the module itself, or give the recipe a score"
+        )
+    return result
+
+
+def _moved_only_in_training(model: PyTree) -> list[nnx.Variable]:
+    """The running statistics and random streams of each `nnx.State`, which has no modules to switch."""
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.State))
+    variables = jax.tree.leaves([node for node in nodes if isinstance(node, nnx.State)], is_leaf=is_variable)
+    return [variable for variable in variables if isinstance(variable, nnx.BatchStat | nnx.RngCount)]
 
 
 def _rows(batch: PyTree) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
 from sneppx_jax._trees import nbytes
-from sneppx_jax.train import compiled, hosts, report
+from sneppx_jax.train import compiled, hosts, parts, report
 from sneppx_jax.train.compiled import RunState
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.layout import Layout, StackedRuns, map_on_host
@@ -66,7 +66,7 @@ class Loop:
         frozen = self.frozen if single is self.layout else single.place(run.frozen())
         model = single.place(run.pretrained())
         state = compiled.start(run.make_recipe, single, frozen, run.hyperparameters, np.int32(run.seed), model)
-        return compiled.with_structure(self.shapes, state)
+        return parts.with_structure(self.shapes, state)
 
     def train(self, stop: Callable[[], bool], signal: Callable[[], int]) -> Iterator[None]:
         """Train, yielding about once a second. When `stop()` turns true or a signal comes, every run is saved first."""

@@ -1,11 +1,4 @@
-"""Split any model into what trains, what is frozen and what evolves, by the conventions of its own library.
-
-| Model | Trains | Evolves |
-|---|---|---|
-| Flax NNX | Each `nnx.Param`; if there are any `nnx.LoRAParam`s, only those | Every other variable or array |
-| Flax Linen's variables | "params" | "batch_stats" and Flax's other collections |
-| Equinox | Floating-point arrays | An `eqx.nn.State`, and the other arrays |
-| Any other pytree | Floating-point arrays and Python floats | The other arrays |
+"""Split any model into what trains, what is frozen and what evolves, by the rules of `sneppx_jax._parameters`.
 
 >>> from sneppx_jax._trees import by_name
 >>> norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
@@ -13,11 +6,7 @@
 (['bias', 'scale'], ['mean', 'var'])
 """
 
-import enum
-import sys
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from numbers import Number
 from typing import NamedTuple
 
 import jax
@@ -27,10 +16,9 @@ from flax.nnx.filterlib import Filter, to_predicate
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._trees import differentiable
+from sneppx_jax._parameters import Role, is_equinox_state, roles
+from sneppx_jax._trees import differentiable, is_variable
 from sneppx_jax.train import ties
-
-LINEN_STATE = ("batch_stats", "cache", "intermediates", "perturbations")
 
 
 class Parts(NamedTuple):
@@ -60,33 +48,30 @@ class Parts(NamedTuple):
 
         return jax.tree.map_with_path(latest, self.evolving)
 
+    def overwritten_in(self, model: PyTree) -> PyTree:
+        """The trained NNX variables that a call of `model` wrote to, as spectral norm does, and None for the rest."""
+        after = dict(jax.tree.leaves_with_path(model, is_leaf=is_variable))
 
-class _Role(enum.Enum):
-    TRAINED = enum.auto()
-    FROZEN = enum.auto()
-    EVOLVING = enum.auto()
-    STATIC = enum.auto()  # Frozen, and not for JAX to trace.
+        def written(path: KeyPath, node: PyTree) -> PyTree:
+            if not (is_variable(node) and jax.tree.leaves(node) and is_variable(after.get(path))):
+                return jax.tree.map(lambda _: None, node)
+            pairs = zip(jax.tree.leaves(node), jax.tree.leaves(after[path]), strict=True)
+            return jax.tree.unflatten(jax.tree.structure(node), [None if new is old else new for old, new in pairs])
 
-
-class _Owner(enum.Enum):
-    """What encloses a leaf, which decides what a bare array or number there means."""
-
-    PYTREE = enum.auto()
-    EQUINOX = enum.auto()
-    STATE = enum.auto()
+        return jax.tree.map_with_path(written, self.trained, is_leaf=is_variable)
 
 
 def split(model: PyTree, wrt: Filter = None) -> Parts:
-    """`wrt` is an NNX filter of the variables that train, in place of the default."""
+    """`wrt` is an NNX filter of the variables that train, by default the adapters, or else every `nnx.Param`."""
     leaves, structure = jax.tree.flatten(model)
-    roles = _roles(model, wrt)
+    leaf_roles = _roles(model, wrt)
     repeated = ties.repeated(model)
 
-    def part(*wanted: _Role) -> PyTree:
-        kept = [role in wanted and not repeat for role, repeat in zip(roles, repeated, strict=True)]
+    def part(*wanted: Role) -> PyTree:
+        kept = [role in wanted and not repeat for role, repeat in zip(leaf_roles, repeated, strict=True)]
         return jax.tree.unflatten(structure, [leaf if keep else None for leaf, keep in zip(leaves, kept, strict=True)])
 
-    return Parts(part(_Role.TRAINED), part(_Role.FROZEN, _Role.STATIC), part(_Role.EVOLVING))
+    return Parts(part(Role.TRAINED), part(Role.FROZEN, Role.STATIC), part(Role.EVOLVING))
 
 
 @jax.tree_util.register_static
@@ -102,8 +87,8 @@ def as_arrays(model: PyTree) -> PyTree:
     """
     leaves, structure = jax.tree.flatten(model)
 
-    def convert(leaf: Array, role: _Role) -> Array | _Static:
-        if role is _Role.STATIC:
+    def convert(leaf: Array, role: Role) -> Array | _Static:
+        if role is Role.STATIC:
             return _Static(leaf)
         return jnp.asarray(leaf, jnp.result_type(leaf))  # A weak type would change after the first step.
 
@@ -119,6 +104,11 @@ def from_arrays(model: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: leaf.value if is_static(leaf) else leaf, model, is_leaf=is_static)
 
 
+def with_structure(template: PyTree, tree: PyTree) -> PyTree:
+    """The leaves of `tree` in the nodes of `template`, whose static parts may be equal in all but identity."""
+    return jax.tree.unflatten(jax.tree.structure(template), jax.tree.leaves(tree))
+
+
 def adopt_traced_arrays(model: PyTree) -> None:
     """NNX takes a bare array attribute for data, but a traced one for static, which would leak out of `jit`."""
     for root in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module)):
@@ -129,72 +119,12 @@ def adopt_traced_arrays(model: PyTree) -> None:
                         setattr(module, name, nnx.data(value))
 
 
-def is_equinox_module(node: object) -> bool:
-    """Equinox is no dependency. If a model uses it, it has been imported."""
-    equinox = sys.modules.get("equinox")
-    return equinox is not None and isinstance(node, equinox.Module)
-
-
 def has_equinox_state(model: PyTree) -> bool:
-    return any(map(_is_equinox_state, jax.tree.leaves(model, is_leaf=_is_equinox_state)))
+    return any(map(is_equinox_state, jax.tree.leaves(model, is_leaf=is_equinox_state)))
 
 
-def _is_equinox_state(node: object) -> bool:
-    equinox = sys.modules.get("equinox")
-    return equinox is not None and isinstance(node, equinox.nn.State | equinox.nn.StateIndex)
-
-
-def _roles(model: PyTree, wrt: Filter) -> list[_Role]:
-    """The role of each leaf, in the order of `jax.tree.leaves`."""
+def _roles(model: PyTree, wrt: Filter) -> list[Role]:
     if wrt is None:
-        nodes = jax.tree.leaves(model, is_leaf=ties.is_variable)
+        nodes = jax.tree.leaves(model, is_leaf=is_variable)
         wrt = nnx.LoRAParam if any(isinstance(node, nnx.LoRAParam) for node in nodes) else nnx.Param
-    trains = to_predicate(wrt)
-
-    def visit(node: PyTree, path: tuple[str | int, ...], owner: _Owner) -> Iterator[_Role]:
-        if isinstance(node, nnx.Variable):
-            yield from _variable_roles(node, trains(path, node))
-        elif jax.tree_util.all_leaves([node]):
-            yield _leaf_role(node, owner)
-        else:
-            for (entry,), child in jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node):
-                name = _name(entry)
-                yield from visit(child, (*path, name), _owner_of_child(node, name, owner))
-
-    return list(visit(model, (), _Owner.PYTREE))
-
-
-def _name(entry: object) -> str | int:
-    """An attribute's name, a key or an index, as NNX filters see it."""
-    name = jax.tree_util.keystr((entry,), simple=True)
-    return int(name) if name.isdecimal() else name
-
-
-def _owner_of_child(node: PyTree, name: str | int, owner: _Owner) -> _Owner:
-    is_linen_state = isinstance(node, Mapping) and name in LINEN_STATE and "params" in node
-    if isinstance(node, nnx.Pytree) or is_linen_state or _is_equinox_state(node):
-        return _Owner.STATE
-    if owner is _Owner.PYTREE and is_equinox_module(node):
-        return _Owner.EQUINOX
-    return owner
-
-
-def _variable_roles(variable: nnx.Variable, trains: bool) -> Iterator[_Role]:
-    for leaf in jax.tree.leaves(variable):
-        if trains and differentiable(leaf):
-            yield _Role.TRAINED
-        elif isinstance(variable, nnx.Param):
-            yield _Role.FROZEN
-        else:
-            yield _leaf_role(leaf, _Owner.STATE)
-
-
-def _leaf_role(leaf: object, owner: _Owner) -> _Role:
-    is_array = hasattr(leaf, "dtype") and hasattr(leaf, "shape") and not callable(leaf)
-    if not is_array and (owner is _Owner.EQUINOX or not isinstance(leaf, Number)):
-        return _Role.STATIC
-    if owner is _Owner.STATE:
-        return _Role.EVOLVING
-    if differentiable(leaf):
-        return _Role.TRAINED
-    return _Role.EVOLVING if is_array else _Role.FROZEN
+    return roles(model, to_predicate(wrt), own_collections=True)

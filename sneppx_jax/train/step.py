@@ -16,6 +16,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from flax.nnx.filterlib import Filter
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
@@ -23,10 +24,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 from sneppx_jax import autodiff, tensor
 from sneppx_jax._checks import check_choice, check_int, check_range, known
 from sneppx_jax._numerics import widen
-from sneppx_jax._trees import differentiable
-from sneppx_jax.train import memory, ties
+from sneppx_jax._trees import differentiable, is_variable
+from sneppx_jax.train import linen_models, memory, ties
 from sneppx_jax.train.losses import LossFn, LossResult, language_model_loss
-from sneppx_jax.train.parts import Parts, split
+from sneppx_jax.train.parts import Parts, split, with_structure
 
 
 class TrainState(NamedTuple):
@@ -43,7 +44,8 @@ class TrainState(NamedTuple):
     ) -> Self:
         """A SNEPPX model that has no memory yet gets its initial one. `wrt` must be that of `train_step`."""
         model = memory.with_initial_memory(ties.record(model))
-        return cls(model, optimizer.init(_split_for_training(model, wrt).trained), jnp.int32(0), key)
+        trained = _split_for_training(model, wrt).trained
+        return cls(model, optimizer.init(_as_params(trained)), jnp.int32(0), key)
 
 
 class Metrics(NamedTuple):
@@ -61,12 +63,19 @@ class MetricsWithAux(NamedTuple):
     aux: dict[str, Float[Array, ""]]
 
 
+class _Carried(NamedTuple):
+    """The parts of the model that one call of the loss hands to the next."""
+
+    trained: PyTree
+    evolving: PyTree
+
+
 class _Pass(NamedTuple):
     """What a forward and a backward pass give."""
 
     result: LossResult
     grads: PyTree
-    evolving: PyTree
+    carried: _Carried
 
 
 def train_step(
@@ -104,30 +113,35 @@ def train_step(
     parts = _split_for_training(state.model, wrt)
     key = jax.random.fold_in(state.key, state.step)
 
+    def differentiate(carried: _Carried, batch: PyTree, key: PRNGKeyArray) -> _Pass:
+        return _differentiate(
+            loss_fn, Parts(carried.trained, parts.frozen, carried.evolving), batch, key, compute_dtype
+        )
+
     def pass_over_batch(trained: PyTree) -> _Pass:
-        def differentiate(evolving: PyTree, batch: PyTree, key: PRNGKeyArray) -> _Pass:
-            return _differentiate(loss_fn, Parts(trained, parts.frozen, evolving), batch, key, compute_dtype)
-
+        carried = _Carried(trained, parts.evolving)
         if micro_batches == 1:
-            return differentiate(parts.evolving, batch, key)
-        return _accumulate(differentiate, parts.evolving, batch, jax.random.split(key, micro_batches))
+            return differentiate(carried, batch, key)
+        return _accumulate(differentiate, carried, batch, jax.random.split(key, micro_batches))
 
-    result, grads, evolving = pass_over_batch(parts.trained)
+    result, grads, carried = pass_over_batch(parts.trained)
     grad_norm = autodiff.global_norm(grads)
     if clip_norm is not None:
         grads = autodiff.clip_grad_norm(grads, clip_norm)
 
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+    params = _as_params(carried.trained)
+    grads = with_structure(params, grads)
+    updates, opt_state = _with_extra_args(optimizer).update(
         grads,
         state.opt_state,
-        parts.trained,
+        params,
         # Line searches and schedules that follow the loss ask for these.
         value=result.mean,
         grad=grads,
-        value_fn=lambda trained: pass_over_batch(trained).result.mean,
+        value_fn=lambda params: pass_over_batch(with_structure(parts.trained, params)).result.mean,
     )
-    model = Parts(optax.apply_updates(parts.trained, updates), parts.frozen, evolving).model()
-    model = jax.tree.unflatten(jax.tree.structure(state.model), jax.tree.leaves(model))
+    trained = with_structure(parts.trained, optax.apply_updates(params, updates))
+    model = with_structure(state.model, Parts(trained, parts.frozen, carried.evolving).model())
     if result.seen is not None:
         model = memory.join_memory(model, memory.after_seeing(state.model, result.seen, privacy_key))
 
@@ -144,6 +158,23 @@ def _split_for_training(model: PyTree, wrt: Filter) -> Parts:
     return parts
 
 
+def _as_params(trained: PyTree) -> PyTree:
+    """`wrt` may choose any kind of variable, but the optimizers of `sx.optim` move only an `nnx.Param`."""
+
+    def as_param(node: PyTree) -> PyTree:
+        if is_variable(node) and not isinstance(node, nnx.Param) and jax.tree.leaves(node):
+            return nnx.Param(node.get_raw_value())
+        return node
+
+    return jax.tree.map(as_param, trained, is_leaf=is_variable)
+
+
+def _with_extra_args(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    if isinstance(optimizer, optax.MultiSteps):  # It passes them on, though its type does not say so.
+        return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return optax.with_extra_args_support(optimizer)
+
+
 def _differentiate(
     loss_fn: LossFn, parts: Parts, batch: PyTree, key: PRNGKeyArray, compute_dtype: DTypeLike | None
 ) -> _Pass:
@@ -151,17 +182,31 @@ def _differentiate(
         is_float_array = hasattr(leaf, "astype") and jnp.issubdtype(leaf.dtype, jnp.floating)
         return leaf.astype(compute_dtype) if is_float_array and compute_dtype is not None else leaf
 
-    def loss(trained: PyTree) -> tuple[Array, tuple[LossResult, PyTree]]:
-        model = Parts(jax.tree.map(cast, trained), jax.tree.map(cast, parts.frozen), parts.evolving).model()
-        result = LossResult.parse(loss_fn(model, batch, key))
-        return result.mean, (result, parts.evolving_of(model))
+    def loss(trained: PyTree) -> tuple[Array, tuple[LossResult, PyTree, PyTree]]:
+        given = Parts(jax.tree.map(cast, trained), jax.tree.map(cast, parts.frozen), parts.evolving)
+        model = given.model()
+        with linen_models.checked(model):
+            result = LossResult.parse(loss_fn(model, batch, key))
+        return result.mean, (result, given.overwritten_in(model), given.evolving_of(model))
 
-    (mean, (result, evolving)), grads = jax.value_and_grad(loss, has_aux=True)(parts.trained)
-    return _Pass(result._replace(mean=widen(mean)), grads, evolving)
+    def overwrite(stored: Array, written: Array | None) -> Array:
+        if written is None:
+            return stored
+        rounded_off = stored - jnp.asarray(cast(stored), jnp.result_type(stored))  # Mixed precision must keep it.
+        return jnp.asarray(written, jnp.result_type(stored)) + rounded_off
+
+    (mean, (result, written, evolving)), grads = jax.value_and_grad(loss, has_aux=True)(parts.trained)
+    # For a complex parameter, JAX gives the conjugate of the direction of steepest ascent.
+    grads = jax.tree.map(lambda grad: grad.conj() if jnp.iscomplexobj(grad) else grad, grads)
+    carried = _Carried(jax.tree.map(overwrite, parts.trained, written), evolving)
+    return _Pass(result._replace(mean=widen(mean)), grads, carried)
 
 
 def _accumulate(
-    differentiate: Callable[[PyTree, PyTree, PRNGKeyArray], _Pass], evolving: PyTree, batch: PyTree, keys: PRNGKeyArray
+    differentiate: Callable[[_Carried, PyTree, PRNGKeyArray], _Pass],
+    carried: _Carried,
+    batch: PyTree,
+    keys: PRNGKeyArray,
 ) -> _Pass:
     """One pass over the batch from a pass over each micro-batch, weighted by their counts."""
     micro_batches = jax.tree.map(lambda x: _to_micro_batches(x, len(keys)), batch)
@@ -170,8 +215,8 @@ def _accumulate(
         return one.result.mean, one.result.metrics, one.grads
 
     def add(carry: tuple[PyTree, PyTree], inputs: tuple[PyTree, PRNGKeyArray]) -> tuple[PyTree, PyTree]:
-        sums, evolving = carry
-        one = differentiate(evolving, *inputs)
+        sums, carried = carry
+        one = differentiate(carried, *inputs)
         weight = widen(1.0 if one.result.count is None else jnp.asarray(one.result.count, float))
 
         # A mean over a micro-batch with no tokens may well be 0 / 0, so such a one changes nothing.
@@ -182,17 +227,17 @@ def _accumulate(
             return jnp.where(weight > 0, new, old) if differentiable(old) and new is not old else new
 
         sums = jax.tree.map(add_weighted, sums, averaged(one))
-        evolving = jax.tree.map(unless_empty, evolving, one.evolving)
-        return (sums, evolving), (weight, one.result.seen)
+        carried = jax.tree.map(unless_empty, carried, one.carried)
+        return (sums, carried), (weight, one.result.seen)
 
     first = jax.tree.map(lambda x: x[0], micro_batches)
-    shapes = jax.eval_shape(differentiate, evolving, first, keys[0])
+    shapes = jax.eval_shape(differentiate, carried, first, keys[0])
     zeros = jax.tree.map(lambda x: widen(jnp.zeros_like(x)), averaged(shapes))
-    (sums, evolving), (weights, seen) = jax.lax.scan(add, (zeros, evolving), (micro_batches, keys))
+    (sums, carried), (weights, seen) = jax.lax.scan(add, (zeros, carried), (micro_batches, keys))
     total_weight = jnp.where(weights.any(), weights.sum(), 1)
     mean, metrics, grads = jax.tree.map(lambda x: x / total_weight.astype(x.dtype), sums)
     seen = jax.tree.map(_from_micro_batches, seen)
-    return _Pass(LossResult(mean, total_weight, seen, metrics), grads, evolving)
+    return _Pass(LossResult(mean, total_weight, seen, metrics), grads, carried)
 
 
 def _to_micro_batches(x: Array, count: int) -> Array:

@@ -11,12 +11,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PyTree
 
+from sneppx_jax._trees import is_variable
+
 _TIE = "sneppx_tie"
 """The metadata: the variable's first place and this place, both counted over the flattened model."""
-
-
-def is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
 
 
 def record(model: PyTree) -> PyTree:
@@ -39,6 +37,10 @@ def repeated(model: PyTree) -> list[bool]:
     """For each leaf, whether it only repeats an earlier one."""
     nodes = jax.tree.leaves(model, is_leaf=is_variable)
     return [_origin(nodes, place) != place for place, node in enumerate(nodes) for _ in jax.tree.leaves(node)]
+
+
+def has_tied_weights(model: PyTree) -> bool:
+    return any(isinstance(node, nnx.Param) and _tie(node) for node in jax.tree.leaves(model, is_leaf=is_variable))
 
 
 def restore(model: PyTree) -> PyTree:

@@ -12,7 +12,7 @@ import pytest
 from flax import linen, nnx
 
 import sneppx_jax as sx
-from sneppx_jax.train import Batch, Recipe, TrainState, sweep, train_step
+from sneppx_jax.train import Batch, Recipe, TrainState, evaluation, sweep, train_step
 
 KEY = jax.random.key(0)
 
@@ -129,6 +129,63 @@ def test_an_optimizer_may_search_along_its_line():
     np.testing.assert_allclose(by_us(jnp.zeros(2), optax.lbfgs(), 8, loss_fn), [3, 0.1], rtol=1e-3)
 
 
+@pytest.mark.parametrize("options", [{}, {"micro_batches": 2}])
+def test_what_a_layer_writes_to_its_parameters_is_kept(options):
+    def new():
+        return nnx.SpectralNorm(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(1))
+
+    expected = by_flax(optax.sgd(0.01), 2, model=new(), **options)
+    chex.assert_trees_all_close(arrays(by_us(new(), optax.sgd(0.01), 2, **options)), arrays(expected), atol=1e-5)
+
+
+def test_a_write_in_mixed_precision_does_not_round_a_parameter():
+    def loss_fn(model, batch, key):
+        model["w"][...] += 1
+        model["plain"] += 1  # Only a variable is written to in place.
+        return 0 * model["w"][...]
+
+    start = {"w": nnx.Param(jnp.float32(1.001)), "plain": jnp.float32(1)}
+    model = by_us(start, optax.sgd(0.1), 1, loss_fn, compute_dtype="bfloat16")
+    np.testing.assert_allclose([model["w"][...], model["plain"]], [2.001, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("optimizer", [sx.optim.sgd(0.25), optax.sgd(0.25)])
+def test_any_kind_of_variable_trains_if_asked(optimizer):
+    def loss_fn(model, batch, key):
+        return model["cache"][...] * model["w"][...]
+
+    start = {"cache": nnx.Cache(jnp.float32(1)), "w": nnx.Param(jnp.float32(1))}
+    model = by_us(start, optimizer, 1, loss_fn, wrt=nnx.Cache)
+    assert (type(model["cache"]), model["cache"][...], model["w"][...]) == (nnx.Cache, 0.75, 1)
+
+
+def test_a_complex_parameter_descends():
+    assert by_us(jnp.complex64(1 + 1j), optax.sgd(0.25), 1, lambda z, *_: z.real**2 + z.imag**2) == 0.5 + 0.5j
+
+
+def test_an_optimizer_inside_multisteps_gets_the_loss():
+    optimizer = optax.MultiSteps(optax.chain(optax.sgd(0.25), optax.contrib.reduce_on_plateau()), 2)
+    assert by_us(jnp.float32(1), optimizer, 2, lambda w, *_: w**2) == 0.5
+
+
+def test_a_state_that_cannot_be_switched_is_not_scored_in_training_mode():
+    def recipe(lr):
+        def new(key):
+            return nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(key)), nnx.Dropout(0.5, rngs=nnx.Rngs(key)))
+
+        graph = nnx.graphdef(new(0))
+        return Recipe(
+            init=lambda key: nnx.state(new(key)),
+            loss_fn=lambda state, batch, key: squared_error(nnx.merge(graph, state), batch),
+            optimizer=optax.sgd(lr),
+            batch=batch,
+            held_out=[batch(9, 0)],
+        )
+
+    with pytest.raises(ValueError, match="would be scored in training mode"):
+        sweep(recipe, {"lr": [0.01]}, steps=1, progress=False)
+
+
 def nnx_recipe(lr):
     return Recipe(
         init=lambda key: Net(nnx.Rngs(key)),
@@ -185,6 +242,38 @@ def test_linen_statistics_evolve_and_its_layers_are_scored_in_evaluation_mode():
     np.testing.assert_allclose(variables["batch_stats"]["BatchNorm_0"]["mean"], mean, rtol=1e-5)
     in_evaluation = functools.partial(LinenNet().apply, variables, train=False)
     np.testing.assert_allclose(trial.score, squared_error(in_evaluation, batch(9, 0)), rtol=1e-5)
+
+
+def test_a_linen_loss_that_drops_its_statistics_is_refused_unless_the_model_has_none():
+    variables = LinenNet().init(KEY, batch(0, 0)[0], train=False)
+
+    def loss_fn(model, batch, key, in_training=True):
+        y, _ = LinenNet().apply(variables | model, batch[0], in_training, rngs={"dropout": key}, mutable=True)
+        return jnp.mean(y)
+
+    with pytest.raises(ValueError, match=r"variables.update\(updates\)"):
+        by_us(variables, optax.sgd(0.1), 1, loss_fn)
+    with_fixed_statistics = by_us(variables, optax.sgd(0.1), 1, functools.partial(loss_fn, in_training=False))
+    chex.assert_trees_all_equal(with_fixed_statistics["batch_stats"], variables["batch_stats"])
+
+    recipe = Recipe(init=None, loss_fn=loss_fn, optimizer=None)
+    mean, _ = evaluation.score(recipe, {"params": variables["params"]}, batch(0, 0))
+    np.testing.assert_allclose(mean, 0, atol=1e-5)  # Normalised by the batch, and not by statistics that never ran.
+
+
+def test_a_linen_collection_of_any_name_does_not_train():
+    class Scaled(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.Dense(3)(x) * self.variable("constants", "ones", jnp.ones, (1, 3)).value
+
+    def loss_fn(variables, batch, key):
+        return squared_error(functools.partial(Scaled().apply, variables), batch)
+
+    variables = Scaled().init(KEY, batch(0, 0)[0])
+    np.testing.assert_array_equal(by_us(variables, optax.adamw(0.1), 2, loss_fn)["constants"]["ones"], 1)
+    with pytest.raises(ValueError, match="'head' is a Linen collection"):
+        by_us({"params": {"w": 1.0}, "head": {"w": 1.0}}, optax.sgd(0.1), 1, lambda model, *_: model["head"]["w"])
 
 
 def test_a_loss_with_a_switch_is_scored_with_it_off():
