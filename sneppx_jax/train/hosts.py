@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sneppx_jax._checks import check_int, check_range
+from sneppx_jax.train import signals
 
 _MESSAGE_BYTES = 2048
 
@@ -41,7 +42,8 @@ class Hosts:
             if (count, index) != (None, None):
                 raise ValueError("num_processes and process_id need coordinator to be HOST:PORT")
             if self.coordinator:
-                jax.distributed.initialize(initialization_timeout=timeout)
+                with signals.keeping_sigterm():
+                    jax.distributed.initialize(initialization_timeout=timeout)
             return
         host, _, port = str(self.coordinator).rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
@@ -57,9 +59,10 @@ class Hosts:
         else:
             _report((host, int(port)), f"{index} of {count}", timeout)
         bind = self.coordinator if local else None
-        jax.distributed.initialize(
-            self.coordinator, count, index, initialization_timeout=timeout, coordinator_bind_address=bind
-        )
+        with signals.keeping_sigterm():
+            jax.distributed.initialize(
+                self.coordinator, count, index, initialization_timeout=timeout, coordinator_bind_address=bind
+            )
 
 
 def _await_others(address: tuple[str, int], count: int, timeout: int) -> None:

@@ -39,6 +39,15 @@ def deferred(enabled: bool = True) -> Iterator[Callable[[], int]]:
         end_with(received[0])
 
 
+@contextlib.contextmanager
+def keeping_sigterm() -> Iterator[None]:
+    """JAX's distributed service takes SIGTERM for itself, unknown to Python, and the process then ignores it."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
+
+
 def end_with(number: int) -> NoReturn:
     """Unwind as Ctrl-C does or, for another signal, exit with the status that a shell would report."""
     if number == signal.SIGINT:

@@ -157,6 +157,38 @@ def test_the_table_covers_every_call(tmp_path):
     assert [row["steps"] for row in table(tmp_path)[:3]] == ["8", "9", "8"]
 
 
+def test_the_table_keeps_trials_without_checkpoints_and_ignores_copies(tmp_path):
+    old, new = run({"lr": [0.01, 0.1]}, out=tmp_path).trials
+    shutil.rmtree(old.folder / "checkpoints")
+    backup = shutil.copytree(new.folder, f"{new.folder}.backup")
+    run({"lr": [0.1]}, out=tmp_path, steps=9)
+    assert [(row["lr"], row["seeds"], row["steps"]) for row in table(tmp_path)] == [
+        ("0.1", "1", "9"),
+        ("0.01", "1", "8"),
+    ]
+    assert (len(records(new.folder)), len(records(tmp_path / backup))) == (9, 8)
+    with pytest.raises(ValueError, match="give the ranges again"):
+        run(None, out=tmp_path, samples=5)
+
+
+def test_a_seed_that_diverged_counts_against_its_setting_whatever_the_steps(tmp_path):
+    def recipe(lr):
+        def spoilt(seed, step):
+            return batch(seed, step) * (np.nan if (seed, step) == (1, 5) else 1)
+
+        return dataclasses.replace(quadratic(lr), batch=spoilt)
+
+    options = {"seeds": 2, "out": tmp_path, "checkpoint_every": 4, "progress": False}
+    for steps in 8, 2:
+        (row,) = sweep(recipe, {"lr": [0.1]}, steps=steps, **options).rows
+        assert (len(row.trials), row.diverged, row.steps) == (2, 1, 8)
+    sweep(recipe, {"lr": [0.2]}, steps=3, **options)
+    assert [(row["lr"], row["seeds"], row["diverged"]) for row in table(tmp_path)] == [
+        ("0.2", "2", "0"),
+        ("0.1", "2", "1"),
+    ]
+
+
 def test_the_command_adds_to_the_grid_that_the_folder_has(train, tmp_path):
     assert main(["sweep", *train[1:], "--weight-decay", "0", "0.1", "--seed", "5", "--seeds", "2"]) == 0
     assert main(["sweep", "--out", str(tmp_path), "--lr", "0.03"]) == 0
@@ -168,6 +200,30 @@ def test_the_command_adds_to_the_grid_that_the_folder_has(train, tmp_path):
         fit(TrainConfig(out=trial, steps=3))
     with locked(trial), pytest.raises(ValueError, match="another process"):
         sweep(TrainConfig(out=tmp_path))
+
+
+def test_a_sweep_remembers_its_length_and_where_its_data_went(text, tmp_path):
+    out = tmp_path / "sweep"
+    first, moved = tmp_path / "first.txt", tmp_path / "moved.txt"
+    shutil.copy(text, first)
+    assert main(["sweep", *SMALLEST, "--out", str(out), "--data", str(first), "--lr", "0.01", "--steps", "2"]) == 0
+    first.rename(moved)
+    assert main(["sweep", "--out", str(out), "--data", str(moved), "--lr", "0.02"]) == 0
+    assert main(["sweep", "--out", str(out), "--steps", "1"]) == 0
+    assert main(["sweep", "--out", str(out), "--lr", "0.03"]) == 0
+    assert [len(records(path.parent)) for path in out.rglob("run.json")] == [2, 2, 2]
+
+
+def test_the_table_tells_of_trials_whose_data_is_gone_or_that_were_continued(text, tmp_path):
+    out = tmp_path / "sweep"
+    other = shutil.copy(text, tmp_path / "other.txt")
+    assert main(["sweep", *SMALLEST, "--out", str(out), "--data", str(text), str(other), "--steps", "1", "2"]) == 0
+    short = [path.parent for path in out.rglob("metrics.jsonl") if len(records(path.parent)) == 1]
+    fit(TrainConfig(out=short[0], steps=3), progress=False)
+    other.unlink()
+    assert main(["sweep", "--out", str(out), "--data", str(text), "--steps", "2"]) == 0
+    lengths = sorted((row["steps"], row["trained_steps"]) for row in table(out))
+    assert lengths == [("1", "1"), ("1", "3"), ("2", "2"), ("2", "2")]
 
 
 def test_a_trials_score_is_that_of_the_model_that_it_loads(tmp_path):

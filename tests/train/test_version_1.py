@@ -6,6 +6,7 @@ commit gave for each run: some logits of its model, and its losses when continue
 
 import csv
 import dataclasses
+import functools
 import json
 import tarfile
 from pathlib import Path
@@ -14,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from sneppx_jax.cli import main
 from sneppx_jax.train import TrainConfig, fit, load_model, sweep
@@ -62,3 +64,25 @@ def test_a_sweep_of_a_recipe_opens_and_continues_unless_it_was_edited():
             [*trial.losses, trial.score, trial.load_model().sum()], [*history, score, total], 1e-5
         )
     assert swept_rates("recipe") == [0.01, 0.1]
+
+
+def test_a_trial_of_version_1_loads_in_the_mode_that_it_was_scored_in(tmp_path):
+    def recipe(lr, tied=False):
+        def init(key):
+            model = nnx.BatchNorm(1, rngs=nnx.Rngs(key))
+            if tied:
+                model.bias = model.scale
+            return model
+
+        return dataclasses.replace(quadratic(lr), init=init, loss_fn=lambda model, x, key: model(x[:, None]).var())
+
+    def run(steps, **options):
+        function = functools.partial(recipe, **options)
+        return sweep(function, {"lr": [0.1]}, steps=steps, out=tmp_path, progress=False).trials[0]
+
+    manifest = run(1).folder / "run.json"
+    as_version_1 = {"format_version": 1, "code_sha256": {"0.10.2": ""}}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | as_version_1))
+    with pytest.raises(ValueError, match="trained as separate copies"):
+        run(1, tied=True)
+    assert [run(steps).load_model().use_running_average for steps in (1, 1, 2)] == [False, False, True]

@@ -66,9 +66,10 @@ def replays(run: Run, records: Sequence[Record]) -> bool:
     take_step = jax.jit(functools.partial(compiled.next_state, recipe))
     tolerance = 1e-3 if recipe.compute_dtype is None else 3e-2
 
-    # A version 1 folder's later steps may have trained, or failed to update, what evolves.
-    evolves = bool(jax.tree.leaves(parts.split(state.model, recipe.wrt).evolving))
-    for step, record in enumerate(records[: 1 if evolves else _REPLAYED_STEPS]):
+    # A version 1 folder's later steps may have trained what is frozen, or failed to update what evolves.
+    trained = parts.split(state.model, recipe.wrt).trained
+    all_train = len(jax.tree.leaves(trained)) == len(jax.tree.leaves(state.model))
+    for step, record in enumerate(records[: _REPLAYED_STEPS if all_train else 1]):
         state, metrics = take_step(state, run.batch(step))
         if record["step"] == step + 1 and not np.isclose(metrics["loss"], record["loss"], rtol=tolerance, atol=1e-6):
             return False

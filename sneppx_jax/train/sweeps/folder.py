@@ -20,7 +20,7 @@ from sneppx_jax.train.config import DERIVED, TrainConfig
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.manifest import Description, Manifest
 from sneppx_jax.train.sweeps.results import SweepResult
-from sneppx_jax.train.sweeps.space import Settings, plain_value
+from sneppx_jax.train.sweeps.space import Settings, folder_name, plain_value
 
 FORMAT_VERSION = 2
 DIVERGED = "diverged.txt"
@@ -61,11 +61,16 @@ class SweepFolder:
 
     @functools.cached_property
     def trials(self) -> list[Planned]:
-        """Those of earlier calls, begun or not. Other runs that were put here are none."""
+        """Those of earlier calls, begun or not. Other runs that were put here are none, nor is a trial's copy."""
         if self.description is None:
             return []
-        found = [_stored_trial(folder, self.swept) for folder in self._run_folders]
-        return [trial for trial in found if trial is not None]
+        found: dict[str, Planned] = {}
+        for folder in self._run_folders:
+            if trial := _stored_trial(folder, self.swept):
+                name = folder_name(trial.settings, trial.seed)
+                if name not in found or folder.path.name == name:
+                    found[name] = trial
+        return list(found.values())
 
     def stored_config(self) -> TrainConfig | None:
         """What the trials share, with the first of their seeds and with the last call's options."""
@@ -75,6 +80,8 @@ class SweepFolder:
             return None
         changes = {"out": self.path, "seed": min(trial.seed for trial in self.trials)}
         changes |= self.description.get("options", {})
+        if data := changes.get("data"):
+            changes["data"] = Path(str(data))
         if {"optimizer", "pretrained", "lora_rank"} & set(self.swept):  # Then the trials' defaults differ.
             changes |= {name: self.description["settings"].get(name) for name in DERIVED}
         return dataclasses.replace(config, **changes)  # type: ignore[arg-type]

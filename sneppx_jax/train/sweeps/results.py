@@ -20,7 +20,7 @@ from sneppx_jax._text import printable
 from sneppx_jax.train import report
 from sneppx_jax.train.files import replace_file
 from sneppx_jax.train.folder import Record
-from sneppx_jax.train.sweeps.space import Settings, text
+from sneppx_jax.train.sweeps.space import Settings, distinct, text
 
 _PLOTTED = 10
 
@@ -52,7 +52,8 @@ class Row:
 
     @property
     def steps(self) -> int | None:
-        return self.trials[0].steps
+        """None if every trial diverged."""
+        return next((trial.steps for trial in self.trials if not trial.diverged), None)
 
     @property
     def scores(self) -> list[float]:
@@ -71,6 +72,13 @@ class Row:
         return sum(trial.diverged is not None for trial in self.trials)
 
 
+def _rows_by_length(trials: list[Trial]) -> list[Row]:
+    """A row for each length that one setting was trained for. A seed that diverged counts against them all."""
+    lengths = distinct(trial.steps for trial in trials if not trial.diverged) or [None]
+    settings = trials[0].settings
+    return [Row(settings, [trial for trial in trials if trial.diverged or trial.steps == steps]) for steps in lengths]
+
+
 class SweepResult:
     """`rows` are the settings, best first; one that diverged on any seed follows all that never did."""
 
@@ -79,8 +87,8 @@ class SweepResult:
         self.score_name = score_name
         groups: dict[str, list[Trial]] = {}
         for trial in trials:
-            groups.setdefault(repr((sorted(trial.settings.items()), trial.steps)), []).append(trial)
-        rows = [Row(group[0].settings, group) for group in groups.values()]
+            groups.setdefault(repr(sorted(trial.settings.items())), []).append(trial)
+        rows = [row for group in groups.values() for row in _rows_by_length(group)]
         self.rows = sorted(rows, key=lambda row: (row.diverged, row.mean if row.scores else math.inf))
 
     @property
@@ -90,7 +98,13 @@ class SweepResult:
     def _cells(self, rounded: Callable[[float], object]) -> list[list[object]]:
         """A header and a line for each row. Rows of unequal length also say their steps."""
         names = list(self.trials[0].settings)
-        show_steps = "steps" not in names and len({row.steps for row in self.rows}) > 1
+        ended = [row for row in self.rows if row.steps is not None]
+        if "steps" in names:  # A trial may have been continued past the steps in its name.
+            steps_title = "trained_steps"
+            show_steps = any(row.steps != row.settings["steps"] for row in ended)
+        else:
+            steps_title = "steps"
+            show_steps = len({row.steps for row in ended}) > 1
         header: list[object] = [
             "rank",
             *names,
@@ -99,12 +113,12 @@ class SweepResult:
             "seeds",
             "diverged",
         ]
-        lines = [[*header, "steps"] if show_steps else header]
+        lines = [[*header, steps_title] if show_steps else header]
         for rank, row in enumerate(self.rows, 1):
             values = [row.settings[name] for name in names]
             scores = ["" if math.isnan(x) else rounded(x) for x in (row.mean, row.std)]
             line = [rank, *values, *scores, len(row.trials), row.diverged]
-            lines.append([*line, row.steps] if show_steps else line)
+            lines.append([*line, row.steps or ""] if show_steps else line)
         return lines
 
     def __repr__(self) -> str:

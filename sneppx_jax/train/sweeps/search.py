@@ -12,10 +12,11 @@ import jax
 from sneppx_jax._checks import check_int, check_range
 from sneppx_jax.train import report
 from sneppx_jax.train.config import TrainConfig
+from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.recipe import MakeRecipe, Recipe
 from sneppx_jax.train.run import Run
 from sneppx_jax.train.sweeps import plans, trials
-from sneppx_jax.train.sweeps.folder import DIVERGED, Planned, SweepFolder
+from sneppx_jax.train.sweeps.folder import Planned, SweepFolder
 from sneppx_jax.train.sweeps.results import SweepResult, Trial
 from sneppx_jax.train.sweeps.space import Space, check_trials, distinct, expand, folder_name
 
@@ -70,7 +71,7 @@ def sweep(
         swept = sorted(planned[0].settings)
         plan = plans.config_planner(config, swept)
         shared = plans.shared_settings(config, swept)
-        options = {name: getattr(config, name) for name in (*given, "sharding")}
+        options = config.options()
     else:
         folder = SweepFolder(out) if out else None  # type: ignore[assignment]
         if folder and folder.description:
@@ -87,6 +88,7 @@ def sweep(
     with folder.claim(swept) if folder else contextlib.nullcontext():
         earlier = _take_up(folder, planned, runs, plan) if folder else []
         if folder:
+            options["steps"] = max(run.steps for run in runs)  # Trials that are past `steps` keep their length.
             folder.describe(shared | {"swept": swept}, options)
             for trial, run in zip(planned, runs, strict=True):
                 assert run.folder is not None
@@ -122,6 +124,8 @@ def _planned(
 ) -> list[Planned]:
     """The trials of this call. `first_seed` is a config's."""
     stored = folder.trials if folder else []
+    if stored and samples is not None and space is None:
+        raise ValueError("the folder keeps its trials but not their ranges; give the ranges again to draw samples")
     stored_seeds = sorted({trial.seed for trial in stored})
     keeps_seeds = seeds is None and bool(stored) and first_seed in (None, stored_seeds[0])
     if keeps_seeds and space is None:
@@ -167,30 +171,37 @@ def _take_up(folder: SweepFolder, planned: list[Planned], runs: list[Run], plan:
     _accept_longer_runs(runs)
 
     own_paths = {trial.path for trial in planned}
-    continues = any(run.records for run in runs)
     earlier = []
     for trial in folder.trials:
-        if trial.path in own_paths:
-            continue
-        try:
-            run = plan(*trial)
-            trials.read_progress(run, replayed)
-        except ValueError:
-            if continues:  # This call's trials belong here. Version 1 let unlike ones share a folder.
-                continue
-            raise
-        if not run.records and run.folder and (run.folder.path / DIVERGED).exists():
-            run.failure = "the first step is not finite"
-        if not run.failure:
-            run.steps = run.step
-        if run.failure or math.isfinite(trials.score(run)):
-            earlier.append(trials.outcome(trial, run, None))
+        if trial.path not in own_paths and (other := _earlier_run(trial, runs, plan, replayed)):
+            trials.take_as_it_stands(other)
+            if other.failure or math.isfinite(trials.score(other)):
+                earlier.append(trials.outcome(trial, other, None))
     return earlier
+
+
+def _earlier_run(trial: Planned, runs: list[Run], plan: plans.PlanTrial, replayed: set[MakeRecipe]) -> Run | None:
+    """Unless one of this call's `runs` has shown that it belongs here, a trial that is unlike them is an error."""
+    assert trial.path is not None
+    continues = any(run.records for run in runs)
+    try:
+        run = plan(*trial)
+    except ValueError:
+        if continues:  # Its data or its base model is gone, but its log still has its score.
+            return dataclasses.replace(runs[0], folder=RunFolder(trial.path))
+        raise
+    try:
+        trials.read_progress(run, replayed)
+    except ValueError:
+        if continues:  # Version 1 let unlike trials share a folder.
+            return None
+        raise
+    return run
 
 
 def _accept_longer_runs(runs: list[Run]) -> None:
     """A folder keeps no model of an earlier step, so trials that are past `steps` are reported as they stand."""
-    longer = [run for run in runs if run.step > run.steps]
+    longer = [run for run in runs if run.step > run.steps and not run.failure]
     if longer and any(run.step <= run.steps and not run.failure for run in runs):
         raise ValueError(
             f"{_path(longer[0])} is already at step {longer[0].step}, so it cannot be ranked at step "

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 import jax
 from jaxtyping import PyTree
 
-from sneppx_jax.train import files, parts, report, signals
+from sneppx_jax.train import files, parts, report, signals, ties
 from sneppx_jax.train.evaluation import in_evaluation_mode
 from sneppx_jax.train.fitting import load_model
+from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.layout import OneRun, Sharding
 from sneppx_jax.train.manifest import Description
 from sneppx_jax.train.recipe import MakeRecipe
@@ -21,7 +22,18 @@ from sneppx_jax.train.sweeps.results import Trial
 
 def describe(trial: Planned, run: Run) -> Description:
     """For the trial's run.json."""
-    return run.describe() | {"format_version": FORMAT_VERSION, "trial": trial.settings | {"seed": trial.seed}}
+    description = run.describe() | {"format_version": FORMAT_VERSION, "trial": trial.settings | {"seed": trial.seed}}
+    if step := _version_1_step(run):
+        description["version_1_step"] = step
+    return description
+
+
+def _version_1_step(run: Run) -> int:
+    """How far version 1 trained a recipe. It scored in training mode, and never updated running statistics."""
+    if run.folder is None or "config" in run.describe() or not run.folder.holds_work():
+        return 0
+    stored = run.folder.manifest.read()
+    return run.saved_step if stored["format_version"] == 1 else stored.get("version_1_step", 0)
 
 
 def read_progress(run: Run, replayed: set[MakeRecipe]) -> None:
@@ -38,8 +50,14 @@ def read_progress(run: Run, replayed: set[MakeRecipe]) -> None:
     run.step = run.saved_step = max(run.folder.checkpoints.steps(), default=0)
     run.records = run.folder.records()
 
-    code_digests = run.folder.manifest.read().get("code_sha256")
+    stored = run.folder.manifest.read()
+    code_digests = stored.get("code_sha256")
     if code_digests and fingerprints.libraries() not in code_digests and run.make_recipe not in replayed:
+        if stored["format_version"] == 1 and ties.has_tied_weights(run.state_shapes(OneRun.create(None)).model):
+            raise ValueError(
+                f"{run.folder.path} holds tied weights that were trained as separate copies; to open it, "
+                "let init untie them with jax.tree.map(jnp.copy, model), or else choose another --out"
+            )
         if not fingerprints.replays(run, run.records):
             raise ValueError(
                 f"{run.folder.path} holds a different run (its code was different, and gave other losses); "
@@ -47,11 +65,25 @@ def read_progress(run: Run, replayed: set[MakeRecipe]) -> None:
             )
         replayed.add(run.make_recipe)
 
-    marker = run.folder.path / DIVERGED
-    if run.step < run.steps and marker.exists():
-        run.failure = marker.read_text(errors="replace").strip()
-    else:
+    if run.step != run.steps:
+        run.failure = _failure(run.folder)
+    if run.failure is None:
         run.records = [record for record in run.records if record["step"] <= run.step]
+
+
+def take_as_it_stands(run: Run) -> None:
+    """For the table: a trial of an earlier call ends where its folder does, whatever this call's steps are."""
+    assert run.folder is not None
+    run.failure = _failure(run.folder)
+    saved = run.folder.checkpoints.steps()
+    # The checkpoints may have been removed to save space. The log still has the score.
+    run.records = run.folder.records(saved[0] if saved and not run.failure else math.inf)
+    run.step = run.steps = int(run.records[-1]["step"]) if run.records else 0
+
+
+def _failure(folder: RunFolder) -> str | None:
+    marker = folder.path / DIVERGED
+    return (marker.read_text(errors="replace").strip() or "it diverged") if marker.exists() else None
 
 
 def train(
@@ -111,6 +143,7 @@ def outcome(trial: Planned, run: Run, model: PyTree) -> Trial:
             return in_evaluation_mode(parts.from_arrays(jax.device_put(model)))
         if "config" in run.describe():
             return load_model(run.folder.path, step=run.steps)
-        return in_evaluation_mode(run.folder.model(run.state_shapes(OneRun.create(None)), run.steps))
+        stored = run.folder.model(run.state_shapes(OneRun.create(None)), run.steps)
+        return stored if run.steps == _version_1_step(run) else in_evaluation_mode(stored)
 
     return Trial(trial.settings, trial.seed, score(run), run.failure, trial.path, run.records, load, run.steps)
