@@ -15,6 +15,7 @@ from sneppx_jax._checks import check_int, check_range
 from sneppx_jax.train import signals
 
 _MESSAGE_BYTES = 2048
+_GO_ON = b"!"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,70 +38,87 @@ class Hosts:
             ConnectionError: The coordinator cannot be reached, or a process did not come in time.
         """
         check_int(1, connect_timeout=self.connect_timeout)
-        count, index, timeout = self.num_processes, self.process_id, self.connect_timeout
-        if self.coordinator in (None, "auto"):
-            if (count, index) != (None, None):
-                raise ValueError("num_processes and process_id need coordinator to be HOST:PORT")
-            if self.coordinator:
-                with signals.keeping_sigterm():
-                    jax.distributed.initialize(initialization_timeout=timeout)
-            return
-        host, _, port = str(self.coordinator).rpartition(":")
+        if self.coordinator not in (None, "auto"):
+            self._connect_to(str(self.coordinator))
+        elif self.num_processes is not None or self.process_id is not None:
+            raise ValueError("num_processes and process_id need coordinator to be HOST:PORT")
+        elif self.coordinator == "auto":
+            with signals.keeping_sigterm():
+                jax.distributed.initialize(initialization_timeout=self.connect_timeout)
+
+    def _connect_to(self, coordinator: str) -> None:
+        host, _, port = coordinator.rpartition(":")
         if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
-            raise ValueError(f"coordinator must be HOST:PORT or auto, got {self.coordinator!r}")
-        if count is None or index is None:
+            raise ValueError(f"coordinator must be HOST:PORT or auto, got {coordinator!r}")
+        if self.num_processes is None or self.process_id is None:
             raise ValueError("coordinator needs both num_processes and process_id")
-        check_int(1, num_processes=count)
-        check_range(0, count, process_id=index)
+        check_int(1, num_processes=self.num_processes)
+        check_range(0, self.num_processes, process_id=self.process_id)
+
         # JAX aborts the interpreter when a process is missing, so the processes first meet by themselves.
-        local = host == "localhost" or host.startswith("127.")
-        if index == 0:
-            _await_others((host if local else "", int(port)), count, timeout)
+        is_loopback = host == "localhost" or host.startswith("127.")
+        if self.process_id == 0:
+            interface = host if is_loopback else ""
+            _await_others((interface, int(port)), self.num_processes, self.connect_timeout)
         else:
-            _report((host, int(port)), f"{index} of {count}", timeout)
-        bind = self.coordinator if local else None
+            _report((host, int(port)), _name(self.process_id, self.num_processes), self.connect_timeout)
         with signals.keeping_sigterm():
             jax.distributed.initialize(
-                self.coordinator, count, index, initialization_timeout=timeout, coordinator_bind_address=bind
+                coordinator,
+                self.num_processes,
+                self.process_id,
+                initialization_timeout=self.connect_timeout,
+                coordinator_bind_address=coordinator if is_loopback else None,
             )
 
 
-def _await_others(address: tuple[str, int], count: int, timeout: int) -> None:
-    missing, deadline = {f"{index} of {count}".encode() for index in range(1, count)}, time.monotonic() + timeout
-    with contextlib.ExitStack() as peers, socket.create_server(address, backlog=count) as server:
-        met = []
-        while missing and (left := deadline - time.monotonic()) > 0:
+def _name(process_id: int, num_processes: int) -> str:
+    return f"{process_id} of {num_processes}"
+
+
+def _await_others(address: tuple[str, int], num_processes: int, timeout: int) -> None:
+    """As process 0, wait until every other has sent its name, and then tell them all to go on."""
+    missing = {_name(process_id, num_processes).encode() for process_id in range(1, num_processes)}
+    deadline = time.monotonic() + timeout
+    with contextlib.ExitStack() as connections, socket.create_server(address, backlog=num_processes) as server:
+        peers = []
+        while missing and (seconds_left := deadline - time.monotonic()) > 0:
             with contextlib.suppress(OSError):
-                server.settimeout(left)
-                peer = peers.enter_context(server.accept()[0])
-                peer.settimeout(min(left, 5))
-                if (name := peer.recv(64)) in missing:
+                server.settimeout(seconds_left)
+                peer, _ = server.accept()
+                connections.enter_context(peer)
+                peer.settimeout(min(seconds_left, 5))
+                name = peer.recv(64)
+                if name in missing:
                     missing.remove(name)
-                    met.append(peer)
+                    peers.append(peer)
         if missing:
             raise ConnectionError(
                 f"process {min(missing).decode()} did not reach the coordinator in {timeout} s; "
                 "check its options, or raise connect_timeout"
             )
         server.close()  # The port must be free before anyone asks for JAX's service there.
-        for peer in met:
-            peer.sendall(b"!")
+        for peer in peers:
+            peer.sendall(_GO_ON)
 
 
 def _report(address: tuple[str, int], name: str, timeout: int) -> None:
-    deadline, cause = time.monotonic() + timeout, ""
-    while (left := deadline - time.monotonic()) > 0:
+    """Send this process's name to process 0, and wait for its word."""
+    deadline = time.monotonic() + timeout
+    cause = ""
+    while (seconds_left := deadline - time.monotonic()) > 0:
         try:
-            with socket.create_connection(address, left) as connection:
+            with socket.create_connection(address, seconds_left) as connection:
                 connection.sendall(name.encode())
-                if connection.recv(1) == b"!":
+                if connection.recv(1) == _GO_ON:
                     return
                 cause = "it did not meet every process once"
         except OSError as error:
             cause = error.strerror or str(error)
         time.sleep(0.2)
+    host, port = address
     raise ConnectionError(
-        f"process {name} could not join the coordinator at {address[0]}:{address[1]} in {timeout} s ({cause}); "
+        f"process {name} could not join the coordinator at {host}:{port} in {timeout} s ({cause}); "
         "check that process 0 runs there, or raise connect_timeout"
     )
 
@@ -131,6 +149,7 @@ def together() -> Iterator[None]:
 
 
 def _exchange(message: str) -> list[str]:
+    """Every process's message, in their order."""
     if jax.process_count() == 1:
         return [message]
     padded = os.fsencode(message)[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
