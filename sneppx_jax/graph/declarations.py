@@ -6,12 +6,12 @@ from jax.typing import ArrayLike
 
 from sneppx_jax import ops, tensor
 from sneppx_jax._checks import check_choice, check_int32
-from sneppx_jax.graph.emitter import Emitter, blaming, check_name
+from sneppx_jax.graph.emitter import Emitter, check_name, error_context
 from sneppx_jax.graph.ir import ElementType, Lifetime, Precision, Value, as_dtype
 from sneppx_jax.ops import TensorLayout
 from sneppx_jax.tensor import DType, Shape
 
-STATE = Lifetime.PARAMETER, Lifetime.GRADIENT, Lifetime.OPTIMIZER_STATE
+STATE_LIFETIMES = (Lifetime.PARAMETER, Lifetime.GRADIENT, Lifetime.OPTIMIZER_STATE)
 """The lifetimes of the leaves that `accumulate` changes."""
 
 
@@ -27,7 +27,7 @@ class Declarations(Emitter):
     ) -> Value:
         """A leaf that is given anew for each step. As in Cactus, a precision may take the place of the name."""
         if isinstance(name, Precision | DType):
-            return self._declare("input", shape, name, Lifetime.INPUT, layout, None)
+            return self._declare("input", shape, dtype=name, lifetime=Lifetime.INPUT, layout=layout, name=None)
         return self._declare("input", shape, precision or dtype, Lifetime.INPUT, layout, name)
 
     def parameter(
@@ -43,7 +43,7 @@ class Declarations(Emitter):
 
     def like(self, like: Value, debug_name: str | None = None) -> Value:
         """A leaf with the shape, dtype, layout and lifetime of `like`, which `cast_into` may later compute."""
-        with blaming("like", {"like": like}):
+        with error_context("like", {"like": like}):
             self._graph.check("like", like)
         return self.declare_like(like, like.shape, like.dtype, like.lifetime, debug_name)
 
@@ -51,71 +51,89 @@ class Declarations(Emitter):
         self, like: Value, shape: Shape, dtype: ElementType, lifetime: Lifetime, debug_name: str | None = None
     ) -> Value:
         """A leaf with the layout of `like`. If another leaf has the name, this one's gets its id as a suffix."""
-        with blaming("declare_like", {"like": like}):
-            layout = self._graph.check("like", like).layout if len(tensor.as_shape(shape)) == 4 else None
+        with error_context("declare_like", {"like": like}):
+            self._graph.check("like", like)
+            layout = like.layout if len(tensor.as_shape(shape)) == 4 else None
             check_choice(tuple(Lifetime), lifetime=lifetime)
             check_name(debug_name)
-        name = f"{debug_name}%{len(self._graph.values)}" if debug_name in self._graph.leaves else debug_name
+        name = debug_name
+        if name in self._graph.leaves:
+            name = f"{name}%{len(self._graph.values)}"
         return self._declare("declare_like", shape, dtype, Lifetime(lifetime), layout, name)
 
     def constant(self, data: ArrayLike, dtype: ElementType | None = None) -> Value:
         """A copy of `data`. An executor passes it as an argument, so other numbers need no new compilation."""
-        with blaming("constant", {}), jax.ensure_compile_time_eval():
+        with error_context("constant", {}), jax.ensure_compile_time_eval():
             if isinstance(data, jax.core.Tracer):
                 raise TypeError("data is traced; declare an input for it")
             given = jnp.array(check_int32("data", data))
-            array = tensor.from_buffer(data, given.shape, given.dtype if dtype is None else as_dtype(dtype))
-        value = self._new(array.shape, array.dtype, Lifetime.INPUT, None, None)
+            dtype = given.dtype if dtype is None else as_dtype(dtype)
+            array = tensor.from_buffer(data, given.shape, dtype)
+        value = self._new_value(array.shape, array.dtype, Lifetime.INPUT, layout=None, name=None)
         self._graph.constants[value] = array
         return value
 
     def zeros(self, shape: Shape, dtype: ElementType = DType.FLOAT32) -> Value:
         """A tensor of zeros."""
-        return self._emit(ops.zeros, {}, shape=shape, dtype=_resolved("zeros", dtype))
+        return self._emit(ops.zeros, {}, shape=shape, dtype=_resolve_dtype("zeros", dtype))
 
     def zeros_like(self, like: Value, shape: Shape | None = None, dtype: ElementType = DType.FLOAT32) -> Value:
         """Zeros with the layout of `like`, and by default its shape."""
-        with blaming("zeros_like", {"like": like}):
+        with error_context("zeros_like", {"like": like}):
             layout = self._graph.check("like", like).layout
         shape = like.shape if shape is None else shape
-        return self._emit(ops.zeros, {}, gives=layout, shape=shape, dtype=_resolved("zeros_like", dtype))
+        return self._emit(ops.zeros, {}, result_layout=layout, shape=shape, dtype=_resolve_dtype("zeros_like", dtype))
 
     def cast(self, x: Value, dtype: ElementType, debug_name: str | None = None) -> Value:
         """`x` rounded from one real floating type to another."""
-        return self._emit(ops.cast, {"x": x}, name=debug_name, dtype=_resolved("cast", dtype))
+        return self._emit(ops.cast, {"x": x}, name=debug_name, dtype=_resolve_dtype("cast", dtype))
 
     def cast_into(self, source: Value, destination: Value) -> None:
         """Compute `destination`, a leaf that nothing has read yet, as a cast of `source`."""
         graph = self._graph
-        with blaming("cast_into", {"source": source, "destination": destination}):
-            if graph.check("source", source).shape != graph.check("destination", destination).shape:
+        with error_context("cast_into", {"source": source, "destination": destination}):
+            graph.check("source", source)
+            graph.check("destination", destination)
+            if source.shape != destination.shape:
                 raise ValueError("source and destination must have the same shape")
-            if graph.leaves.get(destination.name) is not destination:
+            if not graph.is_leaf(destination):
                 raise ValueError("destination already has a producer; declare a new one with like or declare_like")
             if destination in graph.read or destination is source:
                 raise ValueError("destination has been read already; write it before the nodes that read it")
-        settings = {"op": "cast_into", "needs": destination.layout, "into": destination, "dtype": destination.dtype}
-        self._emit(ops.cast, {"source": source}, **settings)
+        self._emit(
+            ops.cast,
+            {"source": source},
+            op="cast_into",
+            operand_layout=destination.layout,
+            into=destination,
+            dtype=destination.dtype,
+        )
         del graph.leaves[destination.name]
 
     def accumulate(self, acc: Value, delta: Value) -> Value:
         """`acc + delta`. If `acc` is a parameter, gradient or optimizer state, an executor keeps the sum in it."""
-        graph, operands = self._graph, {"acc": acc, "delta": delta}
-        with blaming("accumulate", operands):
-            buffer = graph.owners.get(graph.check("acc", acc), acc)
-            kept = buffer.lifetime in STATE and buffer not in graph.producers
-            if kept and graph.buffers.get(buffer, buffer) is not acc:
-                raise ValueError(f"acc has been added to already; go on from that sum, {graph.buffers[buffer].name}")
-        total = self._emit(ops.add, operands, op="accumulate", lifetime=acc.lifetime if kept else Lifetime.ACTIVATION)
-        if kept:
-            graph.buffers[buffer], graph.owners[total] = total, buffer
+        graph = self._graph
+        operands = {"acc": acc, "delta": delta}
+        with error_context("accumulate", operands):
+            graph.check("acc", acc)
+            buffer = graph.owners.get(acc, acc)  # `acc` is a leaf, or an earlier sum that belongs to one.
+            is_state = buffer.lifetime in STATE_LIFETIMES and buffer not in graph.producers
+            latest_sum = graph.buffers.get(buffer, buffer)
+            if is_state and latest_sum is not acc:
+                raise ValueError(f"acc has been added to already; go on from that sum, {latest_sum.name}")
+        lifetime = acc.lifetime if is_state else Lifetime.ACTIVATION
+        total = self._emit(ops.add, operands, op="accumulate", lifetime=lifetime)
+        if is_state:
+            graph.buffers[buffer] = total
+            graph.owners[total] = buffer
         return total
 
     def label(self, value: Value, debug_name: str) -> Value:
         """Name a computed value for errors, tables, drawings and profiles, and return it."""
-        with blaming("label", {"value": value}):
+        with error_context("label", {"value": value}):
             check_name(debug_name)
-            if self._graph.check("value", value) not in self._graph.producers or not debug_name:
+            self._graph.check("value", value)
+            if value not in self._graph.producers or not debug_name:
                 raise ValueError("only a computed value can be named anew, and the name must not be empty")
         self._graph.names[value.id] = debug_name
         return value
@@ -130,18 +148,21 @@ class Declarations(Emitter):
         name: str | None,
     ) -> Value:
         graph = self._graph
-        with blaming(op, {}):
-            shape, dtype = tensor.as_shape(shape), as_dtype(dtype)
+        with error_context(op, {}):
+            shape = tensor.as_shape(shape)
+            dtype = as_dtype(dtype)
             check_name(name)
             if isinstance(name, DType):
                 raise TypeError(f"the name comes before the dtype; pass dtype={name!r}")
-            check_choice((None, *TensorLayout) if len(shape) == 4 else (None,), layout=layout)
-            if (name := name or f"%{len(graph.values)}") in graph.leaves:
+            layouts = (None, *TensorLayout) if len(shape) == 4 else (None,)
+            check_choice(layouts, layout=layout)
+            name = name or f"%{len(graph.values)}"
+            if name in graph.leaves:
                 raise ValueError(f"the name {name!r} belongs to {graph.leaves[name]}; each leaf needs its own")
-        graph.leaves[name] = self._new(shape, dtype, lifetime, layout, name)
+        graph.leaves[name] = self._new_value(shape, dtype, lifetime, layout, name)
         return graph.leaves[name]
 
 
-def _resolved(op: str, dtype: ElementType) -> ElementType:
-    with blaming(op, {}):
+def _resolve_dtype(op: str, dtype: ElementType) -> ElementType:
+    with error_context(op, {}):
         return as_dtype(dtype)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from jax import Array
 
 from sneppx_jax import ops
-from sneppx_jax.graph.emitter import Emitter, blaming
+from sneppx_jax.graph.emitter import Emitter, error_context
 from sneppx_jax.graph.ir import Value
 
 
@@ -145,7 +145,8 @@ class Elementwise(Emitter):
         The slope of leaky_relu comes as a keyword, or as `attributes={"slope": ...}`.
         """
         operands = {"dy": dy, "primal": primal}
-        with blaming("activation_backward", operands):
-            if not isinstance(attributes := attributes or {}, Mapping) or set(attributes) - {"slope"}:
+        attributes = attributes or {}
+        with error_context("activation_backward", operands):
+            if not isinstance(attributes, Mapping) or set(attributes) - {"slope"}:
                 raise ValueError(f"attributes must be a dict that has at most a slope, got {attributes!r}")
         return self._emit(activation_backward, operands, activation=op, slope=attributes.get("slope", slope))

@@ -1,7 +1,7 @@
 """How a node gets into a graph: all is checked first, so a mistake leaves the graph as it was."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -10,20 +10,21 @@ from jax import ShapeDtypeStruct
 
 from sneppx_jax import quant
 from sneppx_jax._checks import check_choice
-from sneppx_jax.graph.ir import ComputeBackend, Graph, Lifetime, Node, Value
+from sneppx_jax.graph.ir import ComputeBackend, Graph, Lifetime, Node, NodeFunction, StaticOptions, Value
 from sneppx_jax.ops import TensorLayout
 
 Operands = Mapping[str, Value | None]
 
 
 @contextlib.contextmanager
-def blaming(op: str, operands: Mapping[str, object]) -> Iterator[None]:
+def error_context(op: str, operands: Mapping[str, object]) -> Iterator[None]:
     """Put the operation, its operands and their shapes in front of an error."""
     try:
         yield
     except (TypeError, ValueError, OverflowError) as error:
         call = ", ".join(f"{name}={value}" for name, value in operands.items() if isinstance(value, Value))
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{op}({call}): {error}") from None
+        error_type = TypeError if isinstance(error, TypeError) else ValueError
+        raise error_type(f"{op}({call}): {error}") from None
 
 
 class Emitter:
@@ -33,86 +34,100 @@ class Emitter:
         if not isinstance(graph, Graph | None):
             raise TypeError(f"graph must be a Graph to add to, or None for a new one; got {graph!r}")
         self._graph = graph or Graph()
-        self._inferred: dict[Any, list[ShapeDtypeStruct]] = {}
+        self._inferred_types: dict[Hashable, list[ShapeDtypeStruct]] = {}
 
-    def _emit(self, function: Callable[..., Any], operands: Operands, **settings: Any) -> Value:
+    def _emit(self, function: NodeFunction, operands: Operands, **settings: Any) -> Value:
         """Add a node with one result. The settings are those of `_emit_all`."""
         (value,) = self._emit_all(function, operands, **settings)
         return value
 
     def _emit_all(
         self,
-        function: Callable[..., Any],
+        function: NodeFunction,
         operands: Operands,
         *,
         op: str | None = None,
         backend: ComputeBackend = ComputeBackend.CPU,
-        needs: TensorLayout | None = None,
-        gives: TensorLayout | None = None,
+        operand_layout: TensorLayout | None = None,
+        result_layout: TensorLayout | None = None,
         name: str | None = None,
         lifetime: Lifetime = Lifetime.ACTIVATION,
         into: Value | None = None,
         optional: str | None = None,
-        scaled: str | None = None,
-        **options: Any,
+        quantized: str | None = None,
+        **options: object,
     ) -> tuple[Value, ...]:
         """Add the node `function(*operands.values(), **options)`, with result types from `jax.eval_shape`.
 
         Args:
             op: What to call it, if not by the function's name.
-            needs: The layout that operands of four axes must have; by default any, if they agree.
-            gives: The layout of results of four axes; by default that of the operands.
+            operand_layout: The layout that operands of four axes must have; by default any, if they agree.
+            result_layout: The layout of results of four axes; by default that of the operands.
             into: A declared value that takes the result, in place of a new one.
             optional: The operand that may be None.
-            scaled: The operand that stands for quantised weights.
+            quantized: The operand that stands for quantised weights.
         """
-        graph, op = self._graph, op or function.__name__
-        with blaming(op, operands):
+        graph = self._graph
+        op = op or function.__name__
+        with error_context(op, operands):
             check_choice(tuple(ComputeBackend), backend=backend)
             check_name(name)
-            given = {key: graph.check(key, x) for key, x in operands.items() if x is not None or key != optional}
-            self._check_quantized(given, scaled)
-            layout = _common_layout(given, needs)
-            fixed = tuple((key, _static(key, option)) for key, option in options.items())
-            types = self._infer(function, operands, fixed, scaled)
-        outputs = (
-            (into,) if into else tuple(self._new(t.shape, t.dtype, lifetime, gives or layout, name) for t in types)
-        )
-        node = Node(len(graph.nodes), op, function, tuple(operands.values()), fixed, outputs, ComputeBackend(backend))
+            given = {}
+            for role, value in operands.items():
+                if value is not None or role != optional:
+                    given[role] = graph.check(role, value)
+            self._check_quantized(given, quantized)
+            layout = _common_layout(given, operand_layout)
+            static_options = tuple((keyword, _as_static(keyword, option)) for keyword, option in options.items())
+            result_types = self._infer_types(function, operands, static_options, quantized)
+
+        # Nothing below can fail.
+        if into is None:
+            layout = result_layout or layout
+            outputs = tuple(self._new_value(x.shape, x.dtype, lifetime, layout, name) for x in result_types)
+        else:
+            outputs = (into,)
+        inputs = tuple(operands.values())
+        node = Node(len(graph.nodes), op, function, inputs, static_options, outputs, ComputeBackend(backend))
         graph.nodes.append(node)
-        graph.producers.update(dict.fromkeys(outputs, node))
+        for output in outputs:
+            graph.producers[output] = node
         graph.read.update(given.values())
-        graph.quantized.update([given[scaled]] if scaled else [])
+        if quantized is not None:
+            graph.quantized.add(given[quantized])
         return outputs
 
-    def _new(
+    def _new_value(
         self, shape: tuple[int, ...], dtype: np.dtype, lifetime: Lifetime, layout: TensorLayout | None, name: str | None
     ) -> Value:
+        graph = self._graph
         layout = TensorLayout(layout or TensorLayout.NHWC) if len(shape) == 4 else None
-        value = Value(self._graph, len(self._graph.values), shape, dtype, lifetime, layout)
-        self._graph.values.append(value)
+        value = Value(graph, len(graph.values), shape, dtype, lifetime, layout)
+        graph.values.append(value)
         if name:
-            self._graph.names[value.id] = name
+            graph.names[value.id] = name
         return value
 
-    def _infer(
-        self, function: Callable[..., Any], operands: Operands, options: tuple[tuple[str, Any], ...], scaled: str | None
+    def _infer_types(
+        self, function: NodeFunction, operands: Operands, options: StaticOptions, quantized: str | None
     ) -> list[ShapeDtypeStruct]:
+        """The shape and dtype of each result. Tracing is slow, so each combination is traced once."""
+        operand_types = tuple(None if value is None else (value.shape, value.dtype) for value in operands.values())
         # The options go in as text because 1, 1.0 and True are equal, and only some of them are valid.
-        key = function, *((x.shape, x.dtype) if x else None for x in operands.values()), repr(options)
-        if key not in self._inferred:
-            types = [_abstract(x, name == scaled) if x else None for name, x in operands.items()]
-            self._inferred[key] = jax.tree.leaves(jax.eval_shape(lambda *xs: function(*xs, **dict(options)), *types))
-        return self._inferred[key]
+        cache_key = (function, operand_types, repr(options))
+        if cache_key not in self._inferred_types:
+            arguments = [_abstract_data(value, role == quantized) for role, value in operands.items()]
+            results = jax.eval_shape(lambda *arrays: function(*arrays, **dict(options)), *arguments)
+            self._inferred_types[cache_key] = jax.tree.leaves(results)
+        return self._inferred_types[cache_key]
 
-    def _check_quantized(self, operands: Mapping[str, Value], scaled: str | None) -> None:
+    def _check_quantized(self, operands: Mapping[str, Value], quantized: str | None) -> None:
         """The integers of quantised weights mean nothing without their scales, so nothing else may read them."""
-        graph = self._graph
-        for key, value in operands.items():
-            if key != scaled and value in graph.quantized:
-                raise ValueError(f"{key} holds quantised weights; read them with matmul or dequantize")
-            if key == scaled:
-                graph.check_scalable(key, value)
+        for role, value in operands.items():
+            if role == quantized:
+                self._graph.check_scalable(role, value)
+            elif value in self._graph.quantized:
+                raise ValueError(f"{role} holds quantised weights; read them with matmul or dequantize")
 
 
 def check_name(name: object) -> None:
@@ -120,23 +135,32 @@ def check_name(name: object) -> None:
         raise TypeError(f"a name must be a string, got {name!r}")
 
 
-def _abstract(value: Value, scaled: bool) -> Any:
-    if not scaled:
-        return ShapeDtypeStruct(value.shape, value.dtype)
-    return quant.quantize.eval_shape(ShapeDtypeStruct(value.shape, np.float32), value.dtype.name)
+def _abstract_data(value: Value | None, is_quantized: bool) -> ShapeDtypeStruct | quant.QuantizedWeights | None:
+    """What stands for an operand's data in `jax.eval_shape`."""
+    if value is None:
+        return None
+    if is_quantized:
+        return quant.quantize.eval_shape(ShapeDtypeStruct(value.shape, np.float32), value.dtype.name)
+    return ShapeDtypeStruct(value.shape, value.dtype)
 
 
-def _common_layout(operands: Mapping[str, Value], needed: TensorLayout | None) -> TensorLayout | None:
-    for key, value in operands.items():
-        needed = needed or value.layout
-        if value.layout not in (None, needed):
-            raise ValueError(f"{key} must have the layout {needed}, got {value.layout}; use layout_convert")
-    return needed
+def _common_layout(operands: Mapping[str, Value], required: TensorLayout | None) -> TensorLayout | None:
+    """The one layout of all operands that have any. Unless one is `required`, the first of them sets it."""
+    layout = required
+    for role, value in operands.items():
+        if layout is None:
+            layout = value.layout
+        elif value.layout not in (None, layout):
+            raise ValueError(f"{role} must have the layout {layout}, got {value.layout}; use layout_convert")
+    return layout
 
 
-def _static(name: str, option: Any) -> Any:
+def _as_static(name: str, option: object) -> object:
     """An option as a hashable Python value."""
     if isinstance(option, Value | jax.core.Tracer):
         raise TypeError(f"{name} must be known while the graph is built, got {option}")
-    option = option.tolist() if isinstance(option, np.ndarray | np.generic | jax.Array) else option
-    return tuple(_static(name, part) for part in option) if isinstance(option, list | tuple) else option
+    if isinstance(option, np.ndarray | np.generic | jax.Array):
+        option = option.tolist()
+    if isinstance(option, list | tuple):
+        return tuple(_as_static(name, entry) for entry in option)
+    return option

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax import quant
 from sneppx_jax.graph.builder import GraphBuilder
-from sneppx_jax.graph.emitter import blaming
+from sneppx_jax.graph.emitter import error_context
 from sneppx_jax.graph.ir import Graph, Value
+from sneppx_jax.graph.leaves import Data
 from sneppx_jax.graph.memory import Leaf, Memory
-from sneppx_jax.graph.plan import Plan, check_device, plan
+from sneppx_jax.graph.plan import Plan, check_device, make_plan
 from sneppx_jax.graph.profile import profile
 
 if TYPE_CHECKING:
@@ -20,8 +21,10 @@ if TYPE_CHECKING:
 
 
 class Run(NamedTuple):
+    """What the last `execute` read and computed."""
+
     plan: Plan
-    sources: list[Any]
+    sources: list[Data]
     key: Array | None
     results: dict[Value, Array]
 
@@ -34,7 +37,8 @@ class Executor(Memory):
         device: The chip for nodes with `backend=NPU`, by default the noise-free one.
 
     >>> g = GraphBuilder()
-    >>> y = g.scalar_add(x := g.input((2,)), 1.0)
+    >>> x = g.input((2,))
+    >>> y = g.scalar_add(x, 1.0)
     >>> executor = Executor(g)
     >>> executor.set_input(x, [1, 2])
     >>> executor.execute()
@@ -47,88 +51,105 @@ class Executor(Memory):
     ) -> None:
         super().__init__(graph)
         check_device(device)
-        outputs = [outputs] if isinstance(outputs, Value) else outputs
-        self._outputs = None if outputs is None else [self._graph.check("outputs", x) for x in outputs]
+        if isinstance(outputs, Value):
+            outputs = [outputs]
+        self._outputs = None if outputs is None else [self._graph.check("outputs", value) for value in outputs]
         self._device = device
-        self._plans: dict[tuple[int, frozenset[Value]], Plan] = {}
+        self._plan: Plan | None = None
+        self._plan_version: tuple[int, frozenset[Value]] | None = None
         self._run: Run | None = None
-        self._lasting: dict[Value, Array] = {}  # The results that outlive a soft reset.
+        self._persistent: dict[Value, Array] = {}  # The results that outlive a soft reset.
 
     def execute(self, profile_file: Path | str = "", *, key: Array | None = None) -> None:
         """Compute the graph and wait for it. `key` draws the NPU's noise.
 
         With a `profile_file`, each node is also run by itself, and a table of their times is written there.
         """
-        part = self._plan()
-        sources = self._gather(part.sources)
+        plan = self._current_plan()
+        sources = self._gather(plan.sources)
         if profile_file:
-            Path(profile_file).write_text(profile(part, sources, self._device, key), encoding="utf-8")
-        results = part.function(sources, key)
-        for result in results:  # Afterwards the caller may write to an external buffer.
+            Path(profile_file).write_text(profile(plan, sources, self._device, key), encoding="utf-8")
+        results = plan.function(sources, key)
+        for result in results:  # Wait, because the caller may next write to an external buffer.
             result.block_until_ready()
-        self._run = run = Run(part, sources, key, dict(zip(part.outputs, results, strict=True)))
+        self._run = Run(plan, sources, key, dict(zip(plan.outputs, results, strict=True)))
         for buffer, total in self._graph.buffers.items():
-            self._hold(buffer, run.results[total])
+            self._store(buffer, self._run.results[total])
 
     def get_output(self, node_id: Leaf) -> Array:
         """A value as the last `execute` computed it, or the present data of a leaf. Later calls never change it.
 
         Quantised weights come back as the floats that they stand for.
         """
-        graph, run = self._graph, self._run
+        run = self._run
         if run and isinstance(node_id, Value) and node_id in run.results:
             return run.results[node_id]
-        with blaming("get_output", {}):
-            value = self._leaf(node_id) if isinstance(node_id, str) else graph.check("node_id", node_id)
-            if value in graph.producers:
-                return self._lasting[value] if value in self._lasting else self._recompute(value)
+        with error_context("get_output", {}):
+            value = self._leaf(node_id) if isinstance(node_id, str) else self._graph.check("node_id", node_id)
+            if value in self._persistent:
+                return self._persistent[value]
+            if value in self._graph.producers:
+                return self._recompute(value)
             (data,) = self._gather([value])
             if isinstance(data, quant.QuantizedWeights):
                 return data.dequantize()
-            may_change = value in self._external or value in self._mapped
-            return jnp.array(data).block_until_ready() if may_change else data
+            if value in self._external or value in self._mapped:
+                return jnp.array(data).block_until_ready()  # A copy, since that memory may change.
+            return cast(Array, data)
 
     def soft_reset(self) -> None:
         """Drop activations and scratch. Parameters, gradients, optimizer state, inputs and compiled code stay."""
         if self._run:
-            self._lasting = {value: data for value, data in self._run.results.items() if value.lifetime.persists}
+            self._persistent = {value: data for value, data in self._run.results.items() if value.lifetime.persists}
         self._run = None
-        for leaf in [leaf for leaf in self._given if not leaf.lifetime.persists]:
-            self._drop(leaf)
+        for leaf in list(self._given):
+            if not leaf.lifetime.persists:
+                self._drop(leaf)
 
     def hard_reset(self) -> None:
         """Drop all data, scales, mappings and external buffers. The graph stays, and can be given new ones."""
         self._run = None
-        for held in (self._given, self._scales, self._ready, self._external, self._mapped, self._lasting):
+        for held in (self._given, self._scales, self._prepared, self._external, self._mapped, self._persistent):
             held.clear()
 
-    def _plan(self) -> Plan:
-        version = len(self._graph.nodes), frozenset(self._external)
-        if version not in self._plans:
-            self._plans = {version: plan(self._graph, self._kept(), self._device)}
-        return self._plans[version]
+    def _current_plan(self) -> Plan:
+        """The plan of `execute`, made anew if the graph has grown or other leaves are external."""
+        version = (len(self._graph.nodes), frozenset(self._external))
+        if self._plan is None or version != self._plan_version:
+            self._plan = make_plan(self._graph, self._values_to_store(), self._device)
+            self._plan_version = version
+        return self._plan
 
-    def _kept(self) -> list[Value]:
+    def _values_to_store(self) -> list[Value]:
         """What `execute` stores. XLA may fuse the rest away, and `get_output` computes it again on demand."""
         graph = self._graph
-        kept = [value for value in graph.producers if value.lifetime.persists]
+        stored = [value for value in graph.producers if value.lifetime.persists]
         if self._outputs is not None:
-            return [value for value in dict.fromkeys(self._outputs + kept) if value in graph.producers]
+            computed_outputs = [value for value in self._outputs if value in graph.producers]
+            return list(dict.fromkeys(computed_outputs + stored))
         for node in graph.nodes:
-            # An external buffer may have changed by then, so it must never be needed again.
-            if graph.read.isdisjoint(node.outputs) or not self._external.isdisjoint(node.inputs):
-                kept += node.outputs
-        return list(dict.fromkeys(kept))
+            is_final = graph.read.isdisjoint(node.outputs)
+            # Such a node could not be computed again, because the buffer may have changed by then.
+            reads_external_buffer = not self._external.isdisjoint(node.inputs)
+            if is_final or reads_external_buffer:
+                stored += node.outputs
+        return list(dict.fromkeys(stored))
 
     def _recompute(self, value: Value) -> Array:
-        if (run := self._run) is None:
+        """A value that the last run did not store, from those that it read or stored."""
+        run = self._run
+        if run is None:
             raise ValueError(f"{value} has no data before execute, or after a reset; call execute")
         if self._outputs is not None:
             raise ValueError(f"{value} is not among this executor's outputs, {self._outputs}")
-        if self._graph.producers[value].number > max((node.number for node in run.plan.nodes), default=-1):
+        last_executed = max((node.number for node in run.plan.nodes), default=-1)
+        if self._graph.producers[value].number > last_executed:
             raise ValueError(f"{value} was added after the last execute; call execute again")
         self._check_files()
-        known = dict(zip(run.plan.sources, run.sources, strict=True)) | run.results
-        part = plan(self._graph, [value], self._device, known)
-        (run.results[value],) = part.function([known[source] for source in part.sources], run.key)
-        return run.results[value]
+
+        known = dict(zip(run.plan.sources, run.sources, strict=True))
+        known.update(run.results)
+        plan = make_plan(self._graph, [value], self._device, known)
+        (result,) = plan.function([known[source] for source in plan.sources], run.key)
+        run.results[value] = result
+        return result

@@ -21,7 +21,8 @@ def concat_channels(*parts: Array) -> Array:
 class Images(Emitter):
     def layout_convert(self, x: Value, layout: TensorLayout) -> Value:
         """`x` with its four axes in the order of `layout`."""
-        return self._emit(ops.layout_convert, {"x": x}, gives=layout, layout=layout, source=getattr(x, "layout", None))
+        source = x.layout if isinstance(x, Value) else None  # `_emit` refuses what is not a value.
+        return self._emit(ops.layout_convert, {"x": x}, result_layout=layout, layout=layout, source=source)
 
     def im2col(self, x: Value, g: ConvGeometry) -> Value:
         """One row for each window: `[N * out_h * out_w, kernel_h * kernel_w * C]`."""
@@ -57,12 +58,14 @@ class Images(Emitter):
 
     def maxpool2d(self, x: Value, g: ConvGeometry) -> PoolResult[Value]:
         """The maximum of each window, and its index in the flattened `x`."""
-        return PoolResult(*self._emit_all(ops.maxpool2d, {"x": x}, needs=NHWC, g=g))
+        return PoolResult(*self._emit_all(ops.maxpool2d, {"x": x}, operand_layout=NHWC, g=g))
 
     def maxpool2d_with_extents(self, x: Value, g: ConvGeometry, out_h: int, out_w: int) -> PoolResult[Value]:
         """`maxpool2d` with this many windows, which sets the padding at the bottom and the right."""
-        settings: dict[str, Any] = {"op": "maxpool2d_with_extents", "g": g, "out_h": out_h, "out_w": out_w}
-        return PoolResult(*self._emit_all(ops.maxpool2d, {"x": x}, needs=NHWC, **settings))
+        outputs = self._emit_all(
+            ops.maxpool2d, {"x": x}, op="maxpool2d_with_extents", operand_layout=NHWC, g=g, out_h=out_h, out_w=out_w
+        )
+        return PoolResult(*outputs)
 
     def maxpool2d_backward(self, dy: Value, indices: Value, input_shape: Shape, g: ConvGeometry) -> Value:
         """Each entry of `dy` added to the input at its index."""
@@ -97,7 +100,8 @@ class Images(Emitter):
         """One or more images joined along their channels."""
         if not isinstance(parts, Sequence):
             raise TypeError(f"concat_channels: parts must be a list of values, got {parts!r}")
-        return self._on_images(concat_channels, {f"parts[{number}]": part for number, part in enumerate(parts)})
+        operands = {f"parts[{number}]": part for number, part in enumerate(parts)}
+        return self._on_images(concat_channels, operands)
 
     def slice_channels(self, x: Value, offset: int, count: int) -> Value:
         """`count` channels from `offset` on."""
@@ -114,14 +118,14 @@ class Images(Emitter):
     def batchnorm2d(self, x: Value, gamma: Value, beta: Value, epsilon: float = 1e-5) -> BatchNormResult[Value]:
         """Batch normalisation, with the batch's mean and `1 / sqrt(biased variance + epsilon)`."""
         operands = {"x": x, "gamma": gamma, "beta": beta}
-        return BatchNormResult(*self._emit_all(ops.batchnorm2d, operands, needs=NHWC, epsilon=epsilon))
+        return BatchNormResult(*self._emit_all(ops.batchnorm2d, operands, operand_layout=NHWC, epsilon=epsilon))
 
     def batchnorm2d_backward(
         self, dy: Value, x: Value, gamma: Value, saved_mean: Value, saved_inv_std: Value
     ) -> BatchNormGrads[Value]:
         """The gradients of `batchnorm2d` in `x`, `gamma` and `beta`."""
         operands = {"dy": dy, "x": x, "gamma": gamma, "saved_mean": saved_mean, "saved_inv_std": saved_inv_std}
-        return BatchNormGrads(*self._emit_all(ops.batchnorm2d_backward, operands, needs=NHWC))
+        return BatchNormGrads(*self._emit_all(ops.batchnorm2d_backward, operands, operand_layout=NHWC))
 
     def _on_images(self, function: Callable[..., Array], operands: Operands, **settings: Any) -> Value:
-        return self._emit(function, operands, needs=NHWC, **settings)
+        return self._emit(function, operands, operand_layout=NHWC, **settings)

@@ -1,9 +1,9 @@
 """What a graph is made of: values, and the nodes that compute them."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -51,6 +51,16 @@ ElementType = DTypeLike | Precision
 BITS = {np.dtype(jnp.int8): 8, np.dtype(jnp.int4): 4}
 """The dtypes that may stand for quantised weights."""
 
+NodeFunction = Callable[..., Array | tuple[Array, ...]]
+StaticOptions = tuple[tuple[str, object], ...]
+"""Keyword arguments that are fixed when a node is added, as hashable pairs of a name and a value."""
+
+MAX_NODES_DRAWN = 300
+"""A notebook draws only the start of a longer graph. The table and `to_dot` have every node."""
+
+_LEAF_COLORS = {Lifetime.INPUT: "#d6eaf8", Lifetime.PARAMETER: "#fdebd0"}
+_NODE_COLORS = {ComputeBackend.CPU: "#f2f3f4", ComputeBackend.NPU: "#e8daef"}
+
 
 def as_dtype(dtype: ElementType) -> np.dtype:
     return tensor.as_dtype(dtype.value if isinstance(dtype, Precision) else dtype)
@@ -77,7 +87,8 @@ class Value:
 
     @property
     def type(self) -> str:
-        return f"{self.dtype}{list(self.shape)}{' NCHW' * (self.layout is TensorLayout.NCHW)}"
+        layout = " NCHW" if self.layout is TensorLayout.NCHW else ""
+        return f"{self.dtype}{list(self.shape)}{layout}"
 
     def __repr__(self) -> str:
         return f"{self.name}: {self.type}"
@@ -88,11 +99,26 @@ class Node(NamedTuple):
 
     number: int
     op: str
-    function: Callable[..., Any]
+    function: NodeFunction
     inputs: tuple[Value | None, ...]
-    options: tuple[tuple[str, Any], ...]
+    options: StaticOptions
     outputs: tuple[Value, ...]
     backend: ComputeBackend
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs, without those that are left out."""
+        return [value for value in self.inputs if value is not None]
+
+    @property
+    def keywords(self) -> list[str]:
+        """`name=value` for each option that is set."""
+        return [f"{name}={option}" for name, option in self.options if option is not None and option is not False]
+
+    def __str__(self) -> str:
+        arguments = [value.name for value in self.operands] + self.keywords
+        place = " on the NPU" if self.backend is ComputeBackend.NPU else ""
+        return f"{self.op}({', '.join(arguments)}){place}"
 
 
 @dataclass(eq=False, repr=False)
@@ -108,7 +134,7 @@ class Graph:
     leaves: dict[str, Value] = field(default_factory=dict)
     producers: dict[Value, Node] = field(default_factory=dict)
     constants: dict[Value, Array] = field(default_factory=dict)
-    read: set[Value] = field(default_factory=set)
+    read: set[Value] = field(default_factory=set)  # The values that some node has as an operand.
     quantized: set[Value] = field(default_factory=set)  # Integer leaves that stand for scaled weights.
     buffers: dict[Value, Value] = field(default_factory=dict)  # The latest sum in each leaf that accumulates.
     owners: dict[Value, Value] = field(default_factory=dict)  # The leaf that each such sum belongs to.
@@ -121,15 +147,61 @@ class Graph:
             raise ValueError(f"{name} ({value}) belongs to another graph")
         return value
 
+    def is_leaf(self, value: Value) -> bool:
+        """Whether `value` takes its data from outside, and so is neither computed nor constant."""
+        return self.leaves.get(value.name) is value
+
     def check_scalable(self, name: str, value: Value) -> None:
         """Require a value that stands for quantised weights, or may come to."""
         if value.dtype not in BITS or value.ndim != 2:
             raise TypeError(f"{name} must be an INT8 or INT4 matrix to take scales, got {value}")
-        if value not in self.quantized and (value in self.read or self.leaves.get(value.name) is not value):
+        is_unread_leaf = self.is_leaf(value) and value not in self.read
+        if value not in self.quantized and not is_unread_leaf:
             raise ValueError(f"{name} can take scales only as a leaf that nothing reads as plain integers")
 
-    def __repr__(self) -> str:
-        return display.table(self)
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language, with a box for each node, leaf and constant."""
+        return display.to_dot(self._boxes(self.nodes))
 
-    def _repr_svg_(self) -> str:
-        return display.drawing(self)
+    def __repr__(self) -> str:
+        """A table with one row for each value."""
+        rows = [("id", "name", "type", "lifetime", "source")]
+        for value in self.values:
+            rows.append((str(value.id), value.name, value.type, value.lifetime, self._source(value)))
+        return display.table(rows)
+
+    def _repr_svg_(self) -> str | None:
+        """The drawing for a notebook. Without Graphviz this is None, and the notebook shows the table."""
+        hidden = len(self.nodes) - MAX_NODES_DRAWN
+        caption = f"and {hidden} more nodes" if hidden > 0 else ""
+        return display.to_svg(display.to_dot(self._boxes(self.nodes[:MAX_NODES_DRAWN], MAX_NODES_DRAWN), caption))
+
+    def _source(self, value: Value) -> str:
+        """Where a value comes from, in words."""
+        node = self.producers.get(value)
+        if node is None:
+            return "constant" if value in self.constants else "given"
+        if len(node.outputs) == 1:
+            return str(node)
+        return f"{node}[{node.outputs.index(value)}]"
+
+    def _boxes(self, nodes: list[Node], max_unread: int | None = None) -> Iterator[display.Box]:
+        """Boxes for these nodes, for the leaves and constants that they read, and for some that no node reads."""
+        operands = dict.fromkeys(value for node in nodes for value in node.operands)
+        unread = [value for value in self.values if value not in self.read and value not in self.producers]
+        for value in [*operands, *unread[:max_unread]]:
+            if value not in self.producers:
+                tooltip = f"{value.lifetime}, {self._source(value)}"
+                color = _LEAF_COLORS.get(value.lifetime, "white")
+                yield display.Box(value.id, [value.name, value.type], tooltip, color, sources=[])
+        for node in nodes:
+            first = node.outputs[0]
+            lines = [f"{first.name} = {node.op}", first.type]
+            sources = [self._box_id(value) for value in node.operands]
+            tooltip = ", ".join([first.lifetime, node.backend, *node.keywords])
+            yield display.Box(first.id, lines, tooltip, _NODE_COLORS[node.backend], sources)
+
+    def _box_id(self, value: Value) -> int:
+        """All outputs of a node share the box of the first."""
+        node = self.producers.get(value)
+        return value.id if node is None else node.outputs[0].id

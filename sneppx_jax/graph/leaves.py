@@ -1,21 +1,30 @@
 """The data of leaves: what each may hold, and how it is read from bytes and files."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from sneppx_jax import _safetensors, quant, tensor
 from sneppx_jax._checks import check_array, check_int
 from sneppx_jax.graph.ir import BITS, Value
 from sneppx_kernels.quant_matmul.layout import GROUP
 
+Data = Array | np.ndarray | quant.QuantizedWeights
+"""What a leaf holds."""
 
-def check_data(leaf: Value, data: Any) -> Any:
+Buffer = bytes | bytearray | memoryview
+AnyArray = TypeVar("AnyArray", bound=Array | np.ndarray)
+
+
+def check_data(leaf: Value, data: object) -> Data:
     """Require data that is already of the leaf's type. Only a Python number is converted."""
     if leaf in leaf.graph.quantized:
         if not isinstance(data, quant.QuantizedWeights):
@@ -26,7 +35,8 @@ def check_data(leaf: Value, data: Any) -> Any:
         return check_weights(leaf, data)
     if not isinstance(data, Array | np.ndarray):
         raise TypeError(f"{leaf} must be given an array, got a {type(data).__name__}")
-    if getattr(data, "weak_type", False) and jnp.result_type(data, leaf.dtype) == leaf.dtype:
+    is_python_number = getattr(data, "weak_type", False)  # Under `jit` one arrives as a weakly typed array.
+    if is_python_number and jnp.result_type(data, leaf.dtype) == leaf.dtype:
         data = data.astype(leaf.dtype)
     return _check_array(leaf, data)
 
@@ -38,7 +48,7 @@ def check_weights(leaf: Value, weights: quant.QuantizedWeights) -> quant.Quantiz
     return weights
 
 
-def _check_array(leaf: Value, array: Any) -> Any:
+def _check_array(leaf: Value, array: AnyArray) -> AnyArray:
     _check_shape(leaf, array.shape)
     if array.dtype != leaf.dtype:
         raise TypeError(f"{leaf} was given an array of {array.dtype}")
@@ -50,62 +60,79 @@ def _check_shape(leaf: Value, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{leaf} was given data of shape {list(shape)}")
 
 
-def converted(leaf: Value, data: Any) -> Array:
+def copy_as_leaf(leaf: Value, data: ArrayLike | Sequence | Buffer) -> Array:
     """Numbers or raw bytes as the leaf's type, in memory that the caller cannot change."""
     if isinstance(data, jax.core.Tracer):
         raise TypeError("data is traced; use the builder's compile under jit, grad and vmap")
-    if isinstance(data, bytes | bytearray | memoryview):
-        data = _nibbles(leaf, bytes(data)) if leaf.dtype == jnp.int4 else data
-    else:
-        _check_shape(leaf, np.shape(data))
-        if isinstance(data, Array) and data.dtype == leaf.dtype and not data.weak_type:
-            return data
-        if (data := np.asarray(data)).dtype.kind in "OSU":
-            raise TypeError(f"{leaf} must be given numbers, got {data.dtype}")
-    return tensor.from_buffer(data, leaf.shape, leaf.dtype)
+    if isinstance(data, Buffer):
+        if leaf.dtype == jnp.int4:
+            data = _unpack_int4(leaf, bytes(data))
+        return tensor.from_buffer(data, leaf.shape, leaf.dtype)
+
+    _check_shape(leaf, np.shape(data))
+    if isinstance(data, Array) and data.dtype == leaf.dtype and not data.weak_type:
+        return data  # JAX's arrays are immutable, so this one needs no copy.
+    numbers = np.asarray(data)
+    if numbers.dtype.kind in "OSU":  # Objects, bytes or strings.
+        raise TypeError(f"{leaf} must be given numbers, got {numbers.dtype}")
+    return tensor.from_buffer(numbers, leaf.shape, leaf.dtype)
 
 
-def viewed(leaf: Value, data: Any) -> np.ndarray:
+def view_as_leaf(leaf: Value, data: np.ndarray | Buffer) -> np.ndarray:
     """The memory of `data` itself as an array of the leaf's type."""
-    if isinstance(data, bytes | bytearray | memoryview):
+    if isinstance(data, Buffer):
         if leaf.dtype == jnp.int4:
             raise TypeError("packed INT4 cannot be read in place; use set_input")
-        if (given := memoryview(data).nbytes) != (needed := math.prod(leaf.shape) * leaf.dtype.itemsize):
-            raise ValueError(f"data has {given} bytes, but {leaf} needs {needed}")
+        _check_bytes(leaf, memoryview(data).nbytes, needed=math.prod(leaf.shape) * leaf.dtype.itemsize)
         return np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
     if not isinstance(data, np.ndarray):
         raise TypeError(f"data must be a NumPy array or a buffer, got a {type(data).__name__}; use set_input")
     return _check_array(leaf, np.asarray(data))
 
 
-def stored(leaf: Value, data: np.ndarray) -> Any:
+def from_file_tensor(leaf: Value, data: Array | np.ndarray) -> Array | np.ndarray:
     """A file's tensor: still mapped if it has the leaf's dtype, and otherwise converted."""
     if data.dtype == jnp.int8 and jnp.issubdtype(leaf.dtype, jnp.inexact):
         raise TypeError(f"{leaf} was given int8; quantised weights need an INT8 or INT4 leaf, and their scales")
-    return _check_array(leaf, data) if data.dtype == leaf.dtype else converted(leaf, data)
+    if data.dtype == leaf.dtype:
+        return _check_array(leaf, data)
+    return copy_as_leaf(leaf, data)
 
 
-def _nibbles(leaf: Value, packed: bytes) -> np.ndarray:
+def _check_bytes(leaf: Value, given: int, needed: int) -> None:
+    if given != needed:
+        raise ValueError(f"data has {given} bytes, but {leaf} needs {needed}")
+
+
+def _unpack_int4(leaf: Value, packed: bytes) -> np.ndarray:
     """Two signed integers from each byte, the low half first."""
-    size, pairs = math.prod(leaf.shape), np.frombuffer(packed, np.int8)
-    if len(pairs) != -(-size // 2):
-        raise ValueError(f"data has {len(pairs)} bytes, but {leaf} needs {-(-size // 2)}")
-    return np.stack([pairs << 4 >> 4, pairs >> 4], -1).ravel()[:size]
+    size = math.prod(leaf.shape)
+    _check_bytes(leaf, len(packed), needed=(size + 1) // 2)
+    pairs = np.frombuffer(packed, np.int8)
+    low = (pairs << 4) >> 4  # Shifting back down extends the sign.
+    high = pairs >> 4
+    return np.stack([low, high], axis=-1).ravel()[:size]
 
 
-def grouped_scales(leaf: Value, group_size: int, num_groups: int, scales: Any) -> Array:
-    """Scales for groups of any size that the kernel's groups fit into, as one for each of the kernel's."""
+def grouped_scales(leaf: Value, group_size: int, num_groups: int, scales: ArrayLike) -> Array:
+    """The kernel's scales, one for every `GROUP` inputs, from the user's, whose groups may be larger."""
     check_int(1, group_size=group_size, num_groups=num_groups)
     rows, inner = leaf.shape
     if group_size % GROUP and group_size < inner:
         raise ValueError(f"group_size must be a multiple of {GROUP}, or cover all {inner} inputs; got {group_size}")
-    if num_groups != -(-inner // group_size):
-        raise ValueError(f"{inner} inputs make {-(-inner // group_size)} groups of {group_size}, not {num_groups}")
+    needed_groups = math.ceil(inner / group_size)
+    if num_groups != needed_groups:
+        raise ValueError(f"{inner} inputs make {needed_groups} groups of {group_size}, not {num_groups}")
     scales = np.asarray(scales)
-    scales = scales.reshape(rows, num_groups) if scales.shape == (rows * num_groups,) else scales
+    if scales.shape == (rows * num_groups,):
+        scales = scales.reshape(rows, num_groups)
     check_array("scales", scales, "out num_groups", out=rows, num_groups=num_groups)
-    repeated = scales[:, np.arange(0, inner, GROUP) // group_size]
-    return tensor.from_buffer(repeated, repeated.shape, jnp.bfloat16 if scales.dtype == jnp.bfloat16 else jnp.float32)
+
+    group_starts = np.arange(0, inner, GROUP)
+    repeated = scales[:, group_starts // group_size]
+    chex.assert_shape(repeated, (rows, math.ceil(inner / GROUP)))
+    dtype = jnp.bfloat16 if scales.dtype == jnp.bfloat16 else jnp.float32
+    return tensor.from_buffer(repeated, repeated.shape, dtype)
 
 
 class MappedFile(NamedTuple):
@@ -131,7 +158,7 @@ class MappedFile(NamedTuple):
         return now.inode == self.inode and now != self
 
 
-def mapped(filename: Path | str) -> dict[str, np.ndarray]:
+def map_tensors(filename: Path | str) -> dict[str, np.ndarray]:
     """The tensors of a safetensors file, or the one of a `.npy` file under the file's stem, as read-only mappings."""
     path = Path(filename)
     if path.suffix.lower() != ".npy":

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike
 from sneppx_jax import ops, quant
 from sneppx_jax._checks import check_array, check_broadcast, check_int
 from sneppx_jax.graph.declarations import Declarations
-from sneppx_jax.graph.emitter import blaming
+from sneppx_jax.graph.emitter import error_context
 from sneppx_jax.graph.ir import BITS, ComputeBackend, Value
 
 
@@ -33,18 +32,50 @@ def attention(query: Array, key: Array, value: Array, scale: float | None, is_ca
 
 
 def attention_int8_hybrid(
-    *operands: Array, scale: float | None, num_kv_heads: int, head_dim: int, window_size: int
+    query: Array,
+    key_new: Array,
+    value_new: Array,
+    cached_keys: Array,
+    cached_values: Array,
+    k_scales: Array,
+    v_scales: Array,
+    position_offset: Array,
+    cache_len: Array,
+    *,
+    scale: float | None,
+    num_kv_heads: int,
+    head_dim: int,
+    window_size: int,
 ) -> Array:
-    *tensors, position_offset, cache_len = operands
-    axes = "batch new num_kv_heads head_dim"
-    check_array("key_new", tensors[1], axes, num_kv_heads=num_kv_heads, head_dim=head_dim)
-    position_offset, cache_len = (
-        check_broadcast(name, x, tensors[0].shape[:1], jnp.integer)
-        for name, x in (("position_offset", position_offset), ("cache_len", cache_len))
-    )
-    # A first new token that lies inside the cache has no meaning. Like a length outside the cache, it gives NaN.
+    check_array("key_new", key_new, "batch new num_kv_heads head_dim", num_kv_heads=num_kv_heads, head_dim=head_dim)
+    batch_shape = query.shape[:1]
+    position_offset = check_broadcast("position_offset", position_offset, batch_shape, jnp.integer)
+    cache_len = check_broadcast("cache_len", cache_len, batch_shape, jnp.integer)
+    # The first new token cannot lie inside the cache. If it does, a length of -1 makes the result NaN.
     cache_len = jnp.where(position_offset < cache_len, -1, cache_len.astype(jnp.int32))
-    return quant.attention_int8_hybrid(*tensors, cache_len=cache_len, scale=scale, window=_window(window_size))
+    return quant.attention_int8_hybrid(
+        query,
+        key_new,
+        value_new,
+        cached_keys,
+        cached_values,
+        k_scales,
+        v_scales,
+        cache_len=cache_len,
+        scale=scale,
+        window=_window(window_size),
+    )
+
+
+def _check_positions(cached_keys: Value, position_offset: int | Value, cache_len: int | Value) -> None:
+    """Check a position and a length that are given as numbers. Those given as values are known only in a run."""
+    _, capacity, _, _ = check_array("cached_keys", cached_keys, "batch capacity heads dim", jnp.int8)
+    if isinstance(cache_len, Value):
+        return
+    if np.any(np.greater(cache_len, capacity)):
+        raise ValueError(f"cache_len must be at most the capacity, {capacity}; got {cache_len}")
+    if not isinstance(position_offset, Value) and np.any(np.less(position_offset, cache_len)):
+        raise ValueError(f"position_offset must be at least {cache_len=}, got {position_offset}")
 
 
 def _window(window_size: int) -> int | None:
@@ -70,21 +101,24 @@ class Products(Declarations):
         """
         if isinstance(transpose_b, ComputeBackend):
             return self.matmul(a, b, pretransposed_rhs=transpose_a or pretransposed_rhs, backend=transpose_b)
-        operands, transpose_b = {"a": a, "b": b}, transpose_b or pretransposed_rhs
-        with blaming("matmul", operands):
-            is_floating = jnp.issubdtype(self._graph.check("a", a).dtype, jnp.floating)
-            scaled = self._graph.check("b", b).dtype in BITS and is_floating
-            if scaled and not transpose_b:
+        transpose_b = transpose_b or pretransposed_rhs
+        operands = {"a": a, "b": b}
+        with error_context("matmul", operands):
+            self._graph.check("a", a)
+            self._graph.check("b", b)
+            is_floating = jnp.issubdtype(a.dtype, jnp.floating)
+            is_quantized = is_floating and b.dtype in BITS
+            if is_quantized and not transpose_b:
                 raise ValueError("quantised weights are [out, in]; pass pretransposed_rhs=True")
             if backend == ComputeBackend.NPU and not is_floating:
                 raise TypeError("the NPU multiplies real floating values only")
-        if scaled:
-            return self._emit(quantized_matmul, operands, scaled="b", backend=backend, transpose_a=transpose_a)
+        if is_quantized:
+            return self._emit(quantized_matmul, operands, quantized="b", backend=backend, transpose_a=transpose_a)
         return self._emit(ops.matmul, operands, backend=backend, transpose_a=transpose_a, transpose_b=transpose_b)
 
     def dequantize(self, weights: Value) -> Value:
         """The float32 matrix that a leaf of quantised weights stands for."""
-        return self._emit(dequantize, {"weights": weights}, scaled="weights")
+        return self._emit(dequantize, {"weights": weights}, quantized="weights")
 
     def rms_norm(self, input: Value, weight: Value, epsilon: float = 1e-5) -> Value:
         """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
@@ -98,7 +132,7 @@ class Products(Declarations):
         backend: ComputeBackend = ComputeBackend.CPU,
     ) -> Value:
         """Rotary positions on `[B, T, H, D]`. The offset may be an integer value: a scalar, or one for each example."""
-        with self._constants("rope", {"x": input}, position_offset=position_offset) as operands:
+        with self._with_constants("rope", {"x": input}, position_offset=position_offset) as operands:
             return self._emit(rope, operands, backend=backend, theta=theta)
 
     def attention(
@@ -139,29 +173,39 @@ class Products(Declarations):
         The cache is `[B, capacity, num_kv_heads, head_dim]`, as from `quant.quantize_cache`; arrays are copied.
         `position_offset`, the position of the first new token, exceeds `cache_len` if old tokens have been dropped.
         """
-        op, new = "attention_int8_hybrid", {"query": query, "key_new": key_new, "value_new": value_new}
+        op = "attention_int8_hybrid"
+        new = {"query": query, "key_new": key_new, "value_new": value_new}
         cache = {"cached_keys": cached_keys, "cached_values": cached_values, "k_scales": k_scales, "v_scales": v_scales}
-        sizes: dict[str, Any] = {"num_kv_heads": num_kv_heads, "head_dim": head_dim, "window_size": window_size}
-        with self._constants(op, new, **cache, position_offset=position_offset, cache_len=cache_len) as operands:
-            with blaming(op, operands):
-                capacity = check_array("cached_keys", operands["cached_keys"], "batch capacity heads dim", jnp.int8)[1]
-                if not isinstance(cache_len, Value):
-                    if np.any(np.greater(cache_len, capacity)):
-                        raise ValueError(f"cache_len must be at most the capacity, {capacity}; got {cache_len}")
-                    if not isinstance(position_offset, Value) and np.any(np.less(position_offset, cache_len)):
-                        raise ValueError(f"position_offset must be at least {cache_len=}, got {position_offset}")
-            return self._emit(attention_int8_hybrid, operands, scale=scale, **sizes)
+        with self._with_constants(op, new, **cache, position_offset=position_offset, cache_len=cache_len) as operands:
+            with error_context(op, operands):
+                _check_positions(operands["cached_keys"], position_offset, cache_len)
+            return self._emit(
+                attention_int8_hybrid,
+                operands,
+                scale=scale,
+                num_kv_heads=num_kv_heads,
+                head_dim=head_dim,
+                window_size=window_size,
+            )
 
     @contextlib.contextmanager
-    def _constants(self, op: str, operands: Mapping[str, Value], **others: Any) -> Iterator[dict[str, Value]]:
-        """All operands, with those of the `others` that are counts or arrays as constants, which an error removes."""
-        graph, count = self._graph, len(self._graph.values)
+    def _with_constants(
+        self, op: str, operands: Mapping[str, Value], **others: Value | ArrayLike
+    ) -> Iterator[dict[str, Value]]:
+        """Yield `operands` and `others` together, with each integer or array among the `others` as a new constant.
+
+        If the block raises, those constants are taken out of the graph again.
+        """
+        graph = self._graph
+        values_before = len(graph.values)
         try:
-            with blaming(op, {**operands, **others}):
-                check_int(0, **{key: x for key, x in others.items() if not isinstance(x, Value | Array | np.ndarray)})
-                made = {key: x if isinstance(x, Value) else self.constant(x) for key, x in others.items()}
-            yield {**operands, **made}
+            with error_context(op, {**operands, **others}):
+                numbers = {role: x for role, x in others.items() if not isinstance(x, Value | Array | np.ndarray)}
+                check_int(0, **numbers)
+                values = {role: x if isinstance(x, Value) else self.constant(x) for role, x in others.items()}
+            yield {**operands, **values}
         except BaseException:
-            while len(graph.values) > count:
-                del graph.constants[graph.values.pop()]
+            while len(graph.values) > values_before:
+                constant = graph.values.pop()
+                del graph.constants[constant]
             raise

@@ -2,43 +2,55 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+import chex
 import jax
 from jax import Array
 
-from sneppx_jax._text import printable
-from sneppx_jax.graph.display import aligned
-from sneppx_jax.graph.plan import Plan, plan_of
+from sneppx_jax.graph import display
+from sneppx_jax.graph.leaves import Data
+from sneppx_jax.graph.plan import Plan, plan_for_nodes
 
 if TYPE_CHECKING:
     from sneppx_jax.photonic import Device
 
 RUNS = 4
-"""Of each node. The fastest counts, which leaves out the one that compiles."""
+"""How often each node runs. The fastest run counts, which leaves out the one that compiles."""
 
 
-def profile(whole: Plan, sources: Sequence[Any], device: "Device | None", key: Array | None) -> str:
+def profile(plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None) -> str:
     """A table of text with a row for each node."""
-    data, times = dict(zip(whole.sources, sources, strict=True)), []
-    last_reader = {value: node for node in whole.nodes for value in node.inputs}
-    for node in whole.nodes:
-        inputs = list(dict.fromkeys(filter(None, node.inputs)))
-        function, operands = plan_of(inputs, [node], list(node.outputs), device).function, [data[x] for x in inputs]
-        runs = []
+    times = _time_nodes(plan, sources, device, key)
+    total = sum(times)
+    rows = [("node", "operation", "backend", "microseconds", "share", "result")]
+    for node, microseconds in zip(plan.nodes, times, strict=True):
+        share = f"{microseconds / total:.1%}"
+        rows.append((str(node.number), node.op, node.backend, f"{microseconds:.1f}", share, repr(node.outputs[0])))
+    rows.append(("", "total", "", f"{total:.1f}", "", ""))
+    return display.table(rows) + "\n"
+
+
+def _time_nodes(plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None) -> list[float]:
+    """The microseconds of each node. A value's data is dropped after its last reader, to save memory."""
+    data = dict(zip(plan.sources, sources, strict=True))
+    last_reader = {value: node for node in plan.nodes for value in node.operands}
+    times = []
+    for node in plan.nodes:
+        inputs = list(dict.fromkeys(node.operands))
+        function = plan_for_nodes(inputs, [node], list(node.outputs), device).function
+        operands = [data[value] for value in inputs]
+        seconds = []
         for _ in range(RUNS):
             start = time.perf_counter()
             results = jax.block_until_ready(function(operands, key))
-            runs.append(1e6 * (time.perf_counter() - start))
-        times.append(min(runs))
-        data.update(zip(node.outputs, results, strict=True))
+            seconds.append(time.perf_counter() - start)
+        times.append(1e6 * min(seconds))
+
+        for value, result in zip(node.outputs, results, strict=True):
+            chex.assert_shape(result, value.shape)
+            data[value] = result
         for value in inputs:
             if last_reader[value] is node:
                 del data[value]
-    total = sum(times)
-    rows = [
-        (str(node.number), node.op, node.backend, f"{t:.1f}", f"{t / total:.1%}", printable(repr(node.outputs[0])))
-        for node, t in zip(whole.nodes, times, strict=True)
-    ]
-    header = "node", "operation", "backend", "microseconds", "share", "result"
-    return aligned([header, *rows, ("", "total", "", f"{total:.1f}", "", "")]) + "\n"
+    return times

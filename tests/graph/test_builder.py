@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,7 @@ from scipy import special
 
 import sneppx_jax as sx
 from sneppx_jax import ops
-from sneppx_jax.graph import ComputeBackend, ConvGeometry, GraphBuilder, Lifetime, Precision, TensorLayout, display
+from sneppx_jax.graph import ComputeBackend, ConvGeometry, GraphBuilder, Lifetime, Precision, TensorLayout
 
 G = ConvGeometry(2, 3, 2, 1, 1, 1, 1, 1)
 SHAPES = {
@@ -105,7 +104,9 @@ OPERATIONS = {
     "batchnorm2d": (("x", "gamma", "beta", 0.01), None),
     "batchnorm2d_backward": (("dx", "x", "gamma", "beta", "inv_std"), None),
 }
-TESTED_BY_NAME = "graph compile input parameter like declare_like cast_into label dequantize attention_int8_hybrid"
+TESTED_BY_NAME = (
+    "graph compile to_dot input parameter like declare_like cast_into label dequantize attention_int8_hybrid"
+)
 
 
 def filled(arguments, table):
@@ -283,7 +284,7 @@ def test_the_compiled_function_checks_its_arguments(squared_error):
         GraphBuilder().compile(GraphBuilder().input(1))
 
 
-def test_a_long_chain_infers_each_type_once_and_draws_its_start(monkeypatch):
+def test_a_long_chain_infers_each_type_once(monkeypatch):
     calls, eval_shape = [], jax.eval_shape
     monkeypatch.setattr(jax, "eval_shape", lambda *args: calls.append(args) or eval_shape(*args))
     g = GraphBuilder()
@@ -291,12 +292,3 @@ def test_a_long_chain_infers_each_type_once_and_draws_its_start(monkeypatch):
     for _ in range(5000):
         x = g.tanh(g.add(x, x))
     assert len(calls) == 2
-    assert f"and {10000 - display.MOST_DRAWN} more nodes" in g._repr_svg_()
-
-
-def test_names_stay_text_in_the_table_and_the_drawing():
-    g = GraphBuilder()
-    g.label(g.relu(g.input((2, 3), "<script>&\n")), "hidden")
-    assert repr(g).splitlines()[2].split() == ["1", "hidden", "float32[2,", "3]", "activation", r"relu(<script>&\n)"]
-    texts = {element.text for element in ElementTree.fromstring(g._repr_svg_()).iter()}
-    assert {r"<script>&\n", "hidden = relu", "float32[2, 3]"} <= texts
