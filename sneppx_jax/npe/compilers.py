@@ -28,12 +28,14 @@ def compile_mlp(input_dim: int, hidden_dim: int, *, key: PRNGKeyArray | None = N
       6  HALT
     """
     check_int(1, input_dim=input_dim, hidden_dim=hidden_dim)
-    first, second = jax.random.split(jax.random.key(0) if key is None else key)
+    if key is None:
+        key = jax.random.key(0)
+    w1_key, w2_key = jax.random.split(key)
     init = jax.nn.initializers.lecun_normal()
     weights = {
-        "w1": init(first, (input_dim, hidden_dim), jnp.float32),
+        "w1": init(w1_key, (input_dim, hidden_dim), jnp.float32),
         "b1": jnp.zeros(hidden_dim, jnp.float32),
-        "w2": init(second, (hidden_dim, input_dim), jnp.float32),
+        "w2": init(w2_key, (hidden_dim, input_dim), jnp.float32),
         "b2": jnp.zeros(input_dim, jnp.float32),
     }
 
@@ -51,4 +53,5 @@ def compile_mlp(input_dim: int, hidden_dim: int, *, key: PRNGKeyArray | None = N
 def compile_attention(dim: int, *, causal: bool = False) -> Program:
     """`softmax(x @ x.T / sqrt(dim)) @ x` for an input of `[..., time, dim]`. It has no weights."""
     check_int(1, dim=dim)
-    return Program([Instruction(Opcode.ATTENTION, 0, (0, 0, 0), (dim**-0.5, causal)), Instruction(Opcode.HALT)])
+    self_attention = Instruction(Opcode.ATTENTION, dst=0, srcs=(0, 0, 0), imm=(dim**-0.5, causal))
+    return Program([self_attention, Instruction(Opcode.HALT)])

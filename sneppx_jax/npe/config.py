@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._options import Options
 
 MAX_INSTRUCTIONS = 256
 MAX_STEPS = 2**30
@@ -11,7 +12,7 @@ MAX_STEPS = 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
-class NPEOptions:
+class NPEOptions(Options):
     """How the machine and an NPE layer work, apart from the layer's width."""
 
     max_instructions: int = MAX_INSTRUCTIONS

@@ -1,17 +1,19 @@
 """Run a program as one JAX computation, which `jit`, `vmap` and `grad` can transform.
 
 Straight code is traced as it stands. Each block after a BRANCH becomes a `lax.cond` on the program counter, and
-blocks that a backward branch spans are swept again and again.
+the blocks that a backward branch spans form a loop, which offers each of them its turn in every round.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
+import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray
+from jax import ShapeDtypeStruct
+from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
 from sneppx_jax._checks import check_int32
 from sneppx_jax._eager import one_call
@@ -19,13 +21,20 @@ from sneppx_jax._numerics import in_any_example
 from sneppx_jax.npe import flow
 from sneppx_jax.npe.config import NPEOptions, check_options
 from sneppx_jax.npe.instruction import Instruction, Opcode, Slot
-from sneppx_jax.npe.operations import Context, bound, float_type
+from sneppx_jax.npe.operations import Context, bind, float_type
 from sneppx_jax.npe.program import Program
 from sneppx_jax.npe.verification import infer_types
 from sneppx_kernels.runtime.dispatch import BackendName
 
 HALTED = -1
 """The program counter after a HALT."""
+
+Counter = int | Array
+"""A Python integer for as long as its value is known while tracing."""
+
+Slots = dict[Slot, Array]
+DropoutCounts = dict[int, Counter]
+"""How often each DROPOUT's random stream has been used."""
 
 
 class Result(NamedTuple):
@@ -37,11 +46,20 @@ class Result(NamedTuple):
 
 
 class State(NamedTuple):
-    pc: Any
-    steps: Any
-    values: dict[str, Array]  # One for each slot and each type that it has between blocks.
-    draws: dict[int, Any]  # How often each random stream has been used.
+    """What passes from block to block. Its structure and types are the same everywhere, as `lax.cond` requires."""
+
+    pc: Counter
+    steps: Counter
+    values: dict[str, Array]  # One entry for each slot and each type that the slot has between blocks.
+    dropout_counts: DropoutCounts
     output: Array
+
+
+class Region(NamedTuple):
+    """One block, or all the blocks that overlapping backward branches span."""
+
+    blocks: list[range]
+    is_loop: bool
 
 
 def run(
@@ -56,104 +74,179 @@ def run(
     if not isinstance(program, Program):
         raise TypeError(f"program must be a Program, got {program!r}")
     config = check_options(config)
-    output, counters = _run(program, check_int32("x", x), key, config, backend)
+    check_int32("x", x)
+    output, counters = _run(program, cast(Array, x), key, config, backend)
     if counters is not None:
         return Result(output, *counters)
+    # Without branches the counters are known here, which saves fetching them from the device.
     assert program.fixed_steps is not None
-    return Result(output, min(program.fixed_steps, config.max_steps), program.fixed_steps <= config.max_steps)
+    steps = min(program.fixed_steps, config.max_steps)
+    return Result(output, steps, halted=program.fixed_steps <= config.max_steps)
 
 
-def execute(instruction: Instruction, slots: dict[Slot, Array], draws: dict[int, Any], context: Context) -> None:
-    """Apply an instruction to `slots` and `draws`, in place."""
+def execute(instruction: Instruction, slots: Slots, dropout_counts: DropoutCounts, context: Context) -> None:
+    """Apply an instruction to `slots` and `dropout_counts`, in place."""
     if instruction.opcode is Opcode.DROPOUT and context.key is not None:
-        stream = instruction.imm[1]
-        count = draws.get(stream, 0)
-        draws[stream] = count + 1
-        context = context._replace(key=jax.random.fold_in(jax.random.fold_in(context.key, stream), count))
+        _, stream = instruction.imm
+        count = dropout_counts.get(stream, 0)
+        dropout_counts[stream] = count + 1
+        stream_key = jax.random.fold_in(context.key, stream)
+        context = context._replace(key=jax.random.fold_in(stream_key, count))
     if instruction.writes is not None:
-        slots[instruction.writes] = bound(instruction, context)(*(slots[slot] for slot in instruction.reads))
+        operands = [slots[slot] for slot in instruction.reads]
+        slots[instruction.writes] = bind(instruction, context)(*operands)
 
 
-def jumps(branch: Instruction, slots: dict[Slot, Array]) -> Any:
-    return not branch.srcs or slots[branch.srcs[0]].ravel()[0] > 0
+def branch_is_taken(branch: Instruction, slots: Slots) -> bool | Array:
+    """A BRANCH jumps if it has no source, or if the first element of its source is positive."""
+    if not branch.srcs:
+        return True
+    condition = slots[branch.srcs[0]]
+    return condition.ravel()[0] > 0
 
 
 @one_call("config", "backend")
 def _run(
-    program: Program, x: Any, key: Array | None, config: NPEOptions, backend: BackendName | None
+    program: Program, x: Array, key: Array | None, config: NPEOptions, backend: BackendName | None
 ) -> tuple[Array, tuple[Array, Array] | None]:
-    types: dict[int, Any] = infer_types(program, x, config)
-    weights, blocks, context = program.named_weights(), flow.blocks(program), Context(float_type(x), key, backend)
-
-    def carried(at: int) -> dict[Slot, str]:
-        return {slot: repr((slot, t.shape, t.dtype)) for slot, t in types[at].items() if slot not in weights}
-
-    def run_block(block: range, state: State) -> State:
-        slots: dict[Any, Array] = weights | {slot: state.values[name] for slot, name in carried(block.start).items()}
-        draws, last = dict(state.draws), program.instructions[block[-1]]
-        for at in block:
-            execute(program.instructions[at], slots, draws, context)
-        state = state._replace(pc=block.stop, steps=state.steps + len(block), draws=draws)
-        if last.opcode is Opcode.HALT:
-            return state._replace(pc=HALTED, output=slots[program.output])
-        exits = flow.successors(program, block[-1])
-        leaving = {name: slots[slot] for at in exits for slot, name in carried(at).items()}
-        pc = jnp.where(jumps(last, slots), last.imm, block.stop) if last.opcode is Opcode.BRANCH else block.stop
-        return state._replace(pc=pc, values=state.values | leaving)
-
-    def sweep(blocks: list[range], state: State) -> State:
-        for block in blocks:
-            state = jax.lax.cond(state.pc == block.start, functools.partial(run_block, block), lambda x: x, state)
-        return state
-
-    kinds = {name: types[block.start][slot] for block in blocks for slot, name in carried(block.start).items()}
-    values = {name: jnp.zeros(kind.shape, kind.dtype) for name, kind in kinds.items()}
-    values |= {name: x.astype(x.dtype) for name in carried(0).values()}
-    streams = {each.imm[1]: 0 for each in program.instructions if each.opcode is Opcode.DROPOUT}
-    output = next(types[at][program.output] for at in types if program.instructions[at].opcode is Opcode.HALT)
-    state = State(0, 0, values, streams, jnp.zeros(output.shape, output.dtype))
-    for group, loops in _groups(program, blocks):
-        if loops:
-            state = _repeat(functools.partial(sweep, group), group, config.max_steps, state)
+    """The output, and for a program with branches also its steps and whether it halted."""
+    machine = _Machine(program, x, key, config, backend)
+    state = machine.initial_state(x)
+    for blocks, is_loop in _regions(program, machine.blocks):
+        if is_loop:
+            state = _loop(functools.partial(machine.run_if_reached, blocks), blocks, config.max_steps, state)
+        elif blocks[0].start == 0:  # Every run starts here, so this block needs no `lax.cond`.
+            state = machine.run_block(blocks[0], state)
         else:
-            state = run_block(group[0], state) if group[0].start == 0 else sweep(group, state)
+            state = machine.run_if_reached(blocks, state)
 
     halted = (state.pc == HALTED) & (state.steps <= config.max_steps)
-    result = state.output if halted is True else _spoiled_unless(halted, state.output, (x, weights))
-    return result, None if program.fixed_steps else (jnp.minimum(state.steps, config.max_steps), halted)
+    output = state.output
+    if halted is not True:
+        output = _nan_unless(halted, output, inputs=(x, machine.weights))
+    if program.fixed_steps:
+        return output, None
+    return output, (jnp.minimum(state.steps, config.max_steps), cast(Array, halted))
 
 
-def _groups(program: Program, blocks: list[range]) -> list[tuple[list[range], bool]]:
-    """The blocks in order: each alone, or together with all those that overlapping backward branches span."""
-    groups: list[tuple[list[range], bool]] = []
+class _Machine:
+    """Traces the basic blocks of one verified program as functions from `State` to `State`."""
+
+    def __init__(
+        self, program: Program, x: Array, key: Array | None, config: NPEOptions, backend: BackendName | None
+    ) -> None:
+        self.program = program
+        # With `x` given, no type is unknown.
+        self.types = cast(dict[int, dict[Slot, ShapeDtypeStruct]], infer_types(program, x, config))
+        self.context = Context(float_type(x), key, backend)
+        self.weights = program.named_weights()
+        self.blocks = flow.blocks(program)
+
+    def live_entries(self, pc: int) -> dict[Slot, str]:
+        """The entry of `State.values` for each slot that is live before this instruction, except the weights."""
+        live = self.types[pc]
+        return {slot: repr((slot, live[slot].shape, live[slot].dtype)) for slot in live if slot not in self.weights}
+
+    def initial_state(self, x: Array) -> State:
+        """`x` in register 0, and zeros of the right type everywhere else."""
+        entry_types = {}
+        for block in self.blocks:
+            for slot, entry in self.live_entries(block.start).items():
+                entry_types[entry] = self.types[block.start][slot]
+        values = {entry: _zeros(entry_type) for entry, entry_type in entry_types.items()}
+        for entry in self.live_entries(0).values():  # Only register 0 can be live at the start.
+            values[entry] = x.astype(x.dtype)  # This drops the weak type of a Python number.
+
+        code = self.program.instructions
+        dropout_counts: DropoutCounts = {each.imm[1]: 0 for each in code if each.opcode is Opcode.DROPOUT}
+        halt = next(pc for pc in self.types if code[pc].opcode is Opcode.HALT)
+        output = _zeros(self.types[halt][self.program.output])
+        return State(pc=0, steps=0, values=values, dropout_counts=dropout_counts, output=output)
+
+    def run_block(self, block: range, state: State) -> State:
+        """Execute a block's instructions, and set the program counter to wherever its last one leads."""
+        slots: Slots = {}
+        slots.update(self.weights.items())
+        for slot, entry in self.live_entries(block.start).items():
+            slots[slot] = state.values[entry]
+        dropout_counts = dict(state.dropout_counts)
+        for pc in block:
+            execute(self.program.instructions[pc], slots, dropout_counts, self.context)
+        state = state._replace(steps=state.steps + len(block), dropout_counts=dropout_counts)
+
+        last = self.program.instructions[block[-1]]
+        if last.opcode is Opcode.HALT:
+            output = slots[self.program.output]
+            chex.assert_equal_shape([output, state.output])
+            return state._replace(pc=HALTED, output=output)
+        values = dict(state.values)
+        for successor in flow.successors(self.program, block[-1]):
+            for slot, entry in self.live_entries(successor).items():
+                chex.assert_equal_shape([slots[slot], values[entry]])
+                values[entry] = slots[slot]
+        next_pc: Counter = block.stop
+        if last.opcode is Opcode.BRANCH:
+            next_pc = jnp.where(branch_is_taken(last, slots), last.imm, block.stop)
+        return state._replace(pc=next_pc, values=values)
+
+    def run_if_reached(self, blocks: list[range], state: State) -> State:
+        """Go through the blocks in order, and run each one that the program counter then points to."""
+        for block in blocks:
+            state = jax.lax.cond(state.pc == block.start, functools.partial(self.run_block, block), _unchanged, state)
+        return state
+
+
+def _zeros(like: ShapeDtypeStruct) -> Array:
+    return jnp.zeros(like.shape, like.dtype)
+
+
+def _unchanged(state: State) -> State:
+    return state
+
+
+def _regions(program: Program, blocks: list[range]) -> list[Region]:
+    """The blocks in order. One that branches backward absorbs the earlier regions, back to its target."""
+    regions: list[Region] = []
     for block in blocks:
-        group, target = [block], min(flow.successors(program, block[-1]), default=block.stop)
-        while groups and groups[-1][0][-1].start >= target:
-            group = groups.pop()[0] + group
-        groups.append((group, target < block.stop))
-    return groups
+        earliest_target = min(flow.successors(program, block[-1]), default=block.stop)
+        members = [block]
+        while regions and regions[-1].blocks[-1].start >= earliest_target:
+            members = regions.pop().blocks + members
+        regions.append(Region(members, is_loop=earliest_target < block.stop))
+    return regions
 
 
-def _repeat(sweep: Callable[[State], State], blocks: list[range], max_steps: int, state: State) -> State:
-    """Sweep while control stays in the blocks. Unlike `lax.while_loop`, this has a reverse derivative.
+def _loop(one_round: Callable[[State], State], blocks: list[range], max_steps: int, state: State) -> State:
+    """Repeat `one_round` while control stays in the blocks. Unlike `lax.while_loop`, this has a reverse derivative.
 
     Two nested scans that skip their finished rounds make the idle time, and the states kept for the backward pass,
     grow with the square root of the step limit.
     """
-    rounds = math.isqrt(max_steps // min(map(len, blocks))) + 1
+    shortest_block = min(len(block) for block in blocks)
+    scan_length = math.isqrt(max_steps // shortest_block) + 1
 
-    def many(function: Callable[[State], State]) -> Callable[[State], State]:
+    def repeated(body: Callable[[State], State]) -> Callable[[State], State]:
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def once(state: State, _: None) -> tuple[State, None]:
-            inside = (blocks[0].start <= state.pc) & (state.pc < blocks[-1].stop) & (state.steps < max_steps)
-            return jax.lax.cond(in_any_example(inside), function, lambda x: x, state), None
+        def step(state: State, _: None) -> tuple[State, None]:
+            is_inside = (blocks[0].start <= state.pc) & (state.pc < blocks[-1].stop)
+            is_running = is_inside & (state.steps < max_steps)
+            return jax.lax.cond(in_any_example(is_running), body, _unchanged, state), None
 
-        return lambda state: jax.lax.scan(once, state, length=rounds)[0]
+        def scan(state: State) -> State:
+            state, _ = jax.lax.scan(step, state, length=scan_length)
+            return state
 
-    return many(many(sweep))(state)
+        return scan
+
+    inner_scan = repeated(one_round)
+    outer_scan = repeated(inner_scan)
+    return outer_scan(state)
 
 
-def _spoiled_unless(halted: Any, output: Array, inputs: Any) -> Array:
+def _nan_unless(halted: bool | Array, output: Array, inputs: PyTree[Array]) -> Array:
     """`output` if the run halted, and otherwise NaN with a NaN gradient in every floating input."""
-    total = sum(leaf.sum() for leaf in jax.tree.leaves(inputs) if jnp.issubdtype(leaf.dtype, jnp.floating))
-    return output + (jnp.where(halted, 0, total) * jnp.where(halted, 0, jnp.nan)).astype(output.dtype)
+    floating = [leaf for leaf in jax.tree.leaves(inputs) if jnp.issubdtype(leaf.dtype, jnp.floating)]
+    total = sum(leaf.sum() for leaf in floating)
+    # This is exactly 0 after a HALT, and otherwise a NaN that depends on every input.
+    poison = jnp.where(halted, 0, total) * jnp.where(halted, 0, jnp.nan)
+    return output + poison.astype(output.dtype)

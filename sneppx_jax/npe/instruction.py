@@ -9,11 +9,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from sneppx_jax._checks import check_choice, check_int, check_int32
 
 Slot = int | str
 """A register's number, or the name of a weight or a memory cell."""
+
+Immediate = Any
+"""Its type depends on the opcode, as the manual lists, and is checked when a program is verified."""
 
 
 class Opcode(enum.IntEnum):
@@ -64,10 +68,11 @@ class Constant:
     dtype: np.dtype
 
     @classmethod
-    def of(cls, value: Any) -> "Constant":
+    def of(cls, value: ArrayLike) -> "Constant":
         if isinstance(value, jax.core.Tracer):
             raise TypeError("imm is traced, but instructions are static; put the array in the program's weights")
-        array = check_int32("imm", np.asarray(float(value) if isinstance(value, Real) else value))
+        array = np.asarray(float(value) if isinstance(value, Real) else value)
+        check_int32("imm", array)
         if not (jnp.issubdtype(array.dtype, jnp.floating) or jnp.issubdtype(array.dtype, jnp.integer)):
             raise TypeError(f"imm of LOAD must be a name, a number or an array of real numbers; got {value!r}")
         return cls(array.tobytes(), array.shape, array.dtype)
@@ -93,41 +98,55 @@ class Instruction:
     opcode: Opcode
     dst: int | None
     srcs: tuple[int, ...]
-    imm: Any
+    imm: Immediate
 
     def __init__(
-        self, opcode: Opcode | str, dst: int | None = None, srcs: int | Sequence[int] = (), imm: Any = None
+        self, opcode: Opcode | str, dst: int | None = None, srcs: int | Sequence[int] = (), imm: Immediate = None
     ) -> None:
         if not isinstance(opcode, Opcode):
             check_choice(tuple(Opcode.__members__), opcode=opcode)
             opcode = Opcode[opcode]
         srcs = tuple(srcs) if isinstance(srcs, Sequence) else (srcs,)
-        check_int(0, dst=0 if dst is None else dst, **{f"srcs[{i}]": source for i, source in enumerate(srcs)})
+        if dst is not None:
+            check_int(0, dst=dst)
+            dst = int(dst)
+        check_int(0, **{f"srcs[{i}]": source for i, source in enumerate(srcs)})
         if opcode is Opcode.LOAD and not isinstance(imm, str | Constant | None):
             imm = Constant.of(imm)
         try:
             hash(imm)
         except TypeError:
             raise TypeError(f"imm of {opcode.name} must be a number, a name or a tuple; got {imm!r}") from None
-        vars(self).update(opcode=opcode, dst=None if dst is None else int(dst), srcs=tuple(map(int, srcs)), imm=imm)
+        # The class is frozen, so its fields cannot be assigned.
+        vars(self).update(opcode=opcode, dst=dst, srcs=tuple(map(int, srcs)), imm=imm)
 
     @property
-    def immediates(self) -> tuple[Any, ...]:
-        return () if self.imm is None else self.imm if isinstance(self.imm, tuple) else (self.imm,)
+    def immediates(self) -> tuple[Immediate, ...]:
+        """`imm` as a tuple of any length."""
+        if self.imm is None:
+            return ()
+        return self.imm if isinstance(self.imm, tuple) else (self.imm,)
 
     @property
     def reads(self) -> tuple[Slot, ...]:
-        return (self.imm,) if self.opcode is Opcode.LOAD and isinstance(self.imm, str) else self.srcs
+        """Its source registers, or the weight or memory cell that a LOAD names."""
+        if self.opcode is Opcode.LOAD and isinstance(self.imm, str):
+            return (self.imm,)
+        return self.srcs
 
     @property
     def writes(self) -> Slot | None:
+        """Its destination register, or the memory cell that a STORE names."""
         return self.imm if self.opcode is Opcode.STORE else self.dst
 
     def __str__(self) -> str:
-        operands = [*map(slot_name, self.srcs), *map(repr, self.immediates)]
+        operands = [slot_name(source) for source in self.srcs]
         if self.opcode is Opcode.BRANCH:
-            operands[len(self.srcs) :] = [f"to {self.imm!r}"]
-        return f"{'' if self.dst is None else f'r{self.dst} = '}{self.opcode.name} {', '.join(operands)}".strip()
+            operands.append(f"to {self.imm!r}")
+        else:
+            operands += [repr(immediate) for immediate in self.immediates]
+        assignment = "" if self.dst is None else f"r{self.dst} = "
+        return f"{assignment}{self.opcode.name} {', '.join(operands)}".strip()
 
 
 def slot_name(slot: Slot) -> str:

@@ -6,12 +6,13 @@
 
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sneppx_jax._checks import check_array
+from sneppx_jax._checks import check_array, check_kind
 from sneppx_jax._numerics import subkey
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import RMSNorm
@@ -36,15 +37,19 @@ class NPELayer(nnx.Module):
     """
 
     def __init__(self, config: NPEConfig, program: Program | None = None, *, rngs: nnx.Rngs) -> None:
-        self.config, self.is_mlp = config, program is None
+        self.config = config
+        self.is_mlp = program is None
         if program is None:
-            program = compile_mlp(config.width, config.hidden_width or 2 * config.width, key=rngs.params())
-        token = jax.ShapeDtypeStruct((config.width,), jnp.float32)
-        verify_program(program, token if config.scope == "token" else None, config)
+            hidden_width = config.hidden_width or 2 * config.width
+            program = compile_mlp(config.width, hidden_width, key=rngs.params())
+        # A sequence's length is not known yet, so its shapes are verified at the call.
+        input_type = jax.ShapeDtypeStruct((config.width,), jnp.float32) if config.scope == "token" else None
+        verify_program(program, input_type, config)
         weights = {name: jnp.array(weight) for name, weight in program.named_weights().items()}
         for name, weight in weights.items():
-            check_array(f"weight {name!r}", weight, "axis " * weight.ndim)
-        self.instructions, self.output = nnx.static(program.instructions), program.output
+            check_kind(f"weight {name!r}", weight, jnp.floating)
+        self.instructions = nnx.static(program.instructions)
+        self.output = program.output
         self.weights = nnx.data({name: nnx.Param(weight) for name, weight in weights.items()})
         self.norm = RMSNorm(config.width, rngs=rngs)
 
@@ -59,21 +64,29 @@ class NPELayer(nnx.Module):
         """A `key` turns on DROPOUT. Reaching the step limit raises, or gives NaN if the call is traced."""
         axes = "width" if self.config.scope == "token" else "time width"
         check_array("x", x, f"*batch {axes}", width=self.config.width)
-        u, program, seen = self.norm(x, backend).astype(x.dtype), self.program, x.shape[-len(axes.split()) :]
+        normalized = self.norm(x, backend).astype(x.dtype)
+        program = self.program
+        if self.is_mlp:  # It treats each row alone already, and is fastest on all of them at once.
+            result = run(program, normalized, self.config, backend=backend)
+            return x + checked_output(result, self.config)
 
-        def run_one(pair: tuple[Array, Array | None]) -> Result:
-            return run(program, pair[0], self.config, key=pair[1], backend=backend)
+        def run_one(input_and_key: tuple[Array, Array | None]) -> Result:
+            one_input, one_key = input_and_key
+            return run(program, one_input, self.config, key=one_key, backend=backend)
 
-        if self.is_mlp:  # It treats its rows alone already, and is fastest on all of them at once.
-            return x + checked_output(run_one((u, None)), self.config)
-        count = math.prod(x.shape[: -len(seen)])
-        pairs = u.reshape(count, *seen), None if key is None else jax.random.split(key, count)
-        if program.fixed_steps or count <= BRANCHING_RUNS:
-            result = jax.vmap(run_one)(pairs)
+        input_rank = len(axes.split())
+        input_shape = x.shape[-input_rank:]
+        num_runs = math.prod(x.shape[:-input_rank])
+        inputs = normalized.reshape(num_runs, *input_shape)
+        keys = None if key is None else jax.random.split(key, num_runs)
+        if program.fixed_steps or num_runs <= BRANCHING_RUNS:
+            result = jax.vmap(run_one)((inputs, keys))
         else:
-            result = jax.lax.map(jax.checkpoint(run_one), pairs, batch_size=BRANCHING_RUNS)
-        if result.output.shape[1:] != seen:
-            raise ValueError(f"the program must map shape {seen} to itself, but gives {result.output.shape[1:]}")
+            result = jax.lax.map(jax.checkpoint(run_one), (inputs, keys), batch_size=BRANCHING_RUNS)
+        chex.assert_axis_dimension(result.output, 0, num_runs)
+        output_shape = result.output.shape[1:]
+        if output_shape != input_shape:
+            raise ValueError(f"the program must map shape {input_shape} to itself, but gives {output_shape}")
         return x + checked_output(result, self.config).reshape(x.shape).astype(x.dtype)
 
 

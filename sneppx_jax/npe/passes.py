@@ -1,7 +1,7 @@
 """Optimisation passes. Each returns a program with the same weights, outputs, gradients and dropout masks."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from sneppx_jax.npe import flow
-from sneppx_jax.npe.execution import jumps
-from sneppx_jax.npe.instruction import Instruction, Opcode, Slot
-from sneppx_jax.npe.operations import ACTIVATIONS, Context, bound
+from sneppx_jax.npe.execution import Slots, branch_is_taken
+from sneppx_jax.npe.instruction import Instruction, Opcode
+from sneppx_jax.npe.operations import ACTIVATIONS, Context, bind
 from sneppx_jax.npe.program import Program
-from sneppx_jax.npe.verification import blaming, check_structure
+from sneppx_jax.npe.verification import check_structure, error_context
 from sneppx_jax.tensor import as_dtype
 
 Edits = Mapping[int, Instruction | None]
@@ -23,19 +23,21 @@ Edits = Mapping[int, Instruction | None]
 def jit_dce(program: Program) -> Program:
     """Delete NOPs, unreachable code, branches to the next instruction, and whatever has no live result."""
     check_structure(program)
-    while True:
-        reachable, live = flow.predecessors(program), flow.liveness(program, strong=True)
-        dead = [
-            at
-            for at, instruction in enumerate(program.instructions)
-            if at not in reachable
-            or instruction.opcode is Opcode.NOP
-            or (instruction.opcode is Opcode.BRANCH and instruction.imm == at + 1)
-            or (instruction.writes is not None and instruction.writes not in flow.live_after(program, live, at))
-        ]
-        if not dead:
-            return program
-        program = _edited(program, dict.fromkeys(dead))
+    return _until_unchanged(program, _dead_code_edits)
+
+
+def _dead_code_edits(program: Program) -> Edits:
+    reachable = flow.find_predecessors(program)
+    live = flow.liveness(program, strong=True)
+
+    def is_dead(pc: int, instruction: Instruction) -> bool:
+        if pc not in reachable or instruction.opcode is Opcode.NOP:
+            return True
+        if instruction.opcode is Opcode.BRANCH and instruction.imm == pc + 1:
+            return True
+        return instruction.writes is not None and instruction.writes not in flow.live_after(program, live, pc)
+
+    return {pc: None for pc, instruction in enumerate(program.instructions) if is_dead(pc, instruction)}
 
 
 def jit_constant_fold(program: Program, dtype: DTypeLike = jnp.float32) -> Program:
@@ -46,69 +48,85 @@ def jit_constant_fold(program: Program, dtype: DTypeLike = jnp.float32) -> Progr
     check_structure(program)
     context = Context(as_dtype(dtype), backend="xla")
     with jax.ensure_compile_time_eval():
-        while edits := _folded(program, context):
-            program = _edited(program, edits)
-    return program
+        return _until_unchanged(program, lambda program: _folding_edits(program, context))
 
 
-def _folded(program: Program, context: Context) -> Edits:
-    before = flow.predecessors(program)
-    values: dict[int, Array] = {}
+def _folding_edits(program: Program, context: Context) -> Edits:
+    predecessors = flow.find_predecessors(program)
+    constants: dict[int, Array] = {}  # The result of each instruction that always gives the same.
     edits: dict[int, Instruction | None] = {}
-    for at in before:
-        instruction = program.instructions[at]
-        operands: dict[Slot, Array] = {}
+    for pc in predecessors:
+        instruction = program.instructions[pc]
+        operands: Slots = {}
         for slot in instruction.reads:
-            writer, *others = flow.writers(program, before, at, slot)
-            if not others and writer in values:
-                operands[slot] = values[writer]
-        if len(operands) < len(set(instruction.reads)) or instruction.opcode is Opcode.DROPOUT:
+            writers = list(flow.reaching_writers(program, predecessors, pc, slot))
+            if len(writers) == 1 and writers[0] in constants:
+                operands[slot] = constants[writers[0]]
+        reads_only_constants = all(slot in operands for slot in instruction.reads)
+        if not reads_only_constants or instruction.opcode is Opcode.DROPOUT:
             continue
-        with blaming(program, at):
+
+        with error_context(program, pc):
             if instruction.opcode is Opcode.BRANCH and operands:
-                edits[at] = dataclasses.replace(instruction, srcs=()) if jumps(instruction, operands) else None
+                unconditional = dataclasses.replace(instruction, srcs=())
+                edits[pc] = unconditional if branch_is_taken(instruction, operands) else None
             elif instruction.writes is not None:
-                values[at] = value = bound(instruction, context)(*(operands[slot] for slot in instruction.reads))
+                arguments = [operands[slot] for slot in instruction.reads]
+                value = bind(instruction, context)(*arguments)
+                constants[pc] = value
                 # LOAD would convert a result of another floating type, such as a loss in a half-precision run.
-                loadable = value.dtype == context.dtype or jnp.issubdtype(value.dtype, jnp.integer)
-                if operands and instruction.dst is not None and loadable:
-                    edits[at] = Instruction(Opcode.LOAD, instruction.dst, imm=value)
+                is_loadable = value.dtype == context.dtype or jnp.issubdtype(value.dtype, jnp.integer)
+                if operands and instruction.dst is not None and is_loadable:
+                    edits[pc] = Instruction(Opcode.LOAD, instruction.dst, imm=value)
     return edits
 
 
 def jit_fuse(program: Program) -> Program:
     """Merge a MATMUL with the ADD and the activation that alone use its result."""
     check_structure(program)
-    while edits := _fused(program):
-        program = _edited(program, edits)
-    return program
+    return _until_unchanged(program, _fusion_edits)
 
 
-def _fused(program: Program) -> Edits:
-    """One merge, made at the place of the later instruction."""
-    code, live = program.instructions, flow.liveness(program)
+def _fusion_edits(program: Program) -> Edits:
+    """The first possible merge, which takes the place of the later instruction."""
+    code = program.instructions
+    live = flow.liveness(program)
     for block in flow.blocks(program):
-        for at in block:
-            product = code[at]
-            if product.opcode is not Opcode.MATMUL or product.immediates:
+        for pc in block:
+            matmul = code[pc]
+            if matmul.opcode is not Opcode.MATMUL or matmul.immediates:
                 continue
-            for later in range(at + 1, block.stop):
-                if product.dst in flow.reads(program, later):
-                    kept = flow.live_after(program, live, later) - {code[later].dst}
-                    if product.dst not in kept and (merged := _merged(product, code[later])):
-                        return {at: None, later: merged}
-                    break
-                if code[later].writes in (product.dst, *product.srcs):
-                    break
+            reader_pc = _first_reader(program, pc, block)
+            if reader_pc is None:
+                continue
+            reader = code[reader_pc]
+            is_read_again = reader.dst != matmul.dst and matmul.dst in flow.live_after(program, live, reader_pc)
+            fused = None if is_read_again else _fuse(matmul, reader)
+            if fused is not None:
+                return {pc: None, reader_pc: fused}
     return {}
 
 
-def _merged(product: Instruction, user: Instruction) -> Instruction | None:
-    others = [source for source in user.srcs if source != product.dst]
-    if user.opcode is Opcode.ADD and len(product.srcs) == 2 and others:
-        return Instruction(Opcode.MATMUL, user.dst, (*product.srcs, *others))
-    if (name := user.opcode.name.lower()) in ACTIVATIONS:
-        return Instruction(Opcode.MATMUL, user.dst, product.srcs, name)
+def _first_reader(program: Program, pc: int, block: range) -> int | None:
+    """The next instruction in the block to read the result of number `pc`, if that could be moved down to there."""
+    instruction = program.instructions[pc]
+    for later in range(pc + 1, block.stop):
+        if instruction.dst in flow.reads(program, later):
+            return later
+        if program.instructions[later].writes in (instruction.dst, *instruction.srcs):
+            return None
+    return None
+
+
+def _fuse(matmul: Instruction, reader: Instruction) -> Instruction | None:
+    """One MATMUL that does the work of both, if there is one."""
+    has_bias = len(matmul.srcs) == 3
+    addends = [source for source in reader.srcs if source != matmul.dst]
+    if reader.opcode is Opcode.ADD and addends and not has_bias:
+        return Instruction(Opcode.MATMUL, reader.dst, (*matmul.srcs, *addends))
+    activation = reader.opcode.name.lower()
+    if activation in ACTIVATIONS:
+        return Instruction(Opcode.MATMUL, reader.dst, matmul.srcs, activation)
     return None
 
 
@@ -117,13 +135,25 @@ def jit_pipeline_compose(program: Program, dtype: DTypeLike = jnp.float32) -> Pr
     return jit_fuse(jit_dce(jit_constant_fold(program, dtype)))
 
 
-def _edited(program: Program, edits: Edits) -> Program:
-    """A branch to a deleted instruction goes on to the next one that remains."""
+def _until_unchanged(program: Program, find_edits: Callable[[Program], Edits]) -> Program:
+    """Apply edits until there are none, since each may make room for more."""
+    while True:
+        edits = find_edits(program)
+        if not edits:
+            return program
+        program = _apply_edits(program, edits)
+
+
+def _apply_edits(program: Program, edits: Edits) -> Program:
+    """The edited program. A branch to a deleted instruction goes on to the next one that remains."""
     code: list[Instruction] = []
-    places = []
-    for at, original in enumerate(program.instructions):
-        places.append(len(code))
-        if (instruction := edits.get(at, original)) is not None:
+    new_pcs = []
+    for pc, original in enumerate(program.instructions):
+        new_pcs.append(len(code))
+        instruction = edits.get(pc, original)
+        if instruction is not None:
             code.append(instruction)
-    moved = [dataclasses.replace(x, imm=places[x.imm]) if x.opcode is Opcode.BRANCH else x for x in code]
-    return program.replace(instructions=moved)
+    for pc, instruction in enumerate(code):
+        if instruction.opcode is Opcode.BRANCH:
+            code[pc] = dataclasses.replace(instruction, imm=new_pcs[instruction.imm])
+    return program.replace(instructions=code)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jaxtyping import Array, ArrayLike, PyTree
 
 from sneppx_jax._checks import check_int
 from sneppx_jax.npe.config import MAX_INSTRUCTIONS
@@ -25,7 +26,7 @@ class Program:
     """
 
     instructions: Sequence[Instruction] = dataclasses.field(default=(), metadata={"static": True})
-    weights: Any = dataclasses.field(default_factory=dict)
+    weights: PyTree[ArrayLike] = dataclasses.field(default_factory=dict)
     output: int = dataclasses.field(default=0, metadata={"static": True})
     max_instructions: int = dataclasses.field(default=MAX_INSTRUCTIONS, metadata={"static": True})
 
@@ -36,7 +37,10 @@ class Program:
             raise TypeError(f"instructions must be a sequence of Instruction, got {self.instructions!r}")
         if len(self.instructions) > self.max_instructions:
             raise ValueError(f"{len(self.instructions)} instructions exceed max_instructions={self.max_instructions}")
-        object.__setattr__(self, "instructions", _with_streams(self.instructions))
+        for pc, instruction in enumerate(self.instructions):
+            if not isinstance(instruction, Instruction):
+                raise TypeError(f"instructions[{pc}] must be an Instruction, got {instruction!r}")
+        object.__setattr__(self, "instructions", _assign_dropout_streams(self.instructions))
 
     def append(self, *instructions: Instruction) -> "Program":
         """A longer program. This one is unchanged."""
@@ -46,7 +50,7 @@ class Program:
         """The same program with other `weights`, `instructions` or `output`."""
         return dataclasses.replace(self, **changes)
 
-    def named_weights(self) -> dict[str, Any]:
+    def named_weights(self) -> dict[str, Array]:
         """Each weight under the name that LOAD gives it."""
         leaves = jax.tree.leaves_with_path(self.weights)
         named = {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
@@ -58,8 +62,10 @@ class Program:
     def fixed_steps(self) -> int | None:
         """How many instructions every run executes, or None if the program reaches a BRANCH."""
         for steps, instruction in enumerate(self.instructions, 1):
-            if instruction.opcode in (Opcode.BRANCH, Opcode.HALT):
-                return steps if instruction.opcode is Opcode.HALT else None
+            if instruction.opcode is Opcode.HALT:
+                return steps
+            if instruction.opcode is Opcode.BRANCH:
+                return None
         return None
 
     def __len__(self) -> int:
@@ -71,19 +77,20 @@ class Program:
         for name, weight in self.named_weights().items():
             kind = f"{weight.dtype}{list(weight.shape)}" if hasattr(weight, "dtype") else repr(weight)
             lines.append(f"weight {name!r}: {kind}")
-        return "\n".join([*lines, *(f"{at:>3}  {instruction}" for at, instruction in enumerate(self.instructions))])
+        for pc, instruction in enumerate(self.instructions):
+            lines.append(f"{pc:>3}  {instruction}")
+        return "\n".join(lines)
 
 
-def _with_streams(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
+def _assign_dropout_streams(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
     """Give each DROPOUT a random stream of its own, which stays with it when a pass moves the code."""
     code = list(instructions)
-    for at, instruction in enumerate(code):
-        if not isinstance(instruction, Instruction):
-            raise TypeError(f"instructions[{at}] must be an Instruction, got {instruction!r}")
-    dropouts = {at: each.immediates for at, each in enumerate(code) if each.opcode is Opcode.DROPOUT}
-    taken = {immediates[1] for immediates in dropouts.values() if len(immediates) > 1}
-    free = (stream for stream in range(len(code)) if stream not in taken)
-    for at, immediates in dropouts.items():
+    dropouts = {pc: each.immediates for pc, each in enumerate(code) if each.opcode is Opcode.DROPOUT}
+    # The immediates are (rate,) or (rate, stream).
+    used_streams = {immediates[1] for immediates in dropouts.values() if len(immediates) > 1}
+    free_streams = (stream for stream in range(len(code)) if stream not in used_streams)
+    for pc, immediates in dropouts.items():
         if len(immediates) == 1:
-            code[at] = dataclasses.replace(code[at], imm=(*immediates, next(free)))
+            (rate,) = immediates
+            code[pc] = dataclasses.replace(code[pc], imm=(rate, next(free_streams)))
     return tuple(code)

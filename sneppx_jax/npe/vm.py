@@ -10,11 +10,12 @@ from jaxtyping import Array, ArrayLike, PRNGKeyArray
 from sneppx_jax._checks import check_int32
 from sneppx_jax.npe import execution
 from sneppx_jax.npe.config import NPEOptions, check_options
-from sneppx_jax.npe.instruction import Instruction, Opcode, Slot
+from sneppx_jax.npe.execution import DropoutCounts, Slots
+from sneppx_jax.npe.instruction import Instruction, Opcode
 from sneppx_jax.npe.operations import Context, float_type
 from sneppx_jax.npe.passes import jit_pipeline_compose
 from sneppx_jax.npe.program import Program
-from sneppx_jax.npe.verification import blaming, verify_program
+from sneppx_jax.npe.verification import error_context, verify_program
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
@@ -34,10 +35,12 @@ class Snapshot(NamedTuple):
 
 
 class _Paused(NamedTuple):
+    """A run that has stopped just before instruction `pc`."""
+
     pc: int
     steps: int
-    slots: dict[Slot, Array]
-    draws: dict[int, int]
+    slots: Slots
+    dropout_counts: DropoutCounts
     context: Context
 
 
@@ -58,7 +61,8 @@ class VM:
     def load(self, program: Program) -> Self:
         """Verify `program` and take it in place of the current one, which stays if this raises."""
         verify_program(program, config=self.config)
-        self._program, self._paused = program, None
+        self._program = program
+        self._paused = None
         return self
 
     def optimize(self) -> Self:
@@ -67,11 +71,13 @@ class VM:
 
     def run(self, x: ArrayLike, *, key: PRNGKeyArray | None = None, backend: BackendName | None = None) -> Array:
         """The program's output. Reaching the step limit raises, or gives NaN if the run is traced."""
-        return checked_output(execution.run(self.program, x, self.config, key=key, backend=backend), self.config)
+        result = execution.run(self.program, x, self.config, key=key, backend=backend)
+        return checked_output(result, self.config)
 
     def step(self, x: ArrayLike | None = None, *, key: PRNGKeyArray | None = None) -> Snapshot:
         """Execute one instruction. The first step after `load`, `reset` or a HALT starts a run on `x` and `key`."""
-        snapshot, self._paused = self._advance(self._paused or self._start(x, key))
+        paused = self._paused or self._start(x, key)
+        snapshot, self._paused = self._advance(paused)
         return snapshot
 
     def reset(self) -> None:
@@ -80,45 +86,54 @@ class VM:
 
     def trace(self, x: ArrayLike, *, key: PRNGKeyArray | None = None) -> list[Snapshot]:
         """Every step of a run on `x`."""
-        snapshots, paused = [], self._start(x, key)
-        while True:
-            snapshot, following = self._advance(paused)
+        snapshots = []
+        paused: _Paused | None = self._start(x, key)
+        while paused is not None:
+            snapshot, paused = self._advance(paused)
             snapshots.append(snapshot)
-            if following is None:
-                return snapshots
-            paused = following
+        return snapshots
 
     def _start(self, x: ArrayLike | None, key: PRNGKeyArray | None) -> _Paused:
         if x is None:
             raise ValueError("x must be given to start a run")
         verify_program(self.program, x, self.config)
-        slots: dict[Slot, Array] = {name: jnp.asarray(weight) for name, weight in self.program.named_weights().items()}
+        slots: Slots = {name: jnp.asarray(weight) for name, weight in self.program.named_weights().items()}
         slots[0] = jnp.asarray(check_int32("x", x))
-        return _Paused(0, 0, slots, {}, Context(float_type(slots[0]), key))
+        return _Paused(pc=0, steps=0, slots=slots, dropout_counts={}, context=Context(float_type(slots[0]), key))
 
     def _advance(self, paused: _Paused) -> tuple[Snapshot, _Paused | None]:
-        pc, steps, slots, draws = paused.pc, paused.steps + 1, dict(paused.slots), dict(paused.draws)
-        instruction = self.program.instructions[pc]
-        with blaming(self.program, pc):
+        """Execute one instruction. Returns its snapshot, and the run after it unless that has halted."""
+        instruction = self.program.instructions[paused.pc]
+        steps = paused.steps + 1
+        # Copies, so that an instruction that raises leaves the run as it was.
+        slots = dict(paused.slots)
+        dropout_counts = dict(paused.dropout_counts)
+        with error_context(self.program, paused.pc):
             if steps > self.config.max_steps:
-                raise _step_limit(self.config)
-            execution.execute(instruction, slots, draws, paused.context)
+                raise _step_limit_error(self.config)
+            execution.execute(instruction, slots, dropout_counts, paused.context)
+
         registers = {slot: value for slot, value in slots.items() if isinstance(slot, int)}
         memory = {slot: value for slot, value in slots.items() if isinstance(slot, str)}
-        if instruction.opcode is Opcode.HALT:
-            return Snapshot(steps, pc, instruction, registers, memory, slots[self.program.output]), None
-        jumped = instruction.opcode is Opcode.BRANCH and execution.jumps(instruction, slots)
-        following = _Paused(instruction.imm if jumped else pc + 1, steps, slots, draws, paused.context)
-        return Snapshot(steps, pc, instruction, registers, memory, None), following
+        halted = instruction.opcode is Opcode.HALT
+        output = slots[self.program.output] if halted else None
+        snapshot = Snapshot(steps, paused.pc, instruction, registers, memory, output)
+        if halted:
+            return snapshot, None
+
+        jumps = instruction.opcode is Opcode.BRANCH and execution.branch_is_taken(instruction, slots)
+        next_pc = instruction.imm if jumps else paused.pc + 1
+        return snapshot, _Paused(next_pc, steps, slots, dropout_counts, paused.context)
 
 
 def checked_output(result: execution.Result, config: NPEOptions) -> Array:
     """The output of one run or a batch of them. This raises if one is known to have reached the step limit."""
     halted = result.halted
-    if halted is not True and not isinstance(halted, jax.core.Tracer) and not np.all(np.asarray(halted)):
-        raise _step_limit(config)
+    needs_check = halted is not True and not isinstance(halted, jax.core.Tracer)
+    if needs_check and not np.all(np.asarray(halted)):
+        raise _step_limit_error(config)
     return result.output
 
 
-def _step_limit(config: NPEOptions) -> ValueError:
+def _step_limit_error(config: NPEOptions) -> ValueError:
     return ValueError(f"the program did not halt within max_steps={config.max_steps}; raise the limit or fix its loop")
