@@ -12,10 +12,10 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_checks _eager _jaxprs _numerics _options _safetensors _sharding _text _trees",
     "_norms _parameters",
-    "_sampling tensor",
+    "_sampling ops",
+    "tensor",
     "autodiff",
     "optim",
-    "ops",
     "photonic quant sparse",
     "graph layers _probes",
     "arc devices fm hss npe ser",

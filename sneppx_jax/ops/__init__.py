@@ -1,11 +1,25 @@
 """Array functions that check their arguments, then call a kernel or `jax.numpy`.
 
-This is the one table of operations: the graph builder and the program executor only refer to it.
+This is the one home of operations: `tensor`, the graph builder and the program executor only refer to it.
 """
 
 import jax
 import jax.numpy as jnp
 
+from sneppx_jax.ops._activations import (
+    Activation,
+    activation_backward,
+    dropout,
+    gelu,
+    glu,
+    leaky_relu,
+    log_softmax,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    tanh,
+)
 from sneppx_jax.ops._attention import attention, rope
 from sneppx_jax.ops._channels import (
     BatchNormGrads,
@@ -16,19 +30,15 @@ from sneppx_jax.ops._channels import (
     channel_affine,
     concat_channels,
     layout_convert,
-    rms_norm,
     slice_channels,
     sum_channels,
 )
+from sneppx_jax.ops._creation import zeros
 from sneppx_jax.ops._elementwise import (
-    Activation,
-    activation_backward,
     add,
     cast,
     div,
     dynamic_scale,
-    glu,
-    leaky_relu,
     less_equal,
     maximum,
     minimum,
@@ -38,7 +48,8 @@ from sneppx_jax.ops._elementwise import (
     select,
     sub,
 )
-from sneppx_jax.ops._matrices import bias_add, log_softmax, matmul, nll_loss, sum_rows
+from sneppx_jax.ops._losses import cross_entropy, mse_loss, nll_loss
+from sneppx_jax.ops._matrices import bias_add, matmul, sum_rows
 from sneppx_jax.ops._pooling import (
     PoolResult,
     avgpool2d,
@@ -51,29 +62,10 @@ from sneppx_jax.ops._pooling import (
     upsample2d_backward,
 )
 from sneppx_jax.ops._products import grouped_matmul, linear, linear_scan
+from sneppx_jax.ops._reductions import mean, sum
+from sneppx_jax.ops._row_norms import layer_norm, rms_norm
 from sneppx_jax.ops._shapes import broadcast, concat, embedding, reshape, slice, split, transpose
 from sneppx_jax.ops._windows import ConvGeometry, col2im, conv2d, im2col
-from sneppx_jax.tensor import (
-    cross_entropy,
-    dropout,
-    exp,
-    gelu,
-    layer_norm,
-    log,
-    max,
-    mean,
-    mse_loss,
-    neg,
-    pow,
-    relu,
-    sigmoid,
-    silu,
-    softmax,
-    sqrt,
-    sum,
-    tanh,
-    zeros,
-)
 from sneppx_kernels.runtime.kernel import which_backend
 
 im2col_with_extents = im2col
@@ -84,8 +76,14 @@ maxpool2d_with_extents = maxpool2d
 abs = jnp.abs
 atan = jnp.atan
 cos = jnp.cos
+exp = jnp.exp
+log = jnp.log
+max = jnp.max
+neg = jnp.negative
+pow = jnp.power
 sin = jnp.sin
 softplus = jax.nn.softplus
+sqrt = jnp.sqrt
 
 __all__ = [
     "Activation", "BatchNormGrads", "BatchNormResult", "ConvGeometry", "PoolResult", "TensorLayout", "abs",

@@ -1,8 +1,8 @@
 """Attention and its rotary positions."""
 
 from numbers import Real
-from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -70,8 +70,10 @@ def attention(
     check_backend(backend)
     check_int32("segment_ids", segment_ids)
     check_int32("q_offset", q_offset)
-    fixed, traced = (float(scale), None) if isinstance(scale, Real) else (None, scale)
-    return _attention(q, k, v, traced, q_offset, mask, segment_ids, fixed, bool(causal), window, backend)
+    # A Python number is compiled in. Any other scale is an operand, which may be traced.
+    static_scale = float(scale) if isinstance(scale, Real) else None
+    traced_scale = scale if static_scale is None else None
+    return _attention(q, k, v, traced_scale, q_offset, mask, segment_ids, static_scale, bool(causal), window, backend)
 
 
 @one_call("scale", "causal", "window", "backend")
@@ -79,7 +81,7 @@ def _attention(
     q: Array,
     k: Array,
     v: Array,
-    traced_scale: Any,
+    traced_scale: ArrayLike | None,
     q_offset: ArrayLike | None,
     mask: Array | None,
     segment_ids: SegmentIds | None,
@@ -101,30 +103,43 @@ def _attention(
         # A padded query's NaN must not reach the gradient in the scale.
         q = jnp.where(jnp.isfinite(q), (zeroed(q) * traced_scale).astype(q.dtype), q)
         scale = 1.0
+    if scale is None:
+        scale = max(dim, 1) ** -0.5
+    if q_offset is not None:
+        q_offset = check_broadcast("q_offset", q_offset, (batch,), jnp.integer)
+    if mask is not None:
+        mask = check_broadcast("mask", mask, (batch, heads, queries, keys), jnp.bool)
+    if segment_ids is not None:
+        segment_ids = _segment_id_pair(segment_ids, batch, queries, keys)
     return rules.attention(
         q,
         k,
         v,
-        scale=max(dim, 1) ** -0.5 if scale is None else scale,
+        scale=scale,
         causal=causal,
         window=window,
-        q_offset=None if q_offset is None else check_broadcast("q_offset", q_offset, (batch,), jnp.integer),
-        mask=None if mask is None else check_broadcast("mask", mask, (batch, heads, queries, keys), jnp.bool),
-        segment_ids=None if segment_ids is None else _segments(segment_ids, batch, queries, keys),
+        q_offset=q_offset,
+        mask=mask,
+        segment_ids=segment_ids,
         backend=backend,
     )
 
 
-def _segments(ids: SegmentIds, batch: int, queries: int, keys: int) -> tuple[Array, Array]:
-    pair = tuple(ids) if isinstance(ids, tuple | list) else (ids, ids) if queries == keys else ()
-    if len(pair) != 2:
+def _segment_id_pair(ids: SegmentIds, batch: int, queries: int, keys: int) -> tuple[Array, Array]:
+    """The ids of the queries and those of the keys, in int32."""
+    if not isinstance(ids, tuple | list) and queries == keys:
+        ids = (ids, ids)
+    if not isinstance(ids, tuple | list) or len(ids) != 2:
         raise ValueError(f"segment_ids must be a pair (query ids, key ids) for {queries} queries and {keys} keys")
-    check_array("segment_ids", pair[0], "batch queries", jnp.integer, batch=batch, queries=queries)
-    check_array("segment_ids", pair[1], "batch keys", jnp.integer, batch=batch, keys=keys)
-    if jnp.result_type(*pair).itemsize > 4:  # Ranks fit 32 bits and are equal exactly where the ids are.
-        ordered = jnp.sort(jnp.concatenate(pair, axis=1))
-        pair = tuple(jax.vmap(jnp.searchsorted)(ordered, ids) for ids in pair)
-    return pair[0].astype(jnp.int32), pair[1].astype(jnp.int32)
+    query_ids, key_ids = ids
+    check_array("segment_ids", query_ids, "batch queries", jnp.integer, batch=batch, queries=queries)
+    check_array("segment_ids", key_ids, "batch keys", jnp.integer, batch=batch, keys=keys)
+    if jnp.result_type(query_ids, key_ids).itemsize > 4:
+        # Replace 64-bit ids by their ranks, which fit 32 bits and are equal exactly where the ids are.
+        ordered = jnp.sort(jnp.concatenate([query_ids, key_ids], axis=1))
+        query_ids = jax.vmap(jnp.searchsorted)(ordered, query_ids)
+        key_ids = jax.vmap(jnp.searchsorted)(ordered, key_ids)
+    return query_ids.astype(jnp.int32), key_ids.astype(jnp.int32)
 
 
 def rope(
@@ -134,11 +149,13 @@ def rope(
 
     `position_offset` is the position of the first token: a scalar or one for each example, which may be traced.
     """
-    if (dim := check_array("x", x, "batch time heads dim")[-1]) % 2:
+    _, _, _, dim = check_array("x", x, "batch time heads dim")
+    if dim % 2:
         raise ValueError(f"x must have an even last axis, got shape {x.shape}")
     check_range(0, open_low=True, **known(theta=theta))
     check_int32("position_offset", position_offset)
-    return _rope(x, theta ** -(np.arange(0, dim, 2) / dim), position_offset)
+    frequencies = theta ** -(np.arange(0, dim, 2) / dim)
+    return _rope(x, frequencies, position_offset)
 
 
 @one_call()
@@ -148,4 +165,5 @@ def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike) -> Array
     wide = jnp.promote_types(x.dtype, jnp.float32)
     positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
     angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
+    chex.assert_shape(angles, ({1, batch}, time, 1, x.shape[-1] // 2))
     return rotate(x, turn(angles))

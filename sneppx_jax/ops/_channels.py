@@ -1,21 +1,20 @@
-"""Operations along the channels: layouts, joins, affine maps and normalisation."""
+"""Operations along the channels: layouts, joins, affine maps and batch norm."""
 
 import enum
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
-from sneppx_jax import tensor
-from sneppx_jax._checks import check_array, check_choice, check_int, check_kind, check_range, known
+from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
 from sneppx_jax.ops._windows import IMAGE, Image
-from sneppx_jax.tensor._layers import normalize
 from sneppx_kernels.channels import rules
 from sneppx_kernels.channels.xla import PIXELS, PerChannel
 from sneppx_kernels.rows.frame import Frame
@@ -51,8 +50,10 @@ class BatchNormGrads(NamedTuple, Generic[T]):
 def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None = None) -> Array:
     """Reorder the axes of `x` into `layout`, from `source`, which by default is the other layout."""
     check_array("x", x, "batch axis1 axis2 axis3", jnp.generic)
-    check_choice(TensorLayout.__members__, layout=layout, source=layout if source is None else source)
-    source = source or (TensorLayout.NCHW if layout == TensorLayout.NHWC else TensorLayout.NHWC)
+    if source is None:
+        source = TensorLayout.NCHW if layout == TensorLayout.NHWC else TensorLayout.NHWC
+    check_choice(TensorLayout.__members__, layout=layout, source=source)
+    # A layout is a string with one letter for each axis.
     return jnp.transpose(x, [source.index(axis) for axis in layout])
 
 
@@ -70,7 +71,7 @@ def slice_channels(x: Image, offset: int, count: int) -> Image:
     check_int(0, offset=offset, count=count)
     if offset + count > channels:
         raise ValueError(f"offset + count must be at most the {channels} channels of x, got {offset} + {count}")
-    return tensor.slice(x, -1, offset, offset + count)
+    return jax.lax.slice_in_dim(x, offset, offset + count, axis=-1)
 
 
 @one_call()
@@ -85,7 +86,8 @@ def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
     """`gamma * x + beta` in each channel, in the dtype of `x`."""
     _check_channels(x, gamma=gamma, beta=beta)
     ones = jnp.ones(len(gamma), widen(x).dtype)
-    return _affine(x, Frame(center=0 * ones, scale=ones), gamma, beta, None)
+    identity = Frame(center=0 * ones, scale=ones)
+    return _affine(x, identity, gamma, beta, backend=None)
 
 
 def batchnorm2d(
@@ -115,11 +117,16 @@ def _batchnorm(
 def _standardize(
     x: Image, gamma: PerChannel, beta: PerChannel, frame: Frame, framed_epsilon: PerChannel, backend: BackendName | None
 ) -> BatchNormResult[Array]:
+    """Batch norm, computed on `(x - frame.center) * frame.scale`, whose moments neither overflow nor cancel.
+
+    `framed_epsilon` is in those units too. The saved statistics are converted back to the units of `x`.
+    """
     mean, variance = rules.moments(widen(x), frame, backend=backend)
+    chex.assert_equal_shape([mean, variance, gamma, beta])
     inv_std = jax.lax.rsqrt(variance + framed_epsilon)
     gain = gamma * inv_std
     output = _affine(x, frame, gain, beta - mean * gain, backend)
-    return BatchNormResult(output, frame.center + mean / frame.scale, inv_std * frame.scale)
+    return BatchNormResult(output, saved_mean=frame.center + mean / frame.scale, saved_inv_std=inv_std * frame.scale)
 
 
 def _affine(x: Image, frame: Frame, gain: PerChannel, shift: PerChannel, backend: BackendName | None) -> Image:
@@ -135,24 +142,17 @@ def batchnorm2d_backward(
     _check_channels(x, gamma=gamma, saved_mean=saved_mean, saved_inv_std=saved_inv_std)
     check_alike(x=x, dy=dy)
     wide = widen(x)
-    frame = jax.lax.stop_gradient(Frame(jnp.asarray(saved_mean, wide.dtype), jnp.asarray(saved_inv_std, wide.dtype)))
+    frame = Frame(center=jnp.asarray(saved_mean, wide.dtype), scale=jnp.asarray(saved_inv_std, wide.dtype))
+    frame = jax.lax.stop_gradient(frame)
+    # Recover the forward pass's epsilon from inv_std = 1 / sqrt(variance + epsilon).
     _, variance = rules.moments(wide, frame, backend=None)
     framed_epsilon = (frame.scale / saved_inv_std) ** 2 - variance
 
     def forward(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
-        return _standardize(x, gamma, beta, frame, framed_epsilon, None).output
+        return _standardize(x, gamma, beta, frame, framed_epsilon, backend=None).output
 
     _, pullback = jax.vjp(forward, x, gamma, jnp.zeros_like(gamma))
     return BatchNormGrads(*pullback(jnp.asarray(dy)))
-
-
-def rms_norm(
-    x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5, *, backend: BackendName | None = None
-) -> Float[Array, "*batch channels"]:
-    """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
-    check_kind("weight", weight, jnp.floating)
-    check_range(0, **known(epsilon=epsilon))
-    return normalize(("x", "weight"), x, weight, None, epsilon, centered=False, backend=backend)
 
 
 def _check_channels(x: Image, **vectors: PerChannel) -> None:

@@ -5,6 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +43,8 @@ def maxpool2d(
     """
     check_array("x", x, IMAGE)
     rows, columns = windows(g, x.shape, out_h, out_w)
-    if x.size > jnp.iinfo(index_type := jax.dtypes.canonicalize_dtype(int)).max:
+    index_type = jax.dtypes.canonicalize_dtype(int)
+    if x.size > jnp.iinfo(index_type).max:
         raise ValueError(f"x has {x.size} elements, too many for {index_type} indices; split the batch or enable x64")
     if rows.taps * columns.taps > rules.MAX_TAPS:
         raise ValueError(f"a window may have at most {rules.MAX_TAPS} taps, got {rows.taps} x {columns.taps}")
@@ -52,45 +54,56 @@ def maxpool2d(
             f"{x.shape[1]} x {x.shape[2]}; use less padding or fewer windows"
         )
     y, taps = rules.maxpool2d(x, (rows, columns), backend=backend)
-    image, *origin, channel = (jax.lax.broadcasted_iota(index_type, y.shape, axis) for axis in range(4))
-    row, column = (
-        window.stride * place + window.dilation * tap - window.pad
-        for window, place, tap in zip(
-            (rows, columns), origin, jnp.divmod(taps.astype(index_type), columns.taps), strict=True
-        )
-    )
-    return PoolResult(y, ((image * rows.size + row) * columns.size + column) * x.shape[3] + channel)
+    chex.assert_equal_shape([y, taps])
+    return PoolResult(y, _flat_indices(taps, rows, columns, index_type))
+
+
+def _flat_indices(taps: Indices, rows: Window, columns: Window, dtype: np.dtype) -> Indices:
+    """The index in the flattened input of one tap of each window. A window's taps are numbered row by row."""
+    image, window_row, window_column, channel = (jax.lax.broadcasted_iota(dtype, taps.shape, axis) for axis in range(4))
+    tap_row, tap_column = jnp.divmod(taps.astype(dtype), columns.taps)
+    row = rows.stride * window_row + rows.dilation * tap_row - rows.pad
+    column = columns.stride * window_column + columns.dilation * tap_column - columns.pad
+    pixel = (image * rows.size + row) * columns.size + column
+    return pixel * taps.shape[-1] + channel
 
 
 def _every_window_has_a_pixel(window: Window) -> bool:
     origins = np.arange(window.count) * window.stride - window.pad
-    first_taps = np.maximum(0, -(origins // window.dilation))  # The first that are not before the image.
-    return bool(np.all((first_taps < window.taps) & (origins + first_taps * window.dilation < window.size)))
+    first_taps = np.maximum(0, -(origins // window.dilation))  # Each window's first tap that is not before the image.
+    positions = origins + first_taps * window.dilation
+    return bool(np.all((first_taps < window.taps) & (positions < window.size)))
 
 
 def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], g: ConvGeometry) -> Image:
     """Add each entry of `dy` to the input at its index."""
     shape = check_image_shape("input_shape", input_shape)
-    _, out_h, out_w, _ = check_array("dy", dy, IMAGE, batch=shape[0], channels=shape[3])
-    check_array("indices", indices, IMAGE, jnp.integer, **dict(zip(IMAGE.split(), dy.shape, strict=True)))
-    windows(g, shape, out_h, out_w)
-    return adjoint(lambda x: x.ravel().at[indices].get(mode="fill", wrap_negative_indices=False), shape, "dy", dy)
+    batch, _, _, channels = shape
+    _, out_h, out_w, _ = check_array("dy", dy, IMAGE, batch=batch, channels=channels)
+    check_array("indices", indices, IMAGE, jnp.integer, batch=batch, height=out_h, width=out_w, channels=channels)
+    windows(g, shape, out_h, out_w)  # Only to check the geometry.
+
+    def gather_maxima(x: Image) -> Image:
+        return x.ravel().at[indices].get(mode="fill", wrap_negative_indices=False)
+
+    return adjoint(gather_maxima, shape, "dy", dy)
 
 
 @one_call("g", "out_h", "out_w")
 def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Image:
     """The sum of each window over its full area, in which padding counts as zeros."""
     check_array("x", x, IMAGE)
-    total = widen(x)
-    for axis, window in enumerate(windows(g, x.shape, out_h, out_w), 1):
-        total = functools.reduce(operator.add, window.read(total, axis))
+    rows, columns = windows(g, x.shape, out_h, out_w)
+    row_sums = functools.reduce(operator.add, rows.read(widen(x), 1))
+    total = functools.reduce(operator.add, columns.read(row_sums, 2))
     return (total / (g.kernel_h * g.kernel_w)).astype(jnp.result_type(x))
 
 
 def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -> Image:
     """Spread each entry of `dy` over its window. The height and width of `dy` count the windows."""
     _, out_h, out_w, _ = check_array("dy", dy, IMAGE)
-    return adjoint(lambda x: avgpool2d(x, g, out_h, out_w), check_image_shape("input_shape", input_shape), "dy", dy)
+    shape = check_image_shape("input_shape", input_shape)
+    return adjoint(lambda x: avgpool2d(x, g, out_h, out_w), shape, "dy", dy)
 
 
 @one_call("scale_h", "scale_w")
@@ -98,13 +111,15 @@ def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
     """Repeat each pixel `scale_h` times down and `scale_w` times across."""
     check_array("x", x, IMAGE)
     check_int(1, scale_h=scale_h, scale_w=scale_w)
-    return jnp.repeat(jnp.repeat(x, scale_h, 1), scale_w, 2)
+    taller = jnp.repeat(x, scale_h, axis=1)
+    return jnp.repeat(taller, scale_w, axis=2)
 
 
 def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, scale_w: int) -> Image:
     """Sum the copies of each pixel."""
     check_array("dy", dy, IMAGE)
-    return adjoint(lambda x: upsample2d(x, scale_h, scale_w), check_image_shape("input_shape", input_shape), "dy", dy)
+    shape = check_image_shape("input_shape", input_shape)
+    return adjoint(lambda x: upsample2d(x, scale_h, scale_w), shape, "dy", dy)
 
 
 @one_call()
@@ -117,4 +132,5 @@ def spatial_mean(x: Image) -> Float[Array, "batch channels"]:
 def spatial_mean_backward(dy: Float[Array, "batch channels"], input_shape: Sequence[int]) -> Image:
     """`dy / (height * width)` at every pixel."""
     check_array("dy", dy, "batch channels")
-    return adjoint(spatial_mean, check_image_shape("input_shape", input_shape), "dy", dy)
+    shape = check_image_shape("input_shape", input_shape)
+    return adjoint(spatial_mean, shape, "dy", dy)

@@ -25,12 +25,15 @@ def linear_scan(
     """
     batch, time, width = check_array("b", b, "batch time width", jnp.inexact)
     a = check_broadcast("a", a, b.shape, jnp.inexact)
-    h0 = jnp.zeros((1, width), b.dtype) if h0 is None else h0
+    if h0 is None:
+        h0 = jnp.zeros((1, width), b.dtype)
     check_array("h0", h0, "batch width", jnp.inexact, width=width)
     check_broadcast("h0", h0, (batch, width), jnp.inexact)
-    a = a.astype(jnp.result_type(a, b)) if a.weak_type else a
+    if a.weak_type:  # A Python number takes the dtype of `b`.
+        a = a.astype(jnp.result_type(a, b))
     check_same_dtype(b=b, a=a, h0=h0)
-    return scan.linear_scan(jnp.broadcast_to(a, (len(a), time, width)), b, h0, backend=backend)
+    a = jnp.broadcast_to(a, (len(a), time, width))  # The kernel broadcasts along the batch only.
+    return scan.linear_scan(a, b, h0, backend=backend)
 
 
 def grouped_matmul(

@@ -3,13 +3,14 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sneppx_jax import tensor
 from sneppx_jax._checks import check_array, check_int, check_same_dtype
 from sneppx_jax._eager import one_call
+from sneppx_jax.ops._types import as_shape
 from sneppx_kernels.convolution import rules
 from sneppx_kernels.convolution.windows import Window
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -49,34 +50,36 @@ def windows(g: ConvGeometry, shape: Sequence[int], out_h: int | None, out_w: int
     """The rows and the columns of the windows over an image of this shape."""
     if not isinstance(g, ConvGeometry):
         raise TypeError(f"g must be a ConvGeometry, got {g!r}")
+    _, height, width, _ = shape
 
-    def along(name: str, count: int | None, *sizes: int) -> Window:
-        window = Window.fitting(*sizes)
+    def with_count(window: Window, name: str, count: int | None) -> Window:
+        """The caller's number of windows, or by default as many as fit."""
         if count is not None:
             check_int(1, **{name: count})
             return dataclasses.replace(window, count=int(count))
         if window.count < 1:
-            raise ValueError(f"the window of {g} does not fit in an image of {shape[1]} x {shape[2]}")
+            raise ValueError(f"the window of {g} does not fit in an image of {height} x {width}")
         return window
 
-    return (
-        along("out_h", out_h, shape[1], g.kernel_h, g.stride_h, g.dilation_h, g.pad_top),
-        along("out_w", out_w, shape[2], g.kernel_w, g.stride_w, g.dilation_w, g.pad_left),
-    )
+    rows = Window.fitting(height, g.kernel_h, g.stride_h, g.dilation_h, g.pad_top)
+    columns = Window.fitting(width, g.kernel_w, g.stride_w, g.dilation_w, g.pad_left)
+    return with_count(rows, "out_h", out_h), with_count(columns, "out_w", out_w)
 
 
 def check_image_shape(name: str, shape: Sequence[int]) -> tuple[int, ...]:
-    if len(sizes := tensor.as_shape(shape, name)) != 4:
+    sizes = as_shape(shape, name)
+    if len(sizes) != 4:
         raise ValueError(f"{name} must be [batch, height, width, channels], got {sizes}")
     return sizes
 
 
 def adjoint(linear: Callable[[Array], Array], shape: tuple[int, ...], name: str, cotangent: Array) -> Array:
-    """Apply the transpose of a linear function of images of this shape."""
+    """Apply the transpose of a linear function of images of this shape. Errors call the cotangent `name`."""
     result, pullback = jax.vjp(linear, jnp.zeros(shape, cotangent.dtype))
     if cotangent.shape != result.shape:
         raise ValueError(f"{name} must have shape {result.shape} for an image of shape {shape}, got {cotangent.shape}")
-    return pullback(jnp.asarray(cotangent))[0]
+    (image,) = pullback(jnp.asarray(cotangent))
+    return image
 
 
 @one_call("g", "out_h", "out_w")
@@ -88,7 +91,9 @@ def im2col(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | Non
     """
     batch, _, _, channels = check_array("x", x, IMAGE)
     rows, columns = windows(g, x.shape, out_h, out_w)
-    patches = jnp.stack(columns.read(jnp.stack(rows.read(x, 1), 3), 2), 4)
+    row_taps = jnp.stack(rows.read(x, 1), axis=3)
+    patches = jnp.stack(columns.read(row_taps, 2), axis=4)
+    chex.assert_shape(patches, (batch, rows.count, columns.count, rows.taps, columns.taps, channels))
     return patches.reshape(batch * rows.count * columns.count, rows.taps * columns.taps * channels)
 
 
@@ -101,7 +106,8 @@ def col2im(
 ) -> Image:
     """The adjoint of `im2col`: add each entry of `cols` to the pixel that it stands for."""
     check_array("cols", cols, "rows taps")
-    return adjoint(lambda x: im2col(x, g, out_h, out_w), check_image_shape("image_shape", image_shape), "cols", cols)
+    shape = check_image_shape("image_shape", image_shape)
+    return adjoint(lambda x: im2col(x, g, out_h, out_w), shape, "cols", cols)
 
 
 @one_call("g", "out_h", "out_w", "backend")

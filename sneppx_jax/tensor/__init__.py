@@ -1,6 +1,6 @@
 """The SNEPPX tensor operations as pure functions. A tensor is a `jax.Array`.
 
-Where JAX already has the operation, the name here is JAX's own function.
+Each name stands for a function of `ops` or of JAX, with the arguments of the C API.
 
 >>> from sneppx_jax import tensor
 >>> a = tensor.reshape(tensor.arange(0, 1, 6, tensor.DType.FLOAT32), (2, 3))
@@ -8,50 +8,53 @@ Where JAX already has the operation, the name here is JAX's own function.
 [3. 9.]
 """
 
-from sneppx_jax.tensor._algebra import (
+from sneppx_jax.ops import (
+    cross_entropy,
+    dropout,
+    exp,
+    gelu,
+    layer_norm,
+    log,
+    max,
+    mean,
+    mse_loss,
+    neg,
+    pow,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    sqrt,
+    sum,
+    tanh,
+    zeros,
+)
+from sneppx_jax.ops._creation import arange, copy, from_buffer, full, identity, ones, randn
+from sneppx_jax.ops._reductions import var
+from sneppx_jax.ops._types import DType, Shape, as_axis, as_dtype, as_shape
+from sneppx_jax.tensor._adapters import (
     add,
     argmax,
     argmin,
     batch_matmul,
     concat,
+    conv2d,
     div,
-    exp,
     expand,
-    log,
     matmul,
-    max,
-    mean,
     min,
     mul,
-    neg,
     pad,
     permute,
-    pow,
     reshape,
     slice,
-    sqrt,
     squeeze,
     sub,
-    sum,
     transpose,
     unsqueeze,
-    var,
 )
-from sneppx_jax.tensor._creation import arange, copy, create, from_buffer, full, identity, ones, randn, zeros
-from sneppx_jax.tensor._layers import (
-    conv2d,
-    cross_entropy,
-    dropout,
-    gelu,
-    layer_norm,
-    mse_loss,
-    relu,
-    sigmoid,
-    silu,
-    softmax,
-    tanh,
-)
-from sneppx_jax.tensor._types import DType, Shape, as_axis, as_dtype, as_shape
+
+create = zeros
 
 __all__ = [
     "DType", "Shape", "add", "arange", "argmax", "argmin", "as_axis", "as_dtype", "as_shape", "batch_matmul", "concat",

@@ -1,4 +1,4 @@
-"""Shapes, arithmetic and reductions."""
+"""The operations whose arguments or rules in the C API differ from those of `ops`. Each is one call of JAX or `ops`."""
 
 from collections.abc import Sequence
 
@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_int
+from sneppx_jax import ops
+from sneppx_jax._checks import check_int, check_kind
 from sneppx_jax._eager import one_call
-from sneppx_jax._norms import without_overflow
-from sneppx_jax.tensor._types import Shape, as_axis, as_shape
+from sneppx_jax.ops._types import Shape, as_axis, as_shape
 
 # Shapes
 
@@ -37,7 +37,8 @@ def slice(a: Array, dim: int, start: int, end: int) -> Array:
 
 def pad(a: Array, pad_before: Shape, pad_after: Shape) -> Array:
     """Add `pad_before[i]` zeros before axis i and `pad_after[i]` after it."""
-    before, after = as_shape(pad_before, "pad_before"), as_shape(pad_after, "pad_after")
+    before = as_shape(pad_before, "pad_before")
+    after = as_shape(pad_after, "pad_after")
     if not len(before) == len(after) == a.ndim:
         raise ValueError(f"pad_before and pad_after need {a.ndim} entries each, got {before} and {after}")
     return jnp.pad(a, list(zip(before, after, strict=True)))
@@ -50,59 +51,60 @@ def concat(vars: Sequence[Array], dim: int = 0) -> Array:
     return jnp.concatenate(vars, as_axis(vars[0], dim))
 
 
-# Arithmetic
+# Arithmetic, which broadcasts and promotes
 
 add = jnp.add
 sub = jnp.subtract
 mul = jnp.multiply
 div = jnp.divide
-pow = jnp.power
-neg = jnp.negative
-sqrt = jnp.sqrt
-exp = jnp.exp
-log = jnp.log
 matmul = jnp.matmul
 
 
 @one_call()
 def batch_matmul(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
     """One matrix product per batch entry. Unlike in `matmul`, the batch axes must be equal."""
-    if not a.ndim == b.ndim >= 3 or a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+    have_same_batch = a.ndim >= 3 and a.shape[:-2] == b.shape[:-2]
+    if not have_same_batch or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"a and b must be [*batch, m, k] and [*batch, k, n], got {a.shape} and {b.shape}")
     return jnp.matmul(a, b)
 
 
 # Reductions
 
-max = jnp.max
 min = jnp.min
 argmax = jnp.argmax
 argmin = jnp.argmin
 
 
-@one_call("dim", "keepdims")
-def sum(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
-    """The sum along `dim`, or of everything."""
-    return jnp.sum(a, None if dim is None else as_axis(a, dim), keepdims=keepdims)
+# Layers
 
 
-@one_call("dim", "keepdims")
-def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
-    """The mean along `dim`, or of everything."""
-    axis = None if dim is None else as_axis(a, dim)
-    return without_overflow(lambda a: jnp.mean(a, axis, keepdims=keepdims), a, degree=1)
+@one_call("stride", "pad")
+def conv2d(
+    input: Float[Array, "batch height width in"],
+    kernel: Float[Array, "out kernel_h kernel_w in"],
+    stride: int = 1,
+    pad: int = 0,
+) -> Float[Array, "batch out_h out_w out"]:
+    """Channel-last cross-correlation, with `pad` zeros on every side of the image.
 
+    out[n, y, x, o] = sum over i, j, c of padded[n, y * stride + i, x * stride + j, c] * kernel[o, i, j, c]
 
-@one_call("dim", "keepdims")
-def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
-    """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
-    axis = None if dim is None else as_axis(a, dim)
-
-    def variance(a: Array) -> Array:
-        if a.size and jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4:
-            # Otherwise the rounding error of a large mean would count as variance.
-            first = a.ravel()[0] if axis is None else jax.lax.slice_in_dim(a, 0, 1, axis=axis)
-            a = a - jax.lax.stop_gradient(first)
-        return jnp.var(a, axis, keepdims=keepdims)
-
-    return without_overflow(variance, a, degree=2)
+    >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), stride=2, pad=1).shape
+    (1, 4, 4, 16)
+    """
+    check_kind("input", input, jnp.floating)
+    check_kind("kernel", kernel, jnp.floating)
+    check_int(1, stride=stride)
+    check_int(0, pad=pad)
+    if input.ndim != 4 or kernel.ndim != 4 or input.shape[-1] != kernel.shape[-1]:
+        raise ValueError(
+            "input must be [batch, height, width, in] and kernel [out, kernel_h, kernel_w, in], "
+            f"got {input.shape} and {kernel.shape}"
+        )
+    if any(kernel.shape[axis] > input.shape[axis] + 2 * pad for axis in (1, 2)):
+        raise ValueError(f"kernel's window {kernel.shape[1:3]} must fit in the image {input.shape[1:3]} with pad={pad}")
+    dtype = jnp.result_type(input, kernel)
+    _, kernel_h, kernel_w, _ = kernel.shape
+    geometry = ops.ConvGeometry(kernel_h, kernel_w, stride_h=stride, stride_w=stride, pad_top=pad, pad_left=pad)
+    return ops.conv2d(jnp.asarray(input, dtype), jnp.asarray(kernel, dtype), None, geometry)

@@ -1,7 +1,7 @@
 """New tensors. A value that the dtype cannot hold is refused."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
 from sneppx_jax._checks import check_int
-from sneppx_jax.tensor._types import DType, Shape, as_dtype, as_shape
+from sneppx_jax.ops._types import DType, Shape, as_dtype, as_shape
 
 
 def zeros(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
     """A tensor of zeros."""
     return full(shape, dtype, 0)
-
-
-create = zeros
 
 
 def ones(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
@@ -41,12 +38,16 @@ def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) 
     return jax.random.normal(key, as_shape(shape), wide).astype(dtype)
 
 
-def from_buffer(data: Any, shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
+def from_buffer(
+    data: ArrayLike | Sequence | bytes | bytearray | memoryview, shape: Shape, dtype: DTypeLike = DType.FLOAT32
+) -> Array:
     """Copy `data` in row-major order. Raw bytes are read as `dtype`; arrays and lists are converted to it."""
-    shape, dtype = as_shape(shape), as_dtype(dtype)
+    shape = as_shape(shape)
+    dtype = as_dtype(dtype)
     size = math.prod(shape)
     if isinstance(data, bytes | bytearray | memoryview):
-        data, needed = bytes(data), size * dtype.itemsize
+        data = bytes(data)
+        needed = size * dtype.itemsize
         if len(data) != needed:
             raise ValueError(f"data has {len(data)} bytes, but shape {shape} of {dtype} needs {needed}")
         data = np.frombuffer(data, dtype)
@@ -73,7 +74,7 @@ def copy(src: ArrayLike) -> Array:
     return jnp.copy(src)
 
 
-def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
+def _convert(name: str, values: ArrayLike | Sequence, dtype: DTypeLike) -> Array:
     """Copy `values` into `dtype`. Floats may round, but nothing known may wrap, truncate or overflow."""
     dtype = as_dtype(dtype)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values)):
@@ -82,10 +83,13 @@ def _convert(name: str, values: Any, dtype: DTypeLike) -> Array:
     if np.iscomplexobj(values) and not jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError(f"{name} is complex, so dtype must be too; got {dtype}")
     with np.errstate(all="ignore"):
-        out = values.astype(dtype)
-    inexact = jnp.issubdtype(dtype, jnp.inexact)
-    if (lost := ~np.isfinite(out) if inexact else out != values).any() and inexact:
-        lost &= (out != values) & ~np.isnan(values)
+        converted = values.astype(dtype)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        lost = ~np.isfinite(converted)
+        if lost.any():  # An infinity or a NaN that was there before is no loss.
+            lost &= (converted != values) & ~np.isnan(values)
+    else:
+        lost = converted != values
     if lost.any():
         raise ValueError(f"{name} has {values[lost][0]}, which {dtype} cannot hold; use a dtype that can")
-    return jnp.array(out)
+    return jnp.array(converted)

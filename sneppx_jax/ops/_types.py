@@ -2,7 +2,6 @@
 
 import enum
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,13 +37,11 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     """Resolve a `DType`, a name or a type, refusing a 64-bit one that JAX would narrow to 32 bits."""
     if dtype is int or dtype is float or dtype is complex:  # These name no width.
         return jax.dtypes.canonicalize_dtype(dtype)
-    try:
-        resolved = np.dtype(DType.FLOAT8 if isinstance(dtype, str) and dtype == "float8" else dtype)
-    except (TypeError, ValueError):
-        resolved = None
-    if dtype is None or resolved is None or not (jnp.issubdtype(resolved, jnp.number) or resolved == np.bool):
+    resolved = _numeric_dtype(dtype)
+    if resolved is None:
         raise TypeError(f"dtype must be a numeric type such as {', '.join(DType)}; got {dtype!r}")
-    if (narrow := jax.dtypes.canonicalize_dtype(resolved)) != resolved:
+    narrow = jax.dtypes.canonicalize_dtype(resolved)
+    if narrow != resolved:
         raise ValueError(
             f"dtype {resolved} needs JAX's 64-bit mode, which is off: use {narrow}, or call "
             "jax.config.update('jax_enable_x64', True) at start-up"
@@ -52,9 +49,22 @@ def as_dtype(dtype: DTypeLike) -> np.dtype:
     return resolved
 
 
+def _numeric_dtype(dtype: DTypeLike | None) -> np.dtype | None:
+    """NumPy's reading of `dtype`, or None if that is neither a number nor a bool."""
+    if dtype is None:  # NumPy would read it as float64.
+        return None
+    if isinstance(dtype, str) and dtype == "float8":
+        dtype = DType.FLOAT8
+    try:
+        resolved = np.dtype(dtype)
+    except (TypeError, ValueError):
+        return None
+    return resolved if jnp.issubdtype(resolved, jnp.number) or resolved == np.bool else None
+
+
 def as_shape(sizes: Shape, name: str = "shape") -> tuple[int, ...]:
     """Resolve one size or a sequence of them, refusing a negative one. Errors call the argument `name`."""
-    entries: tuple[Any, ...] = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
+    entries = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
     check_int(0, **{f"{name}[{i}]": size for i, size in enumerate(entries)})
     return tuple(map(int, entries))
 
