@@ -10,5 +10,5 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def one_call(*static: str) -> Callable[[F], F]:
-    """`jax.jit`, which leaves no trace inside another. The function sees the values of only these arguments."""
+    """`jax.jit` with these static arguments. Inside another `jit` it is inlined, and adds no call to the program."""
     return functools.partial(jax.jit, static_argnames=static, inline=True)  # type: ignore[return-value]

@@ -1,18 +1,24 @@
 """Small numerical helpers that several modules share."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
+
+Tree = TypeVar("Tree")
 
 
 def widen(a: ArrayLike) -> Array:
     """`a` in float32, unless it is already that precise or complex."""
-    a = a if isinstance(a, Array) else jnp.asarray(a)
-    return a if jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4 else a.astype(jnp.float32)
+    if not isinstance(a, Array):
+        a = jnp.asarray(a)
+    if jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4:
+        return a
+    return a.astype(jnp.float32)
 
 
 def abs_squared(a: Array) -> Array:
@@ -20,24 +26,34 @@ def abs_squared(a: Array) -> Array:
 
 
 @jax.custom_jvp
-def straight_through(value: Any, surrogate: Any) -> Any:
+def straight_through(value: PyTree[Array], surrogate: PyTree[Array]) -> PyTree[Array]:
     """`value`, with the derivatives of `surrogate`."""
     return value
 
 
-straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
+@straight_through.defjvp
+def _straight_through_jvp(
+    primals: tuple[PyTree[Array], PyTree[Array]], tangents: tuple[PyTree[Array], PyTree[Array]]
+) -> tuple[PyTree[Array], PyTree[Array]]:
+    _, surrogate_tangent = tangents
+    return straight_through(*primals), surrogate_tangent
 
 
 def turn(angles: Array) -> tuple[Array, Array]:
-    """Cosines and sines that XLA computes once. It would repeat them for every head, but never repeats a division."""
-    one = 1 + 0 * angles
+    """The cosines and sines of rotary angles, in a form that XLA computes only once.
+
+    XLA would fuse `cos` and `sin` into their readers, and so repeat them for every head. It never repeats a division.
+    """
+    one = 1 + 0 * angles  # XLA would remove a division by a literal 1.
     return jnp.cos(angles) / one, jnp.sin(angles) / one
 
 
 def rotate(x: Array, by: tuple[Array, Array]) -> Array:
-    """Turn channels `i` and `i + dim/2` by the angles with these cosines and sines, in their precision."""
-    (first, second), (cos, sin) = jnp.split(x, 2, axis=-1), by
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
+    """Rotate each pair of channels `i` and `i + dim/2` by the angles with these cosines and sines, in their dtype."""
+    cos, sin = by
+    first, second = jnp.split(x, 2, axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
 
 def per_column(vector: Array, like: Array) -> Array:
@@ -45,14 +61,15 @@ def per_column(vector: Array, like: Array) -> Array:
     return jnp.expand_dims(vector, range(like.ndim - 1))
 
 
-def by_rows(function: Callable[[Array], Any], x: Array) -> Any:
-    """`function(x)`, for one that treats each row alike, without any leading axes of size 1.
+def by_rows(function: Callable[[Array], Tree], x: Array) -> Tree:
+    """`function(x)` for a function that treats each row alike, computed without the leading axes of size 1.
 
     With such an axis, JAX 0.10 takes 5 to 30 times as long on a CPU for sums of products, as in a norm.
     """
     if x.ndim <= 2 or len(x) != 1:
         return function(x)
-    return jax.tree.map(lambda y: y[None], by_rows(function, x.reshape(x.shape[1:])))
+    results = by_rows(function, x.reshape(x.shape[1:]))
+    return jax.tree.map(lambda result: result[None], results)
 
 
 def cutoff(bits: Array, weights: ArrayLike, budget: ArrayLike) -> Array:
@@ -60,13 +77,15 @@ def cutoff(bits: Array, weights: ArrayLike, budget: ArrayLike) -> Array:
 
     It is found bit by bit, which is far faster than sorting. Floats without a sign are ordered as their bits are.
     """
-    width = 8 * bits.dtype.itemsize - 1
+    num_bits = 8 * bits.dtype.itemsize - 1  # Without the sign.
+    highest_bit = bits.dtype.type(1 << (num_bits - 1))
 
-    def refine(i: Array, threshold: Array) -> Array:
-        trial = threshold | bits.dtype.type(1 << (width - 1)) >> jnp.asarray(i, bits.dtype)
-        return jnp.where(jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True) >= budget, trial, threshold)
+    def try_bit(i: Array, threshold: Array) -> Array:
+        trial = threshold | (highest_bit >> jnp.asarray(i, bits.dtype))
+        weight_above = jnp.where(bits >= trial, weights, 0).sum(-1, keepdims=True)
+        return jnp.where(weight_above >= budget, trial, threshold)
 
-    return jax.lax.fori_loop(0, width, refine, jnp.zeros_like(bits[..., :1]))
+    return jax.lax.fori_loop(0, num_bits, try_bit, jnp.zeros_like(bits[..., :1]))
 
 
 def subkey(key: Array | None, number: int) -> Array | None:
@@ -76,8 +95,14 @@ def subkey(key: Array | None, number: int) -> Array | None:
 
 @jax.custom_batching.custom_vmap
 def in_any_example(flag: Array) -> Array:
-    """One answer for a whole `vmap`, so that a `lax.cond` on it still skips work."""
+    """Whether `flag` is set anywhere, in any example of a `vmap`.
+
+    A `lax.cond` on a batched flag runs both branches. This answer is not batched, so a `cond` on it skips work.
+    """
     return jnp.any(flag)
 
 
-in_any_example.def_vmap(lambda size, batched, flag: (in_any_example(jnp.any(flag)), False))
+@in_any_example.def_vmap
+def _in_any_example_vmap(axis_size: int, in_batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    out_batched = False
+    return in_any_example(jnp.any(flag)), out_batched

@@ -3,11 +3,12 @@
 import functools
 import importlib.util
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 import psutil
+from jaxtyping import PyTree
 
 from sneppx_jax._probes import Probe, probes
 from sneppx_kernels.runtime import dispatch
@@ -47,23 +48,27 @@ def cuda_available() -> bool:
     return dispatch.default_platform() == "cuda"
 
 
-def memory(device: Any = None) -> Memory:
+def memory(device: "jax.Device | None" = None) -> Memory:
     """The bytes in use on a device, by default the first, and the most that JAX may take there.
 
     A CPU has no allocator to ask, so these are the bytes of its live arrays and of the machine's memory.
     """
-    device = jax.local_devices()[0] if device is None else device
+    if device is None:
+        device = jax.local_devices()[0]
     if not isinstance(device, jax.Device):
         raise TypeError(f"device must be one of jax.local_devices(), got {device!r}")
     if device.platform != "cpu":
         statistics = device.memory_stats() or {}
         return Memory(statistics.get("bytes_in_use", 0), statistics.get("bytes_limit", 0))
-    shards = [shard.data for x in jax.live_arrays("cpu") for shard in x.addressable_shards if shard.device == device]
-    sizes = {x.unsafe_buffer_pointer(): x.nbytes for x in shards}  # An array and its shards share their buffers.
+    sizes = {}  # By address, because several arrays may share one buffer.
+    for array in jax.live_arrays("cpu"):
+        for shard in array.addressable_shards:
+            if shard.device == device:
+                sizes[shard.data.unsafe_buffer_pointer()] = shard.data.nbytes
     return Memory(sum(sizes.values()), psutil.virtual_memory().total)
 
 
-def free(tree: Any) -> None:
+def free(tree: PyTree) -> None:
     """Give back the memory of every JAX array in a pytree now. Any later use of one raises."""
     arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
@@ -79,25 +84,42 @@ def check_kernels(run: bool = True) -> Iterator[KernelReport]:
     are compared with the XLA definition's.
     """
     platform = dispatch.default_platform()
-    local = [name for name, where in dispatch.PLATFORMS.items() if where == platform and run]
     for kernel, probe in probes(platform).items():
-        choice = which_backend(functools.partial(probe.function, backend=None), *probe.arrays())[0]
-        backends = [name for name in local if importlib.util.find_spec(f"sneppx_kernels.{kernel}.{name}")]
-        yield KernelReport(kernel, choice.backend, choice.reason, [_check(probe, name) for name in backends])
+        default_call = functools.partial(probe.function, backend=None)
+        choice = which_backend(default_call, *probe.arrays())[0]
+        backends = _tuned_backends(kernel, platform) if run else []
+        checks = [_check_backend(probe, backend) for backend in backends]
+        yield KernelReport(kernel, choice.backend, choice.reason, checks)
 
 
-def _check(probe: Probe, backend: str) -> Check:
+def _tuned_backends(kernel: str, platform: str) -> list[str]:
+    """This platform's backends for which the kernel's folder has a module."""
+    backends = [backend for backend, its_platform in dispatch.PLATFORMS.items() if its_platform == platform]
+    return [backend for backend in backends if importlib.util.find_spec(f"sneppx_kernels.{kernel}.{backend}")]
+
+
+def _check_backend(probe: Probe, backend: str) -> Check:
     arrays = probe.arrays()
-    tuned, definition = (jax.jit(functools.partial(probe.run, name)) for name in (backend, "xla"))
+    tuned = jax.jit(functools.partial(probe.run, backend))
+    definition = jax.jit(functools.partial(probe.run, "xla"))
     try:
         which_backend(tuned, *arrays)
     except ValueError as refusal:
-        return Check(backend, None, str(refusal).partition(": ")[2].removesuffix(dispatch.ADVICE))
+        _, _, reason = str(refusal).partition(": ")
+        return Check(backend, passed=None, detail=reason.removesuffix(dispatch.ADVICE))
     try:
         actual = jax.device_get(tuned(*arrays))
     except Exception as failure:  # A broken driver or compiler may raise anything, and the rest is still worth a try.
-        return Check(backend, False, f"{type(failure).__name__}: {failure}".splitlines()[0])
+        first_line = f"{type(failure).__name__}: {failure}".splitlines()[0]
+        return Check(backend, passed=False, detail=first_line)
     with jax.default_matmul_precision("highest"):
-        pairs = [(np.asarray(x, float), np.asarray(y, float)) for x, y in zip(actual, definition(*arrays), strict=True)]
-    error = np.max([abs(x - y).max() / abs(y).max() for x, y in pairs])
-    return Check(backend, bool(error <= _TOLERANCES[probe.dtype]), f"error {error:.0e}")
+        expected = definition(*arrays)
+    # Unlike Python's `max`, NumPy's keeps a NaN, which then fails the check.
+    error = np.max([_relative_error(x, y) for x, y in zip(actual, expected, strict=True)])
+    return Check(backend, passed=bool(error <= _TOLERANCES[probe.dtype]), detail=f"error {error:.0e}")
+
+
+def _relative_error(actual: jax.Array, expected: jax.Array) -> float:
+    reference = np.asarray(expected, float)
+    difference = np.asarray(actual, float) - reference
+    return np.abs(difference).max() / np.abs(reference).max()

@@ -14,7 +14,8 @@ class Linear(nnx.Module):
     """`x @ kernel`, in the dtype of `x`, through `ops.linear`."""
 
     def __init__(self, in_features: int, out_features: int, *, rngs: nnx.Rngs) -> None:
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features = in_features
+        self.out_features = out_features
         init = jax.nn.initializers.lecun_normal()
         self.kernel = nnx.Param(init(rngs.params(), (in_features, out_features), jnp.float32))
 
@@ -29,4 +30,6 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jax.nn.initializers.ones(rngs.params(), (width,), jnp.float32))
 
     def __call__(self, x: Rows, backend: BackendName | None = None) -> Rows:
-        return ops.rms_norm(x.astype(jnp.result_type(x, self.scale[...])), self.scale[...], 1e-6, backend=backend)
+        scale = self.scale[...]
+        x = x.astype(jnp.result_type(x, scale))
+        return ops.rms_norm(x, scale, epsilon=1e-6, backend=backend)

@@ -21,16 +21,33 @@ def doctor(check: bool = True) -> None:
     Args:
         check: Also run each kernel's backends on this machine. The first time, this compiles them.
     """
-    installed = {(x.name or "").lower().replace("_", "-"): x for x in importlib.metadata.distributions()}
-    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
-    print(", ".join(f"{name} {installed[name].version}" for name in sorted(filter(_PACKAGES.fullmatch, installed))))
+    _print_versions()
+    _print_devices()
+    failed = _print_kernels(check)
+    if failed:
+        raise ValueError(f"these checks failed: {', '.join(failed)}. Pass backend='xla' to do without them.")
 
+
+def _print_versions() -> None:
+    versions = {}
+    for distribution in importlib.metadata.distributions():
+        name = (distribution.name or "").lower().replace("_", "-")
+        if _PACKAGES.fullmatch(name):
+            versions[name] = distribution.version
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(", ".join(f"{name} {version}" for name, version in sorted(versions.items())))
+
+
+def _print_devices() -> None:
     print("\nDevices")
     for device in jax.local_devices():
         used, limit = devices.memory(device)
         capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
         print(f"  {device}: {device.device_kind}{capability}, {used / 2**30:.1f} of {limit / 2**30:.1f} GiB in use")
 
+
+def _print_kernels(check: bool) -> list[str]:
+    """Print each kernel's report as it arrives. Returns the checks that failed."""
     print("\nKernels")
     failed = []
     for report in devices.check_kernels(check):
@@ -39,8 +56,7 @@ def doctor(check: bool = True) -> None:
             print(f"  {'':<18}{backend} {_VERDICTS[passed]}: {printable(detail)}", flush=True)
             if passed is False:
                 failed.append(f"{report.kernel} on {backend}")
-    if failed:
-        raise ValueError(f"these checks failed: {', '.join(failed)}. Pass backend='xla' to do without them.")
+    return failed
 
 
 def run(arguments: Sequence[str]) -> None:
