@@ -61,7 +61,9 @@ def logits_of_the_graph(model: sx.zoo.Decoder, tokens: np.ndarray, precision: Pr
     for name, array in zip(CACHE, cache, strict=True):
         executor.set_external_input(name, array)
 
-    for position, x in enumerate(np.asarray(ends["embedding"].dequantize())[tokens]):
+    embedding = ends["embedding"]
+    assert isinstance(embedding, sx.quant.QuantizedWeights)
+    for position, x in enumerate(np.asarray(embedding.dequantize())[tokens]):
         executor.set_input("x", x[None])
         executor.set_input("position", position)
         executor.execute()
@@ -73,8 +75,11 @@ def logits_of_the_graph(model: sx.zoo.Decoder, tokens: np.ndarray, precision: Pr
 
 def logits_of_the_zoo(model: sx.zoo.Decoder, tokens: np.ndarray) -> np.ndarray:
     cache, rows = model.init_cache(1, len(tokens), "int8"), []
-    ((_, int8_entries),) = cache.stores
-    cache = cache._replace(stores=((int8_entries, int8_entries),))  # The graph's keys are INT8 too.
+    (store,) = cache.stores
+    assert store.v is not None
+    cache = cache._replace(
+        stores=(store._replace(k=store.v, k_scales=store.v_scales),)
+    )  # The graph's keys are INT8 too.
     for token in tokens:
         logits, cache = model.extend(np.array([[token]]), cache)
         rows.append(np.asarray(logits)[0, 0])

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         graph,
         hss,
         layers,
+        lm,
         model,
         npe,
         ops,

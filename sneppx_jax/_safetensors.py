@@ -4,19 +4,26 @@ import contextlib
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors
 
 _MAX_HEADER = 100_000_000  # The library's limit.
-_DTYPES = {"BF16": jnp.bfloat16, "BOOL": np.bool_} | {
-    f"{kind}{bits}": f"<{kind.lower()}{bits // 8}"
-    for kind in "FIU"
-    for bits in (8, 16, 32, 64)
-    if (kind, bits) != ("F", 8)
+_DTYPES = {
+    "BOOL": np.bool_,
+    "BF16": jnp.bfloat16,
+    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"<u{bits // 8}" for bits in (8, 16, 32, 64)},
 }
+
+
+class _Description(TypedDict):
+    dtype: str
+    shape: list[int]
+    data_offsets: list[int]
 
 
 class Entry(NamedTuple):
@@ -40,7 +47,7 @@ def _map(path: Path) -> np.ndarray:
     return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
-def _header(path: Path) -> tuple[int, dict[str, Any]]:
+def _header(path: Path) -> tuple[int, dict[str, _Description]]:
     """Where the tensors start, and their descriptions."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -66,16 +73,17 @@ def index(path: Path | str) -> dict[str, Entry]:
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} {_fault(path)}: {error}") from None
     start, header = _header(path)
+    entries = {}
     for name, tensor in header.items():
         if tensor["dtype"] not in _DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported dtype {tensor['dtype']}")
-    return {
-        name: Entry(path, start + t["data_offsets"][0], np.dtype(_DTYPES[t["dtype"]]), tuple(t["shape"]))
-        for name, t in header.items()
-    }
+        offset = start + tensor["data_offsets"][0]
+        entries[name] = Entry(path, offset, np.dtype(_DTYPES[tensor["dtype"]]), tuple(tensor["shape"]))
+    return entries
 
 
 def read(path: Path | str) -> dict[str, np.ndarray]:
     """Every tensor, as a read-only view of one mapping of the file."""
-    entries, file = index(path), _map(Path(path))
+    entries = index(path)
+    file = _map(Path(path))
     return {name: entry.view(file) for name, entry in entries.items()}

@@ -9,7 +9,6 @@ and the cost follows the routed tokens (Shazeer et al. 2017; Gale et al. 2023).
 ((2, 5, 8), ())
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -23,8 +22,10 @@ from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import subkey, widen
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._options import Options
+from sneppx_jax._sharding import Place, automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
+from sneppx_jax.lm import experts as dispatch
 from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.sharding import possible_shards
@@ -36,7 +37,7 @@ Mask = Bool[Array, " *batch"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class SEROptions:
+class SEROptions(Options):
     """How an SER layer works, apart from its width."""
 
     num_experts: int = 8
@@ -96,12 +97,15 @@ class Expert(nnx.Module):
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
-        init, hidden = jax.nn.initializers.lecun_normal(), config.expert_width or 4 * config.width
+        self.place: Place | None = None  # After `parallel.shard`, the mesh axis along which the experts are divided.
+        init = jax.nn.initializers.lecun_normal()
+        hidden = config.expert_width or 4 * config.width
         self.w_in = nnx.Param(init(rngs.params(), (config.width, hidden), jnp.float32))
         self.w_out = nnx.Param(init(rngs.params(), (hidden, config.width), jnp.float32))
 
     def __call__(self, x: Tokens, product: Callable[[Array, Array], Array] = jnp.matmul) -> Tokens:
-        return product(ACTIVATIONS[self.activation](product(x, self.w_in[...])), self.w_out[...])
+        hidden = ACTIVATIONS[self.activation](product(x, self.w_in[...]))
+        return product(hidden, self.w_out[...])
 
     def mix(
         self,
@@ -111,25 +115,25 @@ class Expert(nnx.Module):
         backend: BackendName | None,
     ) -> Float[Array, "tokens width"]:
         """For stacked experts, each token's weighted sum over its chosen ones. Their number stands for none."""
-        parts = possible_shards(x)
-        if parts == 1:
-            return self._mix(x, chosen, weights, backend)
-        # Each part is sorted by itself, so tokens stay on the device that has them.
-        operands = (array.reshape(parts, -1, array.shape[1]) for array in (x, chosen, weights))
-        return jax.vmap(functools.partial(self._mix, backend=backend))(*operands).reshape(x.shape)
+        place = self.place
+        if place is None:
+            return self._mix_own(x, chosen, weights, backend)
 
-    def _mix(self, x: Array, chosen: Array, weights: Array, backend: BackendName | None) -> Array:
-        """A counting sort groups the assignments by expert. Those to none go last, where no expert reads."""
-        places, sizes = _count(chosen.ravel(), len(self.w_in[...]) + 1)
-        slots = ((sizes.cumsum() - sizes)[chosen.ravel()] + places).reshape(chosen.shape)
-        tokens = jnp.broadcast_to(jnp.arange(len(x), dtype=slots.dtype)[:, None], slots.shape)
-        sources = jnp.zeros(slots.size, slots.dtype).at[slots].set(tokens, unique_indices=True)
-        outputs = self(
-            x.at[sources].get(mode="promise_in_bounds"),
-            lambda rows, w: ops.grouped_matmul(rows, w.astype(rows.dtype), sizes[:-1], backend=backend),
-        )
-        outputs = outputs.at[slots].get(mode="promise_in_bounds", unique_indices=True)
-        return functools.reduce(jnp.add, (weights[:, i, None] * outputs[:, i] for i in range(chosen.shape[1])))
+        def on_device(own: Expert, x: Array, chosen: Array, weights: Array) -> Array:
+            count = own.w_in.shape[0]
+            chosen -= count * jax.lax.axis_index(place.axis)
+            is_own = (chosen >= 0) & (chosen < count)
+            mixed = own._mix_own(x, jnp.where(is_own, chosen, count), weights, backend)
+            return jax.lax.psum(mixed, place.axis)
+
+        rows = jax.P(place.batch_axes(len(x)))
+        return place.run(on_device, (self, x, chosen, weights), (place.along(0), rows, rows, rows), rows)
+
+    def _mix_own(self, x: Array, chosen: Array, weights: Array, backend: BackendName | None) -> Array:
+        def run(rows: Array, sizes: Array) -> Array:
+            return self(rows, lambda x, w: ops.grouped_matmul(x, w.astype(x.dtype), sizes, backend=backend))
+
+        return dispatch.mix(run, self.w_in.shape[0], x, chosen, weights)
 
 
 class MLPGater(nnx.Module):
@@ -151,11 +155,11 @@ def load_balance_loss(routing: Routing, mask: Mask | None = None) -> Float[Array
     *tokens, num_experts = routing.probabilities.shape
     real = _real_tokens(mask, tuple(tokens))[:, None]
     chosen = jax.nn.one_hot(routing.experts, num_experts, dtype=routing.probabilities.dtype).mean(-2)
-    shares, means = (
-        jnp.where(real, x.reshape(-1, num_experts), 0).sum(0) / jnp.maximum(real.sum(), 1)
-        for x in (chosen, routing.probabilities)
-    )
-    return num_experts * (shares * means).sum()
+
+    def mean_over_tokens(x: Array) -> Array:
+        return jnp.where(real, x.reshape(-1, num_experts), 0).sum(0) / jnp.maximum(real.sum(), 1)
+
+    return num_experts * (mean_over_tokens(chosen) * mean_over_tokens(routing.probabilities)).sum()
 
 
 class SERLayer(nnx.Module):
@@ -196,7 +200,8 @@ class SERLayer(nnx.Module):
     ) -> tuple[Tokens, Float[Array, ""]]:
         """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
         real = _real_tokens(mask, check_array("x", x, "*batch width")[:-1])
-        u = self._normalize(x if mask is None else jnp.where(mask[..., None], x, 0), backend).reshape(-1, x.shape[-1])
+        without_padding = x if mask is None else jnp.where(mask[..., None], x, 0)
+        u = self._normalize(without_padding, backend).reshape(-1, x.shape[-1])
         routing = self._route(u, key, backend)
         mixed = self.experts.mix(u, self._admit(routing.experts, real), routing.weights, backend)
         loss = self.config.balance_coefficient * load_balance_loss(routing, real)
@@ -211,20 +216,24 @@ class SERLayer(nnx.Module):
         if key is not None and self.config.noise_std:
             scores += self.config.noise_std * draws.normal(key, scores.shape, backend=backend)
         probabilities = ops.softmax(scores, backend=backend)
-        best, experts = _top_k(probabilities, self.config.num_active)
+        best, experts = dispatch.top_k(probabilities, self.config.num_active)
         return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))
 
     def _admit(self, experts: Int[Array, "tokens active"], real: Bool[Array, " tokens"]) -> Array:
         """Padding, and the latest tokens of an expert that is over capacity, go to no expert."""
-        nobody = self.config.num_experts
-        experts = jnp.where(real[:, None], experts, nobody)
+        no_expert = self.config.num_experts
+        experts = jnp.where(real[:, None], experts, no_expert)
         if self.config.capacity_factor is None:
             return experts
-        parts = experts.reshape(shards := possible_shards(experts), experts.size // shards)
-        places, sizes = jax.vmap(functools.partial(_count, count=nobody + 1))(parts)
-        places += jnp.take_along_axis(sizes.cumsum(0) - sizes, parts, 1)
-        capacity = jnp.ceil(self.config.capacity_factor * sizes[:, :nobody].sum() / nobody)
-        return jnp.where(places < capacity, parts, nobody).reshape(experts.shape)
+        # Each device counts its own part of the batch, and then adds the counts of the parts before it.
+        shards = possible_shards(experts)
+        parts = experts.reshape(shards, experts.size // shards)
+        positions, sizes = jax.vmap(lambda part: dispatch.queue_positions(part, no_expert + 1))(parts)
+        in_earlier_parts = sizes.cumsum(0) - sizes
+        positions += jnp.take_along_axis(in_earlier_parts, parts, 1)
+        assignments = sizes[:, :no_expert].sum()
+        capacity = jnp.ceil(self.config.capacity_factor * assignments / self.config.num_experts)
+        return jnp.where(positions < capacity, parts, no_expert).reshape(experts.shape)
 
 
 class SER(nnx.Module):
@@ -247,24 +256,6 @@ class SER(nnx.Module):
             x, loss = layer(x, mask=mask, key=subkey(key, number), backend=backend)
             losses.append(loss)
         return x, jnp.stack(losses).sum()
-
-
-def _top_k(probabilities: Array, k: int) -> tuple[Array, Array]:
-    """XLA gathers the operand of its own top-k from all devices, so on a mesh this takes one maximum after another."""
-    if possible_shards(probabilities) == 1:
-        return jax.lax.top_k(probabilities, k)
-    left, chosen = probabilities, []
-    for _ in range(k):
-        chosen.append(jax.lax.argmax(left, left.ndim - 1, jnp.int32))
-        left = jnp.where(jax.nn.one_hot(chosen[-1], left.shape[-1], dtype=bool), -1, left)
-    experts = jnp.stack(chosen, -1)
-    return jnp.take_along_axis(probabilities, experts, -1), experts
-
-
-def _count(groups: Int[Array, " items"], count: int) -> tuple[Int[Array, " items"], Int[Array, " count"]]:
-    """How many earlier items each one's group has, and the groups' sizes."""
-    members = jax.nn.one_hot(groups, count, dtype=jnp.int32)
-    return (members.cumsum(0) * members).sum(1, dtype=jnp.int32) - 1, members.sum(0, dtype=jnp.int32)
 
 
 def _real_tokens(mask: Mask | None, shape: tuple[int, ...]) -> Bool[Array, " tokens"]:

@@ -12,10 +12,11 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "_checks _eager _jaxprs _numerics _options _safetensors _sharding _text _trees",
     "_norms _parameters",
-    "_sampling ops",
+    "ops",
     "tensor",
     "autodiff",
     "optim",
+    "lm",
     "photonic quant sparse",
     "graph layers _probes",
     "arc devices fm hss npe ser",

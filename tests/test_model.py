@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import chex
@@ -128,6 +129,32 @@ def test_a_tiny_top_p_leaves_only_the_likeliest_token():
     model, prompts = build(), TOKENS[:, :3]
     samples = generate(model, prompts, 17, temperature=5.0, top_p=1e-6, key=jax.random.key(0))
     np.testing.assert_array_equal(samples, generate(model, prompts, 17))
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_prompts_of_unequal_lengths_continue_as_each_does_alone(window):
+    model, prompts = build(window), [TOKENS[0, :13].tolist(), [7], TOKENS[1, :3].tolist()]
+    for prompt, new in zip(prompts, sx.lm.generate(model, prompts, 7), strict=True):
+        tokens = np.pad(prompt + new, (0, 13 - len(prompt)))
+        assert forward(model, tokens[None]).logits[0].argmax(-1)[len(prompt) - 1 :][:7].tolist() == new
+
+
+def test_every_setting_applies_with_and_without_jit():
+    model, prompts = build(stages=("attention",), vocab_size=16), TOKENS[:, :1] % 16
+    settings = {"temperature": 2.0, "top_k": 3, "no_repeat_ngram_size": 1, "key": jax.random.key(1)}
+    tokens = jax.jit(lambda model, prompts: generate(model, prompts, 15, **settings))(model, prompts)
+    np.testing.assert_array_equal(np.sort(np.hstack([prompts, tokens])), [np.arange(16)] * 2)
+    assert sx.lm.generate(model, prompts.tolist(), 15, **settings) == tokens.tolist()
+
+
+def test_the_blocks_together_spend_one_privacy_budget():
+    model = build(stages=("fm",), num_layers=3, fm=sx.fm.FMOptions(epsilon=2.0, rounds=1))
+    memory = model.init_memory()
+    for block in memory:
+        budget = block["fm"].budget
+        block["fm"] = dataclasses.replace(block["fm"], budget=budget._replace(used=budget.cost))
+    assert memory[0]["fm"].budget.epsilon_spent() < 1.2
+    assert model.with_memory(memory).epsilon_spent() == pytest.approx(2, rel=1e-3)
 
 
 def test_sampled_text_is_safe_to_print():

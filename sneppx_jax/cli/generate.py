@@ -1,5 +1,6 @@
 """`sneppx generate`"""
 
+import runpy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -13,21 +14,32 @@ from sneppx_jax._text import harmless
 from sneppx_jax.cli._options import call
 
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
-"""For a pretrained model that has no settings of its own."""
+"""For a model with a tokenizer that has no settings of its own."""
 
 
-def _load(
-    name: str, quantize: Literal["int8", "int4"] | None, revision: str | None
-) -> "sx.zoo.Decoder | sx.model.Sneppx":
+def _own_model(file: Path, function: str) -> "sx.lm.LanguageModel":
+    if not file.is_file():
+        raise FileNotFoundError(f"{file} does not exist; give a model of your own as FILE.py:FUNCTION")
+    make = runpy.run_path(str(file)).get(function)
+    if not callable(make):
+        raise ValueError(f"{file} has no function {function}; name the one that returns the model")
+    return make()
+
+
+def _load(name: str, quantize: Literal["int8", "int4"] | None, revision: str | None) -> "sx.lm.LanguageModel":
     folder = Path(name)
-    if not folder.is_dir() or (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py") and not folder.is_dir():
+        model = _own_model(Path(file), function)
+    elif not folder.is_dir() or (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
         return sx.zoo.load(name, quantize=quantize, revision=revision)
-    if not (folder / "run.json").exists():
+    elif (folder / "run.json").exists():
+        model = sx.train.load_model(folder)
+    else:
         raise ValueError(f"{name} has no run.json and no config.json, so it is neither a run nor a model")
-    model = sx.train.load_model(folder)
     if not quantize:
         return model
-    if not isinstance(model, sx.zoo.Decoder):
+    if not hasattr(model, "quantized"):
         raise ValueError("--quantize needs a pretrained or fine-tuned model")
     return model.quantized(quantize)
 
@@ -41,34 +53,53 @@ def generate(
     seed: int = 0,
     quantize: Literal["int8", "int4"] | None = None,
     top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    no_repeat_ngram_size: int | None = None,
     chat: bool = True,
     generation_config: bool = True,
     revision: str | None = None,
 ) -> None:
-    """Answer or continue a prompt with a pretrained model, or with the model of a training run.
+    """Answer or continue a prompt with a pretrained model, the model of a training run, or one of your own.
 
     Args:
-        model: A name on the Hugging Face hub, a model's folder or a run's folder.
+        model: A name on the Hugging Face hub, a model's folder, a run's folder, or FILE.py:FUNCTION that returns one.
         prompt: The text. Put -- before one that starts with a dash.
         length: The most tokens to add; for a model of bytes, the bytes. By default the model's own limit, or 400.
         temperature: 0 always takes the likeliest token; 1 samples the model's own distribution. Without settings, 0.7.
         seed: Decides the sample.
         quantize: Round a pretrained model's weights, for speed and memory.
         top_p: Sample among the likeliest tokens that make up this share. For a pretrained model without settings, 0.9.
+        top_k: Sample among this many of the likeliest tokens.
+        min_p: Leave out the tokens that are less likely than this share of the likeliest one.
+        repetition_penalty: Above 1, tokens that have occurred become less likely.
+        no_repeat_ngram_size: No sequence of this many tokens occurs twice.
         chat: Apply a pretrained model's chat template, if it has one.
         generation_config: Apply the settings in a pretrained model's generation_config.json that are not given here.
         revision: A branch, tag or commit on the hub.
     """
     check_range(0, 2**31, length=length or 0, seed=seed)
     loaded = _load(model, quantize, revision)
-    given: dict[str, Any] = {"temperature": temperature, "top_p": top_p}
-    options = {name: value for name, value in given.items() if value is not None}
-    if not isinstance(loaded, sx.zoo.Decoder):
+    settings = {
+        "temperature": temperature,
+        "top_p": top_p,
+        "top_k": top_k,
+        "min_p": min_p,
+        "repetition_penalty": repetition_penalty,
+        "no_repeat_ngram_size": no_repeat_ngram_size,
+    }
+    options: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+
+    has_tokenizer = getattr(loaded, "source", None) is not None
+    if not has_tokenizer:
         if length is not None:
             options["length"] = length
         print(sx.model.continue_text(loaded, prompt, seed=seed, **options))
         return
-    if not generation_config or not sx.zoo.generation_config.has_decoding_settings(loaded.generation_json):
+
+    stated = getattr(loaded, "generation_json", "{}") if generation_config else "{}"
+    if not sx.lm.settings.has_decoding_settings(stated):
         options = DEFAULT_SAMPLING | options
     key = jax.random.key(seed)
     pieces = sx.zoo.reply(loaded, prompt, length, chat=chat, generation_config=generation_config, key=key, **options)

@@ -48,8 +48,9 @@ def _summarise(config: TrainConfig, result: Result) -> None:
         f"xz -9 needs {result.corpus.xz_bits_per_byte():.3f}."
     )
     if isinstance(model, Sneppx) and model.memory and "fm" in config.model.stages:
-        spent = jax.device_get(model.memory[0]["fm"].budget).epsilon_spent()
-        print(f"Each block's memory syncs have spent epsilon {spent:.3g}. The weights and checkpoints are not private.")
+        spent = model.epsilon_spent()
+        print(f"The memory syncs of all blocks have spent epsilon {spent:.3g}.", end=" ")
+        print("The weights and checkpoints are not private.")
     if config.sharding or jax.process_count() > 1:  # The model may not fit one device.
         print(f"Metrics, a loss plot and checkpoints are in {config.out}.")
         return

@@ -1,21 +1,25 @@
-"""Causal self-attention with rotary positions, and its cache for decoding."""
+"""Causal self-attention with rotary positions."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._checks import check_array, check_int, check_int32, check_range
+from sneppx_jax._options import Options
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
+from sneppx_jax.lm import KVCache
+from sneppx_jax.lm.protocol import Counts
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttentionOptions:
+class AttentionOptions(Options):
     """How an attention layer works, apart from its width."""
 
     num_heads: int = 4
@@ -45,20 +49,12 @@ class AttentionOptions:
         return width // self.num_heads
 
 
-class KVCache(NamedTuple):
-    """The latest tokens, oldest first. Until it is full, the first slots are empty."""
-
-    k: Float[Array, "batch capacity kv_heads dim"]
-    v: Float[Array, "batch capacity kv_heads dim"]
-    segment_ids: Int[Array, "batch capacity"]
-    length: Int[Array, ""]  # Tokens so far, including those that have left the cache.
-
-
 class AttentionLayer(nnx.Module):
     """`x` plus self-attention on the normalised `x`."""
 
     def __init__(self, width: int, options: AttentionOptions, *, rngs: nnx.Rngs) -> None:
-        self.options, self.head_dim = options, options.head_dim(width)
+        self.options = options
+        self.head_dim = options.head_dim(width)
         self.norm = RMSNorm(width, rngs=rngs)
         self.q = Linear(width, width, rngs=rngs)
         self.k = Linear(width, options.kv_heads * self.head_dim, rngs=rngs)
@@ -72,9 +68,8 @@ class AttentionLayer(nnx.Module):
         limits = [limit for limit in (max_length, self.options.window) if limit is not None]
         if not limits:
             raise ValueError("max_length is required, because attention has no window")
-        capacity = min(limits) - 1
-        k, v = jnp.zeros((2, batch, capacity, self.options.kv_heads, self.head_dim), self.k.kernel.dtype)
-        return KVCache(k, v, jnp.zeros((batch, capacity), jnp.int32), jnp.int32(0))
+        dtype = self.k.kernel.dtype
+        return KVCache.empty(batch, min(limits), self.options.kv_heads, self.head_dim, dtype, segments=True)
 
     @automatically_sharded
     def __call__(
@@ -83,40 +78,39 @@ class AttentionLayer(nnx.Module):
         cache: KVCache | None = None,
         *,
         segment_ids: Int[Array, "batch time"] | None = None,
+        counts: Counts | None = None,
         backend: BackendName | None = None,
     ) -> tuple[Float[Array, "batch time width"], KVCache | None]:
-        """The output and, given a cache, the next one."""
+        """The output and, given a cache, that cache with the first `counts` tokens of each row added."""
         batch, time, _ = check_array("x", x, "batch time width", width=self.q.in_features)
+        options = self.options
         u = self.norm(x, backend)
-        q, k, v = (
-            f(u, backend).reshape(batch, time, f.out_features // self.head_dim, self.head_dim)
-            for f in (self.q, self.k, self.v)
-        )
-        q, k = (ops.rope(y, self.options.rope_theta, 0 if cache is None else cache.length) for y in (q, k))
+        q = self.q(u, backend).reshape(batch, time, options.num_heads, self.head_dim)
+        k = self.k(u, backend).reshape(batch, time, options.kv_heads, self.head_dim)
+        v = self.v(u, backend).reshape(batch, time, options.kv_heads, self.head_dim)
         if cache is None:
-            y = ops.attention(
-                q, k, v, causal=True, window=self.options.window, segment_ids=segment_ids, backend=backend
-            )
-        else:
-            y, cache = self._decode(q, k, v, cache, segment_ids, backend)
-        return x + self.out(y.reshape(x.shape), backend), cache
+            q = ops.rope(q, options.rope_theta)
+            k = ops.rope(k, options.rope_theta)
+            y = ops.attention(q, k, v, causal=True, window=options.window, segment_ids=segment_ids, backend=backend)
+            return x + self.out(y.reshape(x.shape), backend), None
 
-    def _decode(
-        self, q: Array, k: Array, v: Array, cache: KVCache, segment_ids: Array | None, backend: BackendName | None
-    ) -> tuple[Array, KVCache]:
-        batch, time, heads, dim = k.shape
-        _, capacity, _, _ = check_array("state", cache.k, "batch capacity heads dim", batch=batch, heads=heads, dim=dim)
-        length, window = cache.length + time, self.options.window
-        fits = jnp.asarray(window is not None and window <= capacity + 1) | (length <= capacity + 1)
-        if not known(fits=fits).get("fits", True):
-            raise ValueError(f"state was made for max_length={capacity + 1}, and this call reaches {length}")
+        if counts is None:
+            counts = np.full(batch, time, np.int32)
+        if segment_ids is not None:
+            check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=batch, time=time)
+            segment_ids = jnp.asarray(check_int32("segment_ids", segment_ids), jnp.int32)
+        is_ring = cache.capacity == options.window
+        self._check_cache(cache, counts, is_ring)
+        q = ops.rope(q, options.rope_theta, cache.length)
+        k = ops.rope(k, options.rope_theta, cache.length)
+        y, cache = cache.attend(
+            q, k, v, counts, window=options.window, ring=is_ring, segment_ids=segment_ids, backend=backend
+        )
+        return x + self.out(y.reshape(x.shape), backend), cache.advanced(counts)
 
-        if segment_ids is None:  # Continue the last segment.
-            segment_ids = jnp.zeros((batch, time), jnp.int32) + (cache.segment_ids[:, -1:] if capacity else 0)
-        check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=batch, time=time)
-        new = k, v, jnp.asarray(segment_ids, jnp.int32)
-        k, v, ids = (jnp.concatenate(pair, axis=1) for pair in zip(cache[:3], new, strict=True))
-        filled = jnp.arange(capacity + time) >= capacity - cache.length
-        y = ops.attention(q, k, v, causal=True, window=window, mask=filled, segment_ids=(new[2], ids), backend=backend)
-        # Under jit nothing can raise, so a cache that has lost visible keys gives NaN and not a wrong number.
-        return jnp.where(fits, y, jnp.nan), KVCache(k[:, time:], v[:, time:], ids[:, time:], length)
+    def _check_cache(self, cache: KVCache, counts: Counts, is_ring: bool) -> None:
+        sizes = {"batch": len(counts), "heads": self.options.kv_heads, "dim": self.head_dim}
+        check_array("state", cache.k, "batch layers capacity heads dim", **sizes)
+        lengths = cache.length + counts
+        if not is_ring and not isinstance(lengths, jax.core.Tracer) and (lengths > cache.capacity).any():
+            raise ValueError(f"state was made for max_length={cache.capacity}, and this call reaches {lengths.max()}")

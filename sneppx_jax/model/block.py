@@ -5,17 +5,19 @@ Attention and HSS look across time, and so have a decoding *state*. ARC and FM w
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from sneppx_jax.arc import ARC, ARCConfig, Guard
 from sneppx_jax.fm import FM, Controller, FMConfig
-from sneppx_jax.hss import HSSConfig, HSSLayer
+from sneppx_jax.fm.layer import Reads
+from sneppx_jax.hss import HSSConfig, HSSLayer, HSSState
 from sneppx_jax.layers import RMSNorm
+from sneppx_jax.lm import KVCache
 from sneppx_jax.model.attention import AttentionLayer
 from sneppx_jax.model.config import SneppxConfig
 from sneppx_jax.npe import NPEConfig, NPELayer
@@ -23,14 +25,28 @@ from sneppx_jax.ser import SERConfig, SERLayer
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Stream = Float[Array, "batch time width"]
-ByStage = dict[str, Any]
+
+
+class BlockSeen(TypedDict, total=False):
+    arc: Stream
+    fm: Reads
+
+
+class BlockState(TypedDict, total=False):
+    attention: KVCache
+    hss: HSSState
+
+
+class BlockMemory(TypedDict, total=False):
+    arc: Guard
+    fm: Controller
 
 
 class BlockOutput(NamedTuple):
     x: Stream
     aux_loss: Float[Array, ""]
-    state: ByStage
-    seen: ByStage  # What `remember` needs.
+    state: BlockState
+    seen: BlockSeen  # What `remember` needs.
 
 
 class ARCStage(nnx.Module):
@@ -43,7 +59,8 @@ class ARCStage(nnx.Module):
     def init_state(self) -> Guard:
         """A guard with twice the radius of a normalised row, which flags nothing until it has seen data."""
         width = self.layer.config.input_dim
-        mean, covariance = jnp.zeros(width, jnp.float32), jnp.eye(width, dtype=jnp.float32)
+        mean = jnp.zeros(width, jnp.float32)
+        covariance = jnp.eye(width, dtype=jnp.float32)
         return Guard(mean, covariance, jnp.copy(covariance), jnp.float32(2 * math.sqrt(width)))
 
     def __call__(self, x: Stream, guard: Guard | None, backend: BackendName | None) -> tuple[Stream, Stream]:
@@ -56,45 +73,69 @@ class Block(nnx.Module):
     """The enabled stages, each pre-norm and residual."""
 
     def __init__(self, config: SneppxConfig, *, rngs: nnx.Rngs) -> None:
-        on, width = config.stages, config.width
-        self.attention = AttentionLayer(width, config.attention, rngs=rngs) if "attention" in on else None
-        self.hss = HSSLayer(HSSConfig(width=width, **vars(config.hss)), rngs=rngs) if "hss" in on else None
-        self.ser = SERLayer(SERConfig(width=width, **vars(config.ser)), rngs=rngs) if "ser" in on else None
-        self.arc = ARCStage(ARCConfig(input_dim=width, **vars(config.arc)), rngs=rngs) if "arc" in on else None
-        self.npe = NPELayer(NPEConfig(width=width, **vars(config.npe)), rngs=rngs) if "npe" in on else None
-        self.fm = FM(FMConfig(dim=width, **vars(config.fm)), rngs=rngs) if "fm" in on else None
+        stages = config.stages
+        width = config.width
+        self.num_blocks = config.num_layers
+        self.attention = AttentionLayer(width, config.attention, rngs=rngs) if "attention" in stages else None
+        self.hss = HSSLayer(HSSConfig(width=width, **vars(config.hss)), rngs=rngs) if "hss" in stages else None
+        self.ser = SERLayer(SERConfig(width=width, **vars(config.ser)), rngs=rngs) if "ser" in stages else None
+        self.arc = ARCStage(ARCConfig(input_dim=width, **vars(config.arc)), rngs=rngs) if "arc" in stages else None
+        self.npe = NPELayer(NPEConfig(width=width, **vars(config.npe)), rngs=rngs) if "npe" in stages else None
+        self.fm = FM(FMConfig(dim=width, **vars(config.fm)), rngs=rngs) if "fm" in stages else None
 
     @property
-    def mixers(self) -> ByStage:
+    def mixers(self) -> dict[str, AttentionLayer | HSSLayer]:
         """The stages that have a decoding state."""
         return {name: layer for name, layer in (("attention", self.attention), ("hss", self.hss)) if layer}
 
     @property
-    def learners(self) -> ByStage:
+    def learners(self) -> dict[str, ARCStage | FM]:
         """The stages that have a memory."""
         return {name: layer for name, layer in (("arc", self.arc), ("fm", self.fm)) if layer}
 
-    def init_state(self, batch: int, max_length: int | None) -> ByStage:
-        limits = {"attention": (max_length,), "hss": ()}
-        return {name: mixer.init_state(batch, *limits[name]) for name, mixer in self.mixers.items()}
+    def init_state(self, batch: int, max_length: int | None) -> BlockState:
+        state: BlockState = {}
+        if self.attention:
+            state["attention"] = self.attention.init_state(batch, max_length)
+        if self.hss:
+            state["hss"] = self.hss.init_state(batch)
+        return state
 
-    def init_memory(self) -> ByStage:
-        return {name: learner.init_state() for name, learner in self.learners.items()}
+    def init_memory(self) -> BlockMemory:
+        """The model's blocks all see the same data, so each gets an equal share of FM's privacy budget."""
+        memory: BlockMemory = {}
+        if self.arc:
+            memory["arc"] = self.arc.init_state()
+        if self.fm:
+            memory["fm"] = self.fm.init_state(shares=self.num_blocks)
+        return memory
 
     def __call__(
         self,
         x: Stream,
-        state: ByStage,
-        memory: ByStage,
+        state: BlockState,
+        memory: BlockMemory,
         *,
         segment_ids: Array | None,
         mask: Array | None,
         key: Array | None,
         backend: BackendName | None,
     ) -> BlockOutput:
-        state, loss, seen = dict(state), jnp.float32(0), dict[str, Any]()
-        for name, mixer in self.mixers.items():
-            x, state[name] = mixer(x, state.get(name), segment_ids=segment_ids, backend=backend)
+        """Beside a state, the padding that `mask` marks is kept out of that state."""
+        after: BlockState = {}
+        seen: BlockSeen = {}
+        loss = jnp.float32(0)
+        if self.attention:
+            counts = None if mask is None else mask.sum(1, dtype=jnp.int32)
+            cache = state.get("attention")
+            x, cache = self.attention(x, cache, segment_ids=segment_ids, counts=counts, backend=backend)
+            if cache is not None:
+                after["attention"] = cache
+        if self.hss:
+            if mask is not None and "hss" in state:
+                x, after["hss"] = _skip_padding(self.hss, x, state["hss"], mask, backend)
+            else:
+                x, after["hss"] = self.hss(x, state.get("hss"), segment_ids=segment_ids, backend=backend)
         if self.ser:
             x, loss = self.ser(x, mask=mask, key=key, backend=backend)
         if self.arc:
@@ -102,35 +143,52 @@ class Block(nnx.Module):
         if self.npe:
             x = self.npe(x, backend=backend)
         if self.fm:
-            x, seen["fm"] = self.fm(x, memory.get("fm"), _turn(memory.get("fm")), backend=backend)
-        return BlockOutput(x, loss, state, seen)
+            controller = memory.get("fm")
+            x, reads = self.fm(x, controller, _active_node(controller), backend=backend)
+            if reads is not None:
+                seen["fm"] = reads
+        return BlockOutput(x, loss, after, seen)
 
     def remember(
         self,
-        memory: ByStage,
-        seen: ByStage,
+        memory: BlockMemory,
+        seen: BlockSeen,
         *,
         segment_ids: Array | None,
         mask: Array | None,
         key: Array | None,
         backend: BackendName | None,
-    ) -> ByStage:
-        after = {}
+    ) -> BlockMemory:
+        after: BlockMemory = {}
         if self.arc:
             after["arc"] = memory["arc"].update(seen["arc"], self.arc.layer.config.false_positive_rate, mask, backend)
         if self.fm:
+            controller = memory["fm"]
+            node = _active_node(controller)
             after["fm"] = self.fm.remember(
-                memory["fm"],
-                seen["fm"],
-                _turn(memory["fm"]),
-                mask=mask,
-                segment_ids=segment_ids,
-                key=key,
-                backend=backend,
+                controller, seen["fm"], node, mask=mask, segment_ids=segment_ids, key=key, backend=backend
             )
         return after
 
 
-def _turn(controller: Controller | None) -> int | Array:
+def _skip_padding(
+    layer: HSSLayer, x: Stream, state: HSSState, mask: Bool[Array, "batch time"], backend: BackendName | None
+) -> tuple[Stream, HSSState]:
+    """Run the recurrence token by token, and hold a row's state where it has padding."""
+
+    def step(before: HSSState, inputs: tuple[Array, Array]) -> tuple[HSSState, Array]:
+        token, is_real = inputs
+        y, after = layer(token[:, None], before, backend=backend)
+
+        def choose(new: Array, old: Array) -> Array:
+            return jnp.where(jnp.expand_dims(is_real, range(1, new.ndim)), new, old)
+
+        return jax.tree.map(choose, after, before), y[:, 0]
+
+    state, y = jax.lax.scan(step, state, (x.swapaxes(0, 1), mask.T))
+    return y.swapaxes(0, 1), state
+
+
+def _active_node(controller: Controller | None) -> int | Array:
     """The nodes take the steps in turn, so a sequence's place in the batch never matters."""
     return 0 if controller is None else controller.step % controller.config.num_nodes

@@ -45,9 +45,11 @@ class SneppxConfig(Options):
         for stage in self.stages:
             check_choice(STAGES, stages=stage)
         object.__setattr__(self, "stages", tuple(stage for stage in STAGES if stage in self.stages))
-        for name in STAGES:
-            if type(getattr(self, name)) is not (kind := get_type_hints(SneppxConfig)[name]):
-                raise TypeError(f"{name} must be an {kind.__name__}, got {getattr(self, name)!r}")
+        types = get_type_hints(SneppxConfig)
+        for stage in STAGES:
+            options = getattr(self, stage)
+            if type(options) is not types[stage]:
+                raise TypeError(f"{stage} must be an {types[stage].__name__}, got {options!r}")
         if self.npe.scope != "token":
             raise ValueError(f"npe.scope must be 'token', which keeps the model causal; got {self.npe.scope!r}")
         if "attention" in self.stages:

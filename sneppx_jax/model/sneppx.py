@@ -18,11 +18,13 @@ from sneppx_jax._checks import check_array, check_int, check_int32
 from sneppx_jax._numerics import subkey
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
-from sneppx_jax.model.block import Block, ByStage
+from sneppx_jax.lm.protocol import Counts, Logits, Tokens, checked_counts
+from sneppx_jax.model.block import Block, BlockMemory, BlockSeen, BlockState
 from sneppx_jax.model.config import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName
 
-ByBlock = tuple[ByStage, ...]
+State = tuple[BlockState, ...]
+Memory = tuple[BlockMemory, ...]
 
 
 class Output(NamedTuple):
@@ -30,7 +32,7 @@ class Output(NamedTuple):
 
     logits: Float[Array, "batch time vocab"]
     aux_loss: Float[Array, ""]  # To add to the training loss: SER's weighted balance losses.
-    state: ByBlock | None
+    state: State | None
 
 
 @jax.tree_util.register_dataclass
@@ -38,14 +40,14 @@ class Output(NamedTuple):
 class Seen:
     """What ARC and FM met in a call, for `Sneppx.remember`. Every array starts with the batch axis."""
 
-    blocks: ByBlock
+    blocks: tuple[BlockSeen, ...]
     segment_ids: Int[Array, "batch time"] | None
     mask: Bool[Array, "batch time"] | None
     backend: BackendName | None = field(metadata={"static": True})
 
 
 class Sneppx(nnx.Module):
-    """A causal language model.
+    """A causal language model, with the members of `sx.lm.LanguageModel`.
 
     Its `memory` holds ARC's guards and FM's banks and budgets. A new model has None, and so only weights as leaves;
     it flags nothing and recalls nothing. A memory is no `nnx.Param`, so it does not train.
@@ -57,20 +59,24 @@ class Sneppx(nnx.Module):
         self.blocks = nnx.List([Block(config, rngs=rngs) for _ in range(config.num_layers)])
         self.norm = RMSNorm(config.width, rngs=rngs)
         self.head = Linear(config.width, config.vocab_size, rngs=rngs)
-        self.memory: ByBlock | None = nnx.data(None)
+        self.memory: Memory | None = nnx.data(None)
         self.deterministic = False  # `eval()` sets it, and a key then has no effect.
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocab_size
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """For `nnx.view`."""
         if deterministic is not None:
             self.deterministic = deterministic
 
-    def init_memory(self) -> ByBlock | None:
+    def init_memory(self) -> Memory | None:
         """The memory before training, or None if no stage has one."""
         memory = tuple(block.init_memory() for block in self.blocks)
         return memory if any(memory) else None
 
-    def with_memory(self, memory: ByBlock | None) -> Self:
+    def with_memory(self, memory: Memory | None) -> Self:
         """The same weights with another memory, or with None the weights alone."""
         if memory is not None and [set(part) for part in memory] != [set(block.learners) for block in self.blocks]:
             raise ValueError("memory must come from this model, but its blocks or stages differ")
@@ -78,19 +84,34 @@ class Sneppx(nnx.Module):
         model.memory = nnx.data(memory)
         return model
 
-    def init_state(self, batch: int, max_length: int | None = None) -> ByBlock:
+    def init_state(self, batch: int, max_length: int | None = None) -> State:
         """The state for decoding up to `max_length` tokens; None serves any length if attention has a window."""
         check_int(0, batch=batch)
         return tuple(block.init_state(batch, max_length) for block in self.blocks)
 
-    def __call__(self, tokens: Int[Array, "batch time"], **options: Any) -> Float[Array, "batch time vocab"]:
+    def init_cache(self, batch: int, capacity: int) -> State:
+        """`init_state`, for `extend`."""
+        return self.init_state(batch, capacity)
+
+    @automatically_sharded
+    def extend(
+        self, tokens: Tokens, cache: State, counts: Counts | None = None, *, backend: BackendName | None = None
+    ) -> tuple[Logits, State]:
+        """Continue the cached sequences with the first `counts` tokens of each row, by default all."""
+        _, time = check_array("tokens", tokens, "batch time", jnp.integer)
+        mask = None if counts is None else jnp.arange(time)[None] < checked_counts(counts, tokens)[:, None]
+        output, _ = self._run(tokens, cache, None, mask, None, backend)
+        assert output.state is not None
+        return output.logits, output.state
+
+    def __call__(self, tokens: Tokens, **options: Any) -> Float[Array, "batch time vocab"]:
         """The logits of `forward`."""
         return self.forward(tokens, **options).logits
 
     def forward(
         self,
-        tokens: Int[Array, "batch time"],
-        state: ByBlock | None = None,
+        tokens: Tokens,
+        state: State | None = None,
         *,
         segment_ids: Int[Array, "batch time"] | None = None,
         mask: Bool[Array, "batch time"] | None = None,
@@ -112,8 +133,8 @@ class Sneppx(nnx.Module):
     @automatically_sharded
     def observe(
         self,
-        tokens: Int[Array, "batch time"],
-        state: ByBlock | None = None,
+        tokens: Tokens,
+        state: State | None = None,
         *,
         segment_ids: Int[Array, "batch time"] | None = None,
         mask: Bool[Array, "batch time"] | None = None,
@@ -121,46 +142,76 @@ class Sneppx(nnx.Module):
         backend: BackendName | None = None,
     ) -> tuple[Output, Seen | None]:
         """`forward`, and for a model with a memory what it could `remember`."""
-        if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
-            raise ValueError("state must come from this model, but its blocks or stages differ")
-        if self.deterministic:
-            key = None
         if mask is not None:
             if state is not None:
                 raise ValueError("mask cannot be used with state, which would take in the padding; cut it off")
             batch, time = check_array("tokens", tokens, "batch time", jnp.integer)
             check_array("mask", mask, "batch time", jnp.bool, batch=batch, time=time)
-            tokens = tokens * mask
-        x = self.embedding[...].at[self.check_tokens(tokens)].get(mode="fill", wrap_negative_indices=False)
-        aux_loss, after, seen = jnp.float32(0), [], []
+        output, seen = self._run(tokens, state, segment_ids, mask, None if self.deterministic else key, backend)
+        return output, None if self.memory is None else Seen(seen, segment_ids, mask, backend)
+
+    def _run(
+        self,
+        tokens: Tokens,
+        state: State | None,
+        segment_ids: Array | None,
+        mask: Array | None,
+        key: PRNGKeyArray | None,
+        backend: BackendName | None,
+    ) -> tuple[Output, tuple[BlockSeen, ...]]:
+        if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
+            raise ValueError("state must come from this model, but its blocks or stages differ")
+        ids = self.check_tokens(tokens if mask is None else tokens * mask)
+        x = self.embedding[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+
+        outputs = []
         for number, block in enumerate(self.blocks):
-            before, memory = ({} if parts is None else parts[number] for parts in (state, self.memory))
-            y, loss, block_state, block_seen = block(
-                x, before, memory, segment_ids=segment_ids, mask=mask, key=subkey(key, 2 * number), backend=backend
+            output = block(
+                x,
+                {} if state is None else state[number],
+                {} if self.memory is None else self.memory[number],
+                segment_ids=segment_ids,
+                mask=mask,
+                key=subkey(key, 2 * number),
+                backend=backend,
             )
+            outputs.append(output)
             if key is not None and self.config.dropout:
-                y = x + tensor.dropout(
-                    y - x, self.config.dropout, jax.random.fold_in(key, 2 * number + 1), backend=backend
-                )
-            x, aux_loss = y, aux_loss + loss
-            after.append(block_state)
-            seen.append(block_seen)
-        output = Output(self.head(self.norm(x, backend), backend), aux_loss, None if state is None else tuple(after))
-        return output, None if self.memory is None else Seen(tuple(seen), segment_ids, mask, backend)
+                dropout_key = jax.random.fold_in(key, 2 * number + 1)
+                x = x + tensor.dropout(output.x - x, self.config.dropout, dropout_key, backend=backend)
+            else:
+                x = output.x
+
+        logits = self.head(self.norm(x, backend), backend)
+        aux_loss = sum((output.aux_loss for output in outputs), jnp.float32(0))
+        after = None if state is None else tuple(output.state for output in outputs)
+        return Output(logits, aux_loss, after), tuple(output.seen for output in outputs)
 
     @automatically_sharded
-    def remember(self, seen: Seen, *, key: PRNGKeyArray | None = None) -> ByBlock:
+    def remember(self, seen: Seen, *, key: PRNGKeyArray | None = None) -> Memory:
         """The memory after a training step on what `observe` has seen. A `key` makes FM's privacy noise repeatable."""
         if self.memory is None:
             raise ValueError("the model has no memory; give it one with model.with_memory(model.init_memory())")
-        return tuple(
-            block.remember(
-                memory, met, segment_ids=seen.segment_ids, mask=seen.mask, key=subkey(key, number), backend=seen.backend
+        after = []
+        for number, (block, memory, met) in enumerate(zip(self.blocks, self.memory, seen.blocks, strict=True)):
+            own_key = subkey(key, number)
+            after.append(
+                block.remember(
+                    memory, met, segment_ids=seen.segment_ids, mask=seen.mask, key=own_key, backend=seen.backend
+                )
             )
-            for number, (block, memory, met) in enumerate(zip(self.blocks, self.memory, seen.blocks, strict=True))
-        )
+        return tuple(after)
 
-    def check_tokens(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time"]:
+    def epsilon_spent(self) -> float:
+        """The epsilon that FM's syncs have spent in all blocks together. Call it outside `jit`."""
+        budgets = [memory["fm"].budget for memory in self.memory or () if "fm" in memory]
+        if not budgets:
+            return 0.0
+        # The blocks sync at the same steps, and the mu of Gaussian mechanisms add as squares (Dong et al. 2022).
+        budget = jax.device_get(budgets[0])
+        return budget._replace(mu=budget.mu * len(budgets) ** 0.5).epsilon_spent()
+
+    def check_tokens(self, tokens: Tokens) -> Int[Array, "batch time"]:
         """Raise unless `tokens` is a batch of ids from the vocabulary, as far as can be known before running."""
         check_array("tokens", tokens, "batch time", jnp.integer)
         tokens = jnp.asarray(check_int32("tokens", tokens), int)

@@ -1,52 +1,43 @@
-"""Which part of each of a decoder's arrays a device gets (Shoeybi et al. 2019).
+"""Cut an array into the devices' shares, as its slot declares, and put it together again.
 
-A matrix that makes heads, hidden units or logits is cut by rows, and one that reads them by columns. Where several
-matrices are joined, such as q, k and v, a device gets its rows of each. Shares are whole blocks of quantised weights,
-and zeros fill those that the array does not: they add nothing to a result and get no gradient.
+Where several matrices are joined, such as q, k and v, a device gets its rows of each. Shares are whole blocks of
+quantised weights, and zeros fill those that the array does not: they add nothing to a result and get no gradient.
 """
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
-from sneppx_jax.quant import QuantizedWeights
-from sneppx_jax.zoo import LLMConfig, inventory
+from sneppx_jax.quant.weights import QuantizedWeights, Weights
+from sneppx_jax.zoo.slots import Slot
 from sneppx_kernels.quant_matmul.layout import GROUP
-
-BY_ROWS = ("embedding", "head", "qkv", "q", "kv_up", "mlp_up", "experts_up")
-BY_COLUMNS = ("out", "mlp_down", "experts_down")
-_BY_HEADS = ("qkv", "q", "kv_up", "out")
 
 
 class Cut(NamedTuple):
-    dimension: int
+    axis: int
     sizes: tuple[int, ...]  # Of the joined parts.
     shares: tuple[int, ...]  # What one device has of each.
+    devices: int
 
-    def deal(self, whole: Any, devices: int) -> Any:
+    def to_shares(self, whole: Weights) -> Weights:
         """The devices' shares, one after another. Known arrays are cut on the host, which has room for them."""
         if isinstance(whole, QuantizedWeights):
-            return self._of_blocks(whole, lambda cut, x: cut.deal(x, devices), sum(self.shares))
-        xp: Any = jnp if isinstance(whole, jax.core.Tracer) else np
-        whole, widths, dealt = xp.asarray(whole), [(0, 0)] * whole.ndim, []
-        for part, share in zip(self._split(xp, whole, self.sizes), self.shares, strict=True):
-            widths[self.dimension] = 0, devices * share - part.shape[self.dimension]
-            dealt.append(xp.split(xp.pad(part, widths) if widths[self.dimension][1] else part, devices, self.dimension))
-        return xp.concatenate([part for share in zip(*dealt, strict=True) for part in share], self.dimension)
+            return self._map_blocks(Cut._to_shares, whole, sum(self.shares))
+        return self._to_shares(whole)
 
-    def join(self, dealt: Any, devices: int) -> Any:
-        """The inverse of `deal`, on the host."""
-        if isinstance(dealt, QuantizedWeights):
-            return self._of_blocks(dealt, lambda cut, x: cut.join(x, devices), sum(self.sizes))
-        pieces = self._split(np, np.asarray(dealt), self.shares * devices)
-        parts = (np.concatenate(pieces[i :: len(self.sizes)], self.dimension) for i in range(len(self.sizes)))
-        kept = [self._split(np, part, (size, 0))[0] for part, size in zip(parts, self.sizes, strict=True)]
-        return np.concatenate(kept, self.dimension)
+    def to_whole(self, shares: Weights) -> Weights:
+        """The inverse of `to_shares`, on the host."""
+        if isinstance(shares, QuantizedWeights):
+            return self._map_blocks(Cut._to_whole, shares, sum(self.sizes))
+        return self._to_whole(shares)
 
     def in_blocks(self) -> "Cut":
         """The same cut of quantised weights, whose arrays have an index for every 32 rows and every 32 columns."""
@@ -55,55 +46,61 @@ class Cut(NamedTuple):
                 f"quantised matrices of {self.sizes} rows cannot be sharded, since these are not multiples of {GROUP}; "
                 "shard the float model"
             )
-        return Cut(self.dimension, *(tuple(-(-n // GROUP) for n in sizes) for sizes in (self.sizes, self.shares)))
+        sizes = tuple(math.ceil(size / GROUP) for size in self.sizes)
+        shares = tuple(math.ceil(share / GROUP) for share in self.shares)
+        return self._replace(sizes=sizes, shares=shares)
 
-    def _of_blocks(self, weights: QuantizedWeights, change: Any, size: int) -> QuantizedWeights:
-        """Dealt weights have the `features` of one share, which is what a device's product needs to know."""
+    def _to_shares(self, whole: Array) -> Array:
+        xp: ModuleType = jnp if isinstance(whole, jax.core.Tracer) else np
+        by_part = []
+        for part, share in zip(self._split(xp, xp.asarray(whole), self.sizes), self.shares, strict=True):
+            missing = self.devices * share - part.shape[self.axis]
+            widths = [(0, missing if axis == self.axis else 0) for axis in range(part.ndim)]
+            padded = xp.pad(part, widths) if missing else part
+            by_part.append(xp.split(padded, self.devices, self.axis))
+        by_device = zip(*by_part, strict=True)
+        return xp.concatenate(list(itertools.chain.from_iterable(by_device)), self.axis)
+
+    def _to_whole(self, shares: Array) -> Array:
+        xp: ModuleType = np
+        pieces = self._split(xp, xp.asarray(shares), self.shares * self.devices)
+        parts = []
+        for number, size in enumerate(self.sizes):
+            padded = xp.concatenate(pieces[number :: len(self.sizes)], self.axis)
+            part, _padding = xp.split(padded, [size], self.axis)
+            parts.append(part)
+        return xp.concatenate(parts, self.axis)
+
+    def _map_blocks(
+        self, function: Callable[["Cut", Array], Array], weights: QuantizedWeights, size: int
+    ) -> QuantizedWeights:
+        """Sharded weights have the `features` of one share, which is what a device's product needs to know."""
         rows, columns = weights.features
-        features = (size, columns) if self.dimension == weights.values.ndim - 3 else (rows, size)
+        cuts_rows = self.axis == len(weights.shape) - 2
         blocks = self.in_blocks()
-        return QuantizedWeights(change(blocks, weights.values), change(blocks, weights.scales), features)
+        return dataclasses.replace(
+            weights,
+            values=function(blocks, weights.values),
+            scales=function(blocks, weights.scales),
+            features=(size, columns) if cuts_rows else (rows, size),
+        )
 
-    def _split(self, xp: Any, x: Any, sizes: Sequence[int]) -> list[Any]:
-        return xp.split(x, np.cumsum(sizes)[:-1], self.dimension)
-
-
-def _share(units: int, devices: int, *widths: int) -> int:
-    """The fewest units for each device that cover all, and make whole blocks at each of these widths."""
-    step = GROUP // math.gcd(GROUP, *widths)
-    return -(-units // (devices * step)) * step
-
-
-def _heads(c: LLMConfig, devices: int) -> tuple[int, int]:
-    """How many groups of heads can be told apart, and how many a device gets. A group shares its keys and values."""
-    if c.latent:
-        widths = c.qk_nope_head_dim, c.qk_rope_head_dim, c.v_head_dim
-        return c.num_attention_heads, _share(c.num_attention_heads, devices, *widths)
-    return c.num_key_value_heads, _share(c.num_key_value_heads, devices, c.head_dim)
+    def _split(self, xp: ModuleType, x: Array, sizes: Sequence[int]) -> list[Array]:
+        return xp.split(x, np.cumsum(sizes)[:-1], self.axis)
 
 
-def config_of_share(c: LLMConfig, devices: int) -> LLMConfig:
-    """The architecture as one device sees it."""
-    groups, share = _heads(c, devices)
-    heads = {"num_attention_heads": c.num_attention_heads // groups * share, "num_key_value_heads": share}
-    return dataclasses.replace(c, vocab_size=_share(c.vocab_size, devices, 1), **heads)  # type: ignore[arg-type]
-
-
-def cuts(c: LLMConfig, devices: int) -> list[dict[str, Cut]]:
-    """By name, for each of the model's groups of arrays, adapters included. The others go whole to each device."""
-    groups, share = _heads(c, devices)
-
-    def cut(name: str, dimension: int, *sizes: int) -> Cut:
-        shares = (size // groups * share if name in _BY_HEADS else _share(size, devices, 1) for size in sizes)
-        return Cut(dimension, sizes, tuple(shares))
-
-    plans: list[dict[str, Cut]] = []
-    for slots in inventory.slots(c):
-        plans.append({})
-        for name, slot in slots.items():
-            if name in BY_ROWS:
-                rows = cut(name, len(slot.stack), *slot.parts.values())
-                plans[-1] |= dict.fromkeys((name, f"{name}_bias", f"{name}_lora_b"), rows)
-            elif name in BY_COLUMNS:
-                plans[-1] |= dict.fromkeys((name, f"{name}_lora_a"), cut(name, len(slot.stack) + 1, slot.shape[-1]))
-    return plans
+def cuts_of(slots: Mapping[str, Slot], devices: int) -> dict[str, Cut]:
+    """By name, for the arrays that are split and for their adapters. The others go whole to each device."""
+    cuts = {}
+    for name, slot in slots.items():
+        if slot.split is None:
+            continue
+        a, b = slot.adapter_names
+        if slot.split.axis == "rows":
+            axis, sizes, adapter = len(slot.stack), tuple(slot.parts.values()), b
+        else:
+            axis, sizes, adapter = len(slot.stack) + 1, slot.shape[-1:], a
+        units = slot.split.units
+        shares = tuple(size // units.number * units.per_device(devices) for size in sizes)
+        cuts[name] = cuts[adapter] = Cut(axis, sizes, shares, devices)
+    return cuts

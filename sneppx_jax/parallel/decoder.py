@@ -1,165 +1,155 @@
-"""Tensor parallelism: each device runs a narrower decoder, and two all-reduces in each layer add up their outputs."""
+"""Tensor parallelism: each device runs the model on its shares, and two all-reduces a layer add up the outputs."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jax import Array, lax
-from jax.typing import DTypeLike
+import numpy as np
+from jaxtyping import Array, Float, PyTree
 
 from sneppx_jax._sharding import Place
-from sneppx_jax.parallel import cuts
-from sneppx_jax.quant.weights import Precision
-from sneppx_jax.zoo import Cache, Decoder, LLMConfig
-from sneppx_jax.zoo.layer import Layer
+from sneppx_jax.lm import KVCache
+from sneppx_jax.lm.protocol import Counts, Tokens
+from sneppx_jax.parallel.cuts import Cut, cuts_of
+from sneppx_jax.quant.weights import Precision, Weights
+from sneppx_jax.zoo import Cache, Decoder
+from sneppx_jax.zoo.architecture import Architecture, Arrays, Forward
+from sneppx_jax.zoo.decoder import (
+    BaseDecoder,
+    architecture_of,
+    as_parameters,
+    leaves_of,
+    quantize_arrays,
+    with_leaves,
+)
+from sneppx_jax.zoo.layers import Hidden
 from sneppx_kernels.runtime.dispatch import BackendName
 
-Arrays = list[dict[str, Any]]
+Result = TypeVar("Result")
 
 
-def _parameters(arrays: Arrays) -> nnx.List:
-    def wrap(name: str, x: Any) -> nnx.Param:
-        return nnx.LoRAParam(x) if "_lora_" in name else nnx.Param(x)
-
-    return nnx.List([nnx.Dict({name: wrap(name, x) for name, x in group.items()}) for group in arrays])
-
-
-class _LayerShare(Layer):
-    axis: str
-
-    def array(self, name: str) -> Array:
-        """A bias that is added before an all-reduce counts on one device only."""
-        x = super().array(name)
-        return jnp.where(lax.axis_index(self.axis) == 0, x, 0) if name.removesuffix("_bias") in cuts.BY_COLUMNS else x
-
-    def linear(self, name: str, x: Array, sizes: Array | None = None) -> Array:
-        y = super().linear(name, x, sizes)
-        return lax.psum(y, self.axis) if name in cuts.BY_COLUMNS and sizes is None else y
-
-    def _experts(self, x: Array) -> Array:
-        return lax.psum(super()._experts(x), self.axis)
-
-
-class _Share(Decoder):
-    """One device's part of a model, inside `shard_map`."""
-
-    def __init__(self, config: LLMConfig, arrays: Arrays, place: Place) -> None:
-        self.config, self.weights = cuts.config_of_share(config, place.devices), _parameters(arrays)
-        self.axis, self.vocab_size = place.axis, config.vocab_size
-
-    def _layer(self, weights: dict[str, Any], number: Array | None, backend: BackendName | None) -> Layer:
-        layer = _LayerShare(self.config, weights, number, backend)
-        layer.axis = self.axis
-        return layer
-
-    def _embed(self, tokens: Array) -> Array:
-        tokens = tokens.astype(jnp.int32)
-        owner, row = jnp.divmod(tokens, self.config.vocab_size)
-        rows = lax.psum(jnp.where((owner == lax.axis_index(self.axis))[..., None], super()._embed(row), 0), self.axis)
-        return jnp.where(((tokens >= 0) & (tokens < self.vocab_size))[..., None], rows, jnp.nan)
-
-    def logits(self, x: Array, backend: BackendName | None = None) -> Array:
-        every = lax.all_gather(super().logits(x, backend), self.axis, axis=x.ndim - 1, tiled=True, to="invarying")
-        return every[..., : self.vocab_size]
-
-
-class ShardedDecoder(Decoder):
+class ShardedDecoder(BaseDecoder):
     """A zoo model after `shard`. Its leaves hold the devices' shares in turn; `arrays()` restores their order."""
 
-    def __init__(self, model: Decoder, arrays: Arrays, place: Place) -> None:
-        self.config, self.source, self.generation_json = model.config, model.source, model.generation_json
-        self.weights = _parameters(arrays)
+    def __init__(self, model: BaseDecoder, arrays: Arrays, place: Place) -> None:
+        self.config = model.config
+        self.source = model.source
+        self.generation_json = model.generation_json
+        self.weights = as_parameters(architecture_of(model), arrays)
         self.place = place
 
     @classmethod
-    def divide(cls, model: Decoder, place: Place) -> Self:
-        return cls(model, _dealt(model.config, model.arrays(), place), place)
+    def divide(cls, model: BaseDecoder, place: Place) -> Self:
+        return cls(model, _on_devices(architecture_of(model), model.arrays(), place), place)
 
     def gathered(self) -> Decoder:
-        arrays = self.arrays()
-        model = Decoder(self.config, make=lambda *_: None, source=self.source)
-        model.weights = _parameters(arrays)
+        model = Decoder(self.config, make=lambda name, slot: np.empty(0))
+        model.source = self.source
         model.generation_json = self.generation_json
-        return model
+        return with_leaves(model, self.arrays())
 
     def arrays(self) -> Arrays:
         """The weights as the whole model has them, copied to the host."""
-        devices = self.place.devices
         return [
-            {name: plan[name].join(x, devices) if name in plan else jax.device_get(x) for name, x in group.items()}
-            for group, plan in zip(super().arrays(), cuts.cuts(self.config, devices), strict=True)
+            {name: cuts[name].to_whole(x) if name in cuts else jax.device_get(x) for name, x in group.items()}
+            for group, cuts in zip(leaves_of(self), self._cuts(), strict=True)
         ]
-
-    def _with_adapters(self, adapters: Sequence[dict[str, Array]]) -> Self:
-        """The adapters are those of the whole model, so they serve on any mesh."""
-        return super()._with_adapters(_dealt(self.config, [{}, *adapters], self.place)[1:])
 
     @functools.partial(jax.jit, static_argnames="precision")
     def quantized(self, precision: Precision) -> Self:
-        for plan in cuts.cuts(self.config, self.place.devices):
-            for cut in plan.values():
-                cut.in_blocks()
-        arrays = self._run(lambda share: share.quantized(precision).arrays(), (), (), self._specs())
-        return type(self)(self, arrays, self.place)
+        for cuts in self._cuts():
+            for cut in cuts.values():
+                cut.in_blocks()  # It raises if the quantised shares could not be put together again.
 
-    def init_cache(self, batch: int, capacity: int, dtype: DTypeLike | None = None) -> Cache:
-        """Each device has the keys and values of its own heads."""
-        return self._empty_cache(batch, capacity, None if dtype is None else jnp.dtype(dtype))
+        def quantize(share: Forward) -> Arrays:
+            return quantize_arrays(share.architecture, share.arrays, precision)
 
-    @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-    def _empty_cache(self, batch: int, capacity: int, dtype: Any) -> Cache:
-        jax.eval_shape(lambda: Decoder.init_cache(self, batch, capacity, dtype))  # For its checks.
-        axes = self.place.batch_axes(batch)
-        rows = batch // self.place.size(axes)
-        return self._run(lambda share: share.init_cache(rows, capacity, dtype), (), (), self._cache_specs(axes))
+        return with_leaves(self, self._on_shares(quantize, (), (), self._specs()))
 
     @functools.partial(jax.jit, static_argnames="backend")
-    def hidden(self, tokens: Array, backend: BackendName | None = None) -> Array:
+    def hidden(self, tokens: Tokens, backend: BackendName | None = None) -> Hidden:
         rows = jax.P(self.place.batch_axes(len(tokens), tokens))
-        return self._run(lambda share, tokens: share.hidden(tokens, backend), (tokens,), (rows,), rows)
+        return self._on_shares(Forward.hidden, (tokens,), (rows,), rows, backend)
 
     @functools.partial(jax.jit, static_argnames="backend")
     def cached_hidden(
-        self, tokens: Array, cache: Cache, counts: Array, backend: BackendName | None
-    ) -> tuple[Array, Cache]:
-        axes = self.place.batch_axes(len(tokens), tokens)
-        specs = jax.P(axes), self._cache_specs(axes), jax.P(axes)
-        extend = functools.partial(_Share.cached_hidden, backend=backend)
-        return self._run(extend, (tokens, cache, counts), specs, specs[:2])
+        self, tokens: Tokens, cache: Cache, counts: Counts, backend: BackendName | None
+    ) -> tuple[Hidden, Cache]:
+        def extend(share: Forward, tokens: Tokens, cache: Cache, counts: Counts) -> tuple[Hidden, Cache]:
+            x, stores = share.cached_hidden(tokens, cache.lengths, cache.stores, counts)
+            return x, Cache(cache.lengths + counts.astype(jnp.int32), stores)
+
+        batch_axes = self.place.batch_axes(len(tokens), tokens)
+        rows = jax.P(batch_axes)
+        cache_specs = self._cache_specs(batch_axes)
+        return self._on_shares(extend, (tokens, cache, counts), (rows, cache_specs, rows), (rows, cache_specs), backend)
 
     @functools.partial(jax.jit, static_argnames="backend")
-    def logits(self, x: Array, backend: BackendName | None = None) -> Array:
+    def logits(self, x: Float[Array, "*batch width"], backend: BackendName | None = None) -> Array:
         rows = jax.P(self.place.batch_axes(len(x), x) if x.ndim > 1 else None)
-        return self._run(lambda share, x: share.logits(x, backend), (x,), (rows,), rows)
+        return self._on_shares(Forward.logits, (x,), (rows,), rows, backend)
 
-    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], specs: tuple[Any, ...], out_specs: Any) -> Any:
-        def on_share(arrays: Arrays, *args: Any) -> Any:
-            return function(_Share(self.config, arrays, self.place), *args)
+    @functools.partial(jax.jit, static_argnums=(1, 2, 3))
+    def _empty_cache(self, batch: int, capacity: int, dtype: np.dtype) -> Cache:
+        """Each device has the keys and values of its own heads."""
+        batch_axes = self.place.batch_axes(batch)
+        own_rows = batch // self.place.size(batch_axes)
 
-        return self.place.run(on_share, (super().arrays(), *args), (self._specs(), *specs), out_specs)
+        def empty(share: Forward) -> Cache:
+            stores = share.architecture.init_stores(own_rows, capacity, dtype, share.mesh_axis)
+            return Cache(jnp.zeros(own_rows, jnp.int32), stores)
 
-    def _specs(self) -> Arrays:
+        return self._on_shares(empty, (), (), self._cache_specs(batch_axes))
+
+    def _placed(self, arrays: Arrays) -> Arrays:
+        return _on_devices(architecture_of(self), arrays, self.place)
+
+    def _on_shares(
+        self,
+        function: Callable[..., Result],
+        args: tuple[PyTree, ...],
+        in_specs: tuple[PyTree, ...],
+        out_specs: PyTree,
+        backend: BackendName | None = None,
+    ) -> Result:
+        """Call `function(share, *args)` on every device, where `share` is the model with that device's arrays."""
+        architecture = architecture_of(self)
+        dtype = self.compute_dtype
+
+        def on_device(arrays: Arrays, *args: PyTree) -> Result:
+            return function(Forward(architecture, arrays, dtype, backend, self.place.axis), *args)
+
+        return self.place.run(on_device, (leaves_of(self), *args), (self._specs(), *in_specs), out_specs)
+
+    def _cuts(self) -> list[dict[str, Cut]]:
+        return [cuts_of(slots, self.place.devices) for slots in architecture_of(self).slots]
+
+    def _specs(self) -> list[dict[str, jax.P]]:
         return [
-            {name: self.place.along(plan[name].dimension if name in plan else None) for name in group}
-            for group, plan in zip(self.weights, cuts.cuts(self.config, self.place.devices), strict=True)
+            {name: self.place.along(cuts[name].axis if name in cuts else None) for name in group}
+            for group, cuts in zip(self.weights, self._cuts(), strict=True)
         ]
 
-    def _cache_specs(self, batch_axes: Any) -> Any:
-        """All heads of latent attention read one vector, so every device keeps it."""
-        entries: Any = jax.P(batch_axes, None, None, None if self.config.latent else self.place.axis)
-        return Cache(jax.P(batch_axes), entries)  # type: ignore[arg-type]
+    def _cache_specs(self, batch_axes: tuple[str, ...] | None) -> PyTree:
+        rows: PyTree = jax.P(batch_axes)
+        stores = []
+        for stack in architecture_of(self).stacks:
+            head_axis = self.place.axis if stack.layer.attention.splits_cache else None
+            heads: PyTree = jax.P(batch_axes, None, None, head_axis)
+            stores.append(KVCache(k=heads, v=heads, segment_ids=rows, length=rows, k_scales=heads, v_scales=heads))
+        return Cache(rows, tuple(stores))
 
 
-def _dealt(config: LLMConfig, arrays: Arrays, place: Place) -> Arrays:
-    def put(x: Any, cut: cuts.Cut | None) -> Any:
+def _on_devices(architecture: Architecture, arrays: Arrays, place: Place) -> Arrays:
+    def put(whole: Weights, cut: Cut | None) -> Weights:
         if cut is None:
-            return place.put(x, jax.P())
-        return place.put(cut.deal(x, place.devices), place.along(cut.dimension))
+            return place.put(whole, jax.P())
+        return place.put(cut.to_shares(whole), place.along(cut.axis))
 
-    plans = cuts.cuts(config, place.devices)
-    return [
-        {name: put(x, plan.get(name)) for name, x in group.items()} for group, plan in zip(arrays, plans, strict=True)
-    ]
+    placed = []
+    for group, slots in zip(arrays, architecture.slots, strict=True):
+        cuts = cuts_of(slots, place.devices)
+        placed.append({name: put(whole, cuts.get(name)) for name, whole in group.items()})
+    return placed

@@ -1,37 +1,52 @@
 """Find what can be divided in a pytree, and place it."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import PyTree
 
 from sneppx_jax._checks import check_choice
 from sneppx_jax._sharding import Place
 from sneppx_jax.parallel.decoder import ShardedDecoder
-from sneppx_jax.parallel.experts import ShardedExperts
 from sneppx_jax.ser import Expert
 from sneppx_jax.sparse import SparseMatrix, Transposed
 from sneppx_jax.sparse.sharded import RowSharded
-from sneppx_jax.zoo import Decoder
+from sneppx_jax.zoo.decoder import BaseDecoder
 
 T = TypeVar("T")
 
-_SHARDED: dict[type, Any] = {Decoder: ShardedDecoder, Expert: ShardedExperts, SparseMatrix: RowSharded}
-
 
 def _divisible(node: object) -> bool:
-    return isinstance(node, tuple(_SHARDED))
+    return isinstance(node, BaseDecoder | Expert | SparseMatrix)
 
 
 def _is_array(node: object) -> bool:
     return isinstance(node, jax.Array | np.ndarray)
 
 
-def _whole(node: Any) -> Any:
+def _with_place(experts: Expert, place: Place | None) -> Expert:
+    copy = jax.tree.map(lambda leaf: leaf, experts)
+    copy.place = place
+    return copy
+
+
+def _divide_experts(experts: Expert, place: Place) -> Expert:
+    shape = experts.w_in.shape
+    if len(shape) != 3:
+        raise ValueError(f"experts must be one layer's, with w_in of shape [experts, width, hidden]; got {shape}")
+    if shape[0] % place.devices:
+        raise ValueError(f"the {place.devices} devices along {place.axis!r} must divide num_experts={shape[0]}")
+    return _with_place(place.put(experts, place.along(0)), place)
+
+
+def _whole(node: PyTree) -> PyTree:
     if isinstance(node, Transposed):
         return _whole(node.matrix).T
-    return node.gathered() if isinstance(node, ShardedDecoder | ShardedExperts | RowSharded) else node
+    if isinstance(node, Expert) and node.place is not None:
+        return _with_place(jax.device_get(node), None)
+    return node.gathered() if isinstance(node, ShardedDecoder | RowSharded) else node
 
 
 def shard(tree: T, mesh: Mesh, axis: str | None = None) -> T:
@@ -47,12 +62,15 @@ def shard(tree: T, mesh: Mesh, axis: str | None = None) -> T:
         raise TypeError(f"tree must hold a zoo model, an SER layer or a sparse matrix; got a {type(tree).__name__}")
     place = Place(mesh, mesh.axis_names[-1] if axis is None else axis)
 
-    def placed(node: Any) -> Any:
+    def placed(node: PyTree) -> PyTree:
         if isinstance(node, Transposed):
             return placed(node.matrix).T
-        for kind, sharded in _SHARDED.items():
-            if isinstance(node, kind):
-                return sharded.divide(_whole(node), place)
+        if isinstance(node, BaseDecoder):
+            return ShardedDecoder.divide(node, place)
+        if isinstance(node, Expert):
+            return _divide_experts(_whole(node), place)
+        if isinstance(node, SparseMatrix):
+            return RowSharded.divide(_whole(node), place)
         return place.put(node, jax.P()) if _is_array(node) else node
 
     return jax.tree.map(placed, tree, is_leaf=_divisible)

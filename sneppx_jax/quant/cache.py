@@ -8,7 +8,8 @@ from jaxtyping import Array, Float, Int8, Shaped
 
 from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
 from sneppx_jax._eager import one_call
-from sneppx_kernels.cached_attention import codes, rules
+from sneppx_jax.lm.cache import KVCache, read
+from sneppx_kernels.cached_attention import codes
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -66,9 +67,7 @@ def attention_int8_hybrid(
     key_kind = jnp.floating if k_scales is None else jnp.int8
     capacity = check_array("cached_keys", cached_keys, axes, key_kind, dim=dim, **shared)[1]
     check_array("cached_values", cached_values, axes, jnp.int8, capacity=capacity, dim=value_dim, **shared)
-    if k_scales is None:
-        k_scales = jnp.zeros((batch, capacity, kv_heads, 0), jnp.float32)
-    else:
+    if k_scales is not None:
         _check_scales("k_scales", k_scales, cached_keys)
     _check_scales("v_scales", v_scales, cached_values)
     check_same_dtype(query=query, key_new=key_new, value_new=value_new)
@@ -76,24 +75,28 @@ def attention_int8_hybrid(
         raise ValueError(f"key_new has {kv_heads} heads, which must divide the {heads} heads of query")
     if window is not None:
         check_int(1, window=window)
-    length: Array = capacity if cache_len is None else cache_len  # type: ignore[assignment]
+    length = capacity if cache_len is None else cache_len
     if not isinstance(length, jax.core.Tracer) and not 0 <= np.min(length) <= np.max(length) <= capacity:
         raise ValueError(f"cache_len must be in [0, {capacity}], got {cache_len}")
-    cache = cached_keys, cached_values, k_scales, v_scales
     scale = max(dim, 1) ** -0.5 if scale is None else float(scale)
-    return _attend((query, key_new, value_new), cache, length, scale, window, backend)
+    stored = cached_keys, cached_values, k_scales, v_scales
+    return _attend(query, key_new, value_new, stored, length, scale, window, backend)
 
 
 @one_call("scale", "window", "backend")
 def _attend(
-    new: tuple[Array, ...],
-    cache: tuple[Array, ...],
-    length: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    stored: tuple[Array, Array, Array | None, Array],
+    cache_len: ArrayLike,
     scale: float,
     window: int | None,
-    backend: str | None,
+    backend: BackendName | None,
 ) -> Array:
-    length = check_broadcast("cache_len", length, (len(new[0]),), jnp.integer)
-    operands = *new, *(x[:, None] for x in cache), jnp.zeros(1, jnp.int32), length.astype(jnp.int32)
-    out = rules.attention(operands, scale=scale, window=window, backend=backend)
-    return jnp.where(((length >= 0) & (length <= cache[0].shape[1]))[:, None, None, None], out, jnp.nan)
+    length = check_broadcast("cache_len", cache_len, (len(q),), jnp.integer)
+    keys, values, k_scales, v_scales = jax.tree.map(lambda x: x[:, None], stored)  # A cache of one layer.
+    cache = KVCache(keys, values, None, length.astype(jnp.int32), k_scales, v_scales)
+    mixed = read(cache, q, k, v, 0, scale, window, backend)
+    is_within = (length >= 0) & (length <= cache.capacity)
+    return jnp.where(is_within[:, None, None, None], mixed, jnp.nan)

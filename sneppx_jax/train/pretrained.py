@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from sneppx_jax import zoo
+from sneppx_jax.lm.protocol import check_token_ids
 from sneppx_jax.quant.weights import Precision
 from sneppx_jax.train.data import Corpus
 from sneppx_jax.train.manifest import Description
 from sneppx_jax.zoo import loading
-from sneppx_jax.zoo.decoder import check_token_ids
 
 TEXT_FILES = ("config.json", "tokenizer.json")
 
@@ -80,7 +80,7 @@ class Base:
 
         def encode(text: str) -> Sequence[int]:
             ids = tokenizer.encode(text)
-            check_token_ids("the tokenised data", np.array(ids), self.config)
+            check_token_ids("the tokenised data", np.array(ids), self.config.vocab_size)
             return ids[before : len(ids) - len(marks) + before]
 
         return Corpus(data, context, encode, marks[0] if before else None)

@@ -10,9 +10,10 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import tqdm
 
-from sneppx_jax.zoo.config_file import config_from_json, read_json
+from sneppx_jax.zoo.formats.config_json import config_from_json, read_json
+from sneppx_jax.zoo.formats.safetensors_folder import INDEX
 
-WEIGHTS, INDEX, ADAPTER_CONFIG = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",

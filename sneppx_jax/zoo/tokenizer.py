@@ -9,18 +9,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sneppx_jax.zoo import hub
-from sneppx_jax.zoo.config import ARCHITECTURES
-from sneppx_jax.zoo.config_file import read_json
+from sneppx_jax.zoo import families, hub
+from sneppx_jax.zoo.families import Json
+from sneppx_jax.zoo.formats.config_json import read_json
 
 if TYPE_CHECKING:
     from transformers import TokenizersBackend
 
 REPLACEMENT = "\ufffd"
 """What bytes that are not a whole character decode to."""
-
-_CLASS_OF_MODEL_TYPE = {"mistral": "TokenizersBackend", "qwen2": "Qwen2Tokenizer"}
-"""For these, Transformers disregards the class that a folder declares."""
 
 
 def _copy_as_utf8(source: Path, target: Path) -> None:
@@ -35,13 +32,13 @@ def _copy_as_utf8(source: Path, target: Path) -> None:
         raise ValueError(f"{source}: {error}; save it as UTF-8") from None
 
 
-def _class_name(folder: Path, config: dict[str, Any], settings: dict[str, Any]) -> str:
+def _class_name(folder: Path, config: Json, settings: Json) -> str:
     """The class that `AutoTokenizer` picks. Importing that one imports PyTorch, if installed, which takes seconds."""
     model_type = str(config.get("model_type", "llama"))
-    if model_type not in ARCHITECTURES:
+    if model_type not in families.model_types():
         return "AutoTokenizer"
-    if model_type in _CLASS_OF_MODEL_TYPE:
-        return _CLASS_OF_MODEL_TYPE[model_type]
+    if fixed := families.find(model_type).tokenizer_class:
+        return fixed
     declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class")).removesuffix("Fast")
     serialized = folder / "tokenizer.json"
     if declared == "LlamaTokenizer" and serialized.exists() and b'"ByteLevel"' in serialized.read_bytes():
@@ -60,7 +57,8 @@ def _load(folder: Path) -> "TokenizersBackend":
         raise FileNotFoundError(f"{folder} has no tokenizer.json; copy the tokenizer's files into it")
     if Path("tokenizer.model") in files and importlib.util.find_spec("sentencepiece") is None:
         raise ValueError(f"{folder} has a tokenizer.model and no tokenizer.json; pip install sentencepiece to read it")
-    config, settings = read_json(folder / "config.json"), read_json(folder / "tokenizer_config.json")
+    config = read_json(folder / "config.json")
+    settings = read_json(folder / "tokenizer_config.json")
     kind = getattr(transformers, _class_name(folder, config, settings), transformers.TokenizersBackend)
 
     # Transformers sees copies of the tokenizer's data alone, and so none of a folder's code.
@@ -143,13 +141,16 @@ class Tokenizer:
             piece = self._added_text(previous, pending)
             if piece and not piece.endswith(REPLACEMENT):
                 yield piece
-                previous, pending, piece = pending, [], ""
+                previous = pending
+                pending = []
+                piece = ""
         if piece:
             yield piece
 
     def _added_text(self, previous: list[int], new: list[int]) -> str:
         """A token's text depends on the one before it: a leading space is dropped at the start of a text."""
-        before, whole = self.decode(previous), self.decode(previous + new)
+        before = self.decode(previous)
+        whole = self.decode(previous + new)
         # The new bytes may complete a character that the previous tokens began.
         for start in (before, before.rstrip(REPLACEMENT)):
             if whole.startswith(start):

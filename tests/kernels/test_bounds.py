@@ -123,7 +123,7 @@ def test_any_stored_matrix_and_group_ends(bits):
         stack = fenced(np.asarray(weights.values)), fenced(np.asarray(weights.scales))
     else:
         stack = fenced(w), jnp.zeros((0, 0, 0))
-    product = jax.jit(functools.partial(stored.product, columns=19, batch=()))
+    product = jax.jit(functools.partial(stored.product, format=weights.format if bits else None, columns=19, batch=()))
     for first, *ends in rng.choice(EXTREMES, (100, 4)):
         assert set(np.unique(np.round(product(x, *stack, np.int32(ends), first)[0]))) <= {0, 40}
 

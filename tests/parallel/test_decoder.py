@@ -9,7 +9,7 @@ import pytest
 from flax import nnx
 from jax.sharding import AxisType
 
-from sneppx_jax import zoo
+from sneppx_jax import lm, zoo
 from sneppx_jax.parallel import gather, shard
 from tests.parallel import checks
 from tests.parallel.checks import TOKENS, assert_close, compiled, share
@@ -38,7 +38,7 @@ def test_a_decoding_step_runs_the_tuned_kernels_on_shares_of_the_weights_and_the
     program, (logits, cache) = compiled(lambda model, cache: model.extend(TOKENS[:, :1], cache), model, cache)
     assert_close(logits, MODEL(TOKENS[:, :1]), 0.05)
     checks.assert_only_activations_travel(program, EXPLICIT)
-    assert share(cache.stores[0][0].data) == share(model.weights[1]["qkv"].get_value().values) == 0.5
+    assert share(cache.stores[0].k) == share(model.weights[1]["qkv"].get_value().values) == 0.5
     assert "sneppx_quant_matmul" in program.as_text()
     assert "sneppx_cached_attention" in program.as_text()
 
@@ -100,8 +100,8 @@ def test_mistakes_name_the_argument(make, error, message):
 
 
 def test_penalties_and_a_growing_cache(monkeypatch):
-    monkeypatch.setattr(zoo.generation, "MIN_CAPACITY", 4)
-    monkeypatch.setattr(zoo.generation, "RESERVED_TOKENS", 1)
+    monkeypatch.setattr(lm.generation, "MIN_CAPACITY", 4)
+    monkeypatch.setattr(lm.generation, "RESERVED_TOKENS", 1)
     options = {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "min_new_tokens": 3, "stop_tokens": ()}
     prompts = [[1, 2, 3], [98]]
     assert zoo.generate(shard(MODEL, EXPLICIT), prompts, 6, **options) == zoo.generate(MODEL, prompts, 6, **options)

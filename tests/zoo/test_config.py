@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from sneppx_jax import zoo
-from sneppx_jax.zoo import rope
+from sneppx_jax.lm.rope import Rope
 from tests.zoo import tiny
 
 PUBLISHED = {
@@ -47,7 +47,7 @@ def test_extending_the_context():
     ntk, yarn = (zoo.extend_context(config, 16384, method) for method in ("ntk", "yarn"))
     assert ntk.rope_theta == pytest.approx(1e4 * 4 ** (128 / 126))
     assert ntk.context == yarn.context == 16384
-    slowed = rope.frequencies(128, 1e4, yarn.rope_scaling) / rope.frequencies(128, 1e4, None)
+    slowed = Rope(128, 1e4, yarn.rope_scaling).frequencies() / Rope(128, 1e4).frequencies()
     assert (slowed[0], slowed[-1]) == (1, 0.25)
     assert (np.diff(slowed) <= 1e-12).all()
     assert yarn.rope_scaling.amplitude == pytest.approx(1 + 0.1 * np.log(4))

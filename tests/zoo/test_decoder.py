@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 from sneppx_jax import tensor, zoo
-from sneppx_jax._sampling import Sampler
-from sneppx_jax.zoo import generation
+from sneppx_jax.lm import generation
+from sneppx_jax.lm.sampling import Sampler
 from tests.zoo import tiny
 from tests.zoo.tiny import TOKENS
 

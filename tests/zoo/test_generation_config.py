@@ -3,9 +3,9 @@ import json
 import pytest
 
 from sneppx_jax import zoo
-from sneppx_jax._sampling import Sampler
 from sneppx_jax.cli import main
-from sneppx_jax.zoo import generation_config
+from sneppx_jax.lm.sampling import Sampler
+from sneppx_jax.lm.settings import resolve
 from tests.zoo import tiny
 
 PROMPT, END = [96, 5, 6, 97], 97
@@ -37,7 +37,7 @@ def folder_with(tmp_path):
     ],
 )
 def test_the_caller_overrides_the_file(stated, given, expected):
-    assert generation_config.resolve(json.dumps(stated), given).sampler(99) == expected
+    assert resolve(json.dumps(stated), given).sampler(99) == expected
 
 
 @pytest.mark.parametrize(

@@ -37,15 +37,19 @@ def config(family, **changes):
     return zoo.config_from_json(json.dumps(SIZES | FAMILIES[family] | changes))
 
 
-@functools.cache
-def model(family):
+def with_random_weights(config):
     """Weights large enough that every part of a layer shows in the logits."""
     rng = np.random.default_rng(1)
 
     def make(name, slot):
         return jax.device_put(np.float32(name.endswith("norm") + 0.2 * rng.standard_normal(slot.shape)))
 
-    return zoo.Decoder(config(family), make=make)
+    return zoo.Decoder(config, make=make)
+
+
+@functools.cache
+def model(family):
+    return with_random_weights(config(family))
 
 
 def add_tokenizer(folder, template=TEMPLATE):

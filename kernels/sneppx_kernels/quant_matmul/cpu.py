@@ -3,15 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from math import ceil, prod
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
 from sneppx_kernels.grouped_matmul import cpu_blocks
-from sneppx_kernels.quant_matmul.layout import bits_of
+from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
@@ -21,13 +19,16 @@ from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import store_tile, zero_tile
 
-__all__ = ["product", "unsupported"]
+__all__ = ["integer_multiply", "product", "unsupported"]
 
 ROWS = 6 if LANES == 16 else 2
 """A register tile's height. It holds an int32 and a float32 sum for each result."""
 
 HEIGHT = 48
 """Rows that are rounded together and then meet every column of a task."""
+
+FLOAT_HEIGHT = 512
+"""Rows of a task with float weights."""
 
 AHEAD = 4096
 """How far ahead, in bytes, weights are fetched."""
@@ -47,25 +48,41 @@ def _round_rows(records: np.ndarray, x: np.ndarray, zero_point: int) -> None:
             store_record(records, (i // ROWS, group, i % ROWS * RECORD), codes, correction, scale)
 
 
-def _integer_multiply(bits: int) -> Callable[..., None]:
-    def tiled(rows: int) -> Any:
+def integer_multiply(format: WeightFormat) -> Callable[..., None]:
+    """The inner product of the formats whose blocks `add_group` reads."""
+    bits = format.bits
+    zero_point = format.zero_point
+    cache_lines = COLUMNS * format.group * bits // (8 * 64)  # Of one block.
+
+    def tiled(rows: int) -> Callable[..., None]:
         @inlined
-        def multiply_tile(y: Any, i: int, j: int, records: Any, blocks: Any, scales: Any) -> None:
+        def multiply_tile(
+            y: np.ndarray, i: int, j: int, records: np.ndarray, blocks: np.ndarray, scales: np.ndarray
+        ) -> None:
             tile = zero_tile(rows, COLUMNS)
             for group in range(len(blocks)):
                 if i == 0:
-                    for line in range(2 * bits):
+                    for line in range(cache_lines):
                         prefetch(blocks[group], (AHEAD + 64 * line,))
                 tile = add_group(tile, records, blocks, group, simd.load(scales, (group, 0), COLUMNS), bits)
             store_tile(y, i, j, tile)
 
         return multiply_tile
 
-    tall, single = tiled(ROWS), tiled(1)
+    tall = tiled(ROWS)
+    single = tiled(1)
 
     @compiled
-    def multiply(y: Any, x: Any, values: Any, scales: Any, matrix: int, columns: slice, records: Any) -> None:
-        _round_rows(records, x, 1 << (bits - 1))
+    def multiply(
+        y: np.ndarray,
+        x: np.ndarray,
+        values: np.ndarray,
+        scales: np.ndarray,
+        matrix: int,
+        columns: slice,
+        records: np.ndarray,
+    ) -> None:
+        _round_rows(records, x, zero_point)
         for j in range(0, y.shape[1], COLUMNS):
             tile = (columns.start + j) // COLUMNS
             blocks, block_scales = values[matrix, tile], scales[matrix, tile]
@@ -80,18 +97,22 @@ def _integer_multiply(bits: int) -> Callable[..., None]:
 
 
 @inlined
-def _float_multiply(y: Any, x: Any, values: Any, _: Any, matrix: int, columns: slice, panel: Any) -> None:
+def _float_multiply(
+    y: np.ndarray, x: np.ndarray, values: np.ndarray, _: np.ndarray, matrix: int, columns: slice, panel: np.ndarray
+) -> None:
     cpu_blocks.multiply(y, x, values[matrix, columns], True, panel)
 
 
 @functools.cache
-def _task(bits: int | None) -> Callable[..., None]:
-    multiply = _float_multiply if bits is None else _integer_multiply(bits)
+def _task(format: WeightFormat | None) -> Callable[..., None]:
+    multiply = _float_multiply if format is None else format.cpu_product.load()(format)
 
     @compiled
-    def product(task: int, operands: Any, y: np.ndarray, scratch: np.ndarray, block: tuple[int, int]) -> None:
-        x, values, scales, ends, first = operands
-        first = max(0, min(first[()], len(values) - len(ends)))
+    def product(
+        task: int, operands: tuple[np.ndarray, ...], y: np.ndarray, scratch: np.ndarray, block: tuple[int, int]
+    ) -> None:
+        x, values, scales, ends, wanted_first = operands
+        first = max(0, min(int(wanted_first[()]), len(values) - len(ends)))
         _, rows, columns = grouped.place(task, y.shape, block)
         stop = rows.start
         for group in range(len(ends)):
@@ -103,23 +124,46 @@ def _task(bits: int | None) -> Callable[..., None]:
     return product
 
 
-def product(x: Array, values: Array, *rest: Array, columns: int, batch: tuple[int, ...]) -> Sequence[Array]:
+def _task_width(rows: int, columns: int, strips: int, is_quantized: bool) -> int:
+    """Columns for each task, in whole tiles, so that each core gets about four tasks."""
+    tiles = max(1, ceil(columns / COLUMNS))
+    tasks_in_strip = ceil(4 * CORES / max(1, strips))
+    width = COLUMNS * ceil(tiles / tasks_in_strip)
+    if is_quantized or rows <= cpu_blocks.FEW_DOTS:
+        return width
+    return min(256, ceil(width / 64) * 64)  # The float product works on panels of these widths.
+
+
+def product(
+    x: Array,
+    values: Array,
+    scales: Array,
+    ends: Array,
+    first: Array,
+    *,
+    format: WeightFormat | None,
+    columns: int,
+    batch: tuple[int, ...],
+) -> Sequence[Array]:
     rows, inner = x.shape[-2:]
-    bits = bits_of(values) if values.dtype == jnp.uint8 else None
-    height, dtype = (HEIGHT, x.dtype) if bits else (512, jnp.float32)
-    strips, tiles = ceil(rows / height), max(1, ceil(columns / COLUMNS))
-    width = COLUMNS * ceil(tiles / ceil(4 * CORES / max(1, prod(batch) * strips)))
-    width = width if bits or rows <= cpu_blocks.FEW_DOTS else min(256, ceil(width / 64) * 64)
-    records = floats(ceil(min(rows, height) / ROWS), ceil(inner / GROUP), ROWS * RECORD)
+    if format is None:
+        height, dtype = FLOAT_HEIGHT, np.dtype(np.float32)
+        scratch = floats(*cpu_blocks.PANEL)
+    else:
+        height, dtype = HEIGHT, x.dtype
+        scratch = floats(ceil(min(rows, height) / ROWS), ceil(inner / GROUP), ROWS * RECORD)
+    strips = ceil(rows / height)
+    width = _task_width(rows, columns, prod(batch) * strips, format is not None)
+    matrices_read = min(rows, ends.shape[-1])
     y = launch(
-        _task(bits),
-        variant=bits,
+        _task(format),
+        variant=format and format.name,
         batch=batch,
         tasks=strips * ceil(columns / width),
-        cost=(rows + 32 * min(rows, rest[1].shape[-1])) * inner * columns,
-        operands=(x.astype(dtype), values, *rest),
+        cost=(rows + 32 * matrices_read) * inner * columns,
+        operands=(x.astype(dtype), values, scales, ends, first),
         results=ShapeDtypeStruct((rows, columns), dtype),
-        scratch=records if bits else floats(*cpu_blocks.PANEL),
+        scratch=scratch,
         settings=(height, width),
     )
     return [y.astype(x.dtype)]

@@ -1,54 +1,51 @@
 """How integer weights lie in memory. These functions take NumPy and JAX arrays alike.
 
-A matrix [columns, inner] is padded with zeros and cut into blocks of 32 columns by one group of 32. A block has 8
-quads of inner positions, each with 32 columns of 4 bytes: the order in which byte dot-product instructions want them.
-A code is its integer plus 2 ** (bits - 1). INT4 keeps quad q + 4 in the high nibbles of quad q.
+A matrix [columns, inner] is padded with zeros and cut into *tiles* of 32 columns. A tile's *block* is one group of 32
+inner positions. It has 8 *quads* of inner positions, each with 32 columns of 4 codes: the order in which byte
+dot-product instructions want them. A weight's format decides how a block's codes become bytes.
 """
 
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+from jax import Array
 
 GROUP = COLUMNS = 32
+QUAD = 4
+
+AnyArray = TypeVar("AnyArray", np.ndarray, Array)
 
 
-def pad(x: Any, *multiples: int) -> Any:
+def pad(x: AnyArray, *multiples: int) -> AnyArray:
     """Add zeros until the last axes are multiples of these."""
-    widths = [(0, -size % multiple) for size, multiple in zip(x.shape[-len(multiples) :], multiples, strict=True)]
-    if not any(extra for _, extra in widths):
+    sizes = x.shape[-len(multiples) :]
+    missing = [-size % multiple for size, multiple in zip(sizes, multiples, strict=True)]
+    if not any(missing):
         return x
-    return x.__array_namespace__().pad(x, [(0, 0)] * (x.ndim - len(widths)) + widths)
+    widths = [(0, 0)] * (x.ndim - len(missing)) + [(0, extra) for extra in missing]
+    return x.__array_namespace__().pad(x, widths)
 
 
-def bits_of(blocks: Any) -> int:
-    return 8 * blocks.shape[-1] // (COLUMNS * GROUP)
-
-
-def pack(integers: Any, scales: Any, bits: int) -> tuple[Any, Any]:
-    """Integers [..., columns, inner] and scales [..., columns, groups] as [..., tiles, groups, bytes or 32]."""
-    integers, scales = pad(integers, COLUMNS, GROUP), pad(scales, COLUMNS, 1)
+def to_blocks(codes: AnyArray, scales: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """Whole tiles of codes [..., columns, inner] and scales [..., columns, groups] as [..., tiles, groups, block]."""
     *stack, columns, groups = scales.shape
-    tiles = *stack, columns // COLUMNS
-    codes = integers.astype(np.uint8) + np.uint8(2 ** (bits - 1))
-    quads = codes.reshape(*tiles, COLUMNS, 8 * groups, 4).swapaxes(-2, -3).reshape(*tiles, groups, COLUMNS * GROUP)
-    blocks = quads if bits == 8 else quads[..., :512] | quads[..., 512:] << 4
-    return blocks, scales.reshape(*tiles, COLUMNS, groups).swapaxes(-1, -2)
+    tiles = columns // COLUMNS
+    quads = codes.reshape(*stack, tiles, COLUMNS, groups * GROUP // QUAD, QUAD).swapaxes(-2, -3)
+    blocks = quads.reshape(*stack, tiles, groups, COLUMNS * GROUP)
+    return blocks, scales.reshape(*stack, tiles, COLUMNS, groups).swapaxes(-1, -2)
 
 
-def unpack(blocks: Any, scales: Any) -> tuple[Any, Any]:
-    """The inverse of `pack`, with the padding left in. A tile may have been cut down to fewer columns."""
-    *stack, tiles, groups, width = scales.shape
-    zero = 128
-    if blocks.shape[-1] < width * GROUP:
-        blocks, zero = blocks.__array_namespace__().concatenate([blocks & 15, blocks >> 4], axis=-1), 8
-    codes = blocks.reshape(*stack, tiles, 8 * groups, width, 4).swapaxes(-2, -3)
-    integers = (codes - np.uint8(zero)).astype(np.int8).reshape(*stack, tiles * width, groups * GROUP)
-    return integers, scales.swapaxes(-1, -2).reshape(*stack, tiles * width, groups)
+def from_blocks(blocks: AnyArray, scales: AnyArray) -> tuple[AnyArray, AnyArray]:
+    """The inverse of `to_blocks`. A tile may have been cut down to fewer columns."""
+    *stack, tiles, groups, columns = scales.shape
+    quads = blocks.reshape(*stack, tiles, groups * GROUP // QUAD, columns, QUAD)
+    codes = quads.swapaxes(-2, -3).reshape(*stack, tiles * columns, groups * GROUP)
+    return codes, scales.swapaxes(-1, -2).reshape(*stack, tiles * columns, groups)
 
 
-def scaled(integers: Any, scales: Any) -> Any:
+def scaled(integers: AnyArray, scales: AnyArray) -> AnyArray:
     """The float32 values of grouped integers. The last group may be short."""
-    groups = pad(integers, GROUP).reshape(*scales.shape, GROUP).astype(np.float32) * scales[..., None].astype(
-        np.float32
-    )
-    return groups.reshape(*scales.shape[:-1], scales.shape[-1] * GROUP)[..., : integers.shape[-1]]
+    padded = pad(integers, GROUP)
+    groups = padded.reshape(*scales.shape, GROUP).astype(np.float32)
+    values = groups * scales[..., None].astype(np.float32)
+    return values.reshape(padded.shape)[..., : integers.shape[-1]]

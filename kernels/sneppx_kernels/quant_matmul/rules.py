@@ -1,26 +1,37 @@
 """`x @ w.T` for consecutive groups of rows and consecutive matrices of a stack.
 
 One example's operands are `x` and
-    values, scales: the stack. Either packed as in `layout`, or [matrices, columns, inner] floats and an empty array.
+    values, scales: the stack. Either packed in the `format`, or [matrices, columns, inner] floats and an empty array.
     ends: as for the grouped product. If there is one, its group is every row.
     first: the matrix of the first group.
 Beside integer weights, `x` is rounded to INT8 in groups of 32. Derivatives pass straight through that rounding.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import rules as floats
 from sneppx_kernels.quant_matmul import xla
+from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.runtime.rounding import pass_straight_through
 
 
-def _unrounded(x: Array, values: Array, scales: Array, ends: Array, first: Array, *, columns: int, backend: Any) -> Any:
-    w = xla.matrices(x, values, scales, ends, first, columns)
+def _unrounded(
+    x: Array,
+    values: Array,
+    scales: Array,
+    ends: Array,
+    first: Array,
+    *,
+    format: WeightFormat | None,
+    columns: int,
+    backend: str | None,
+) -> Sequence[Array]:
+    w = xla.matrices(x, values, scales, ends, first, format, columns)
     if len(ends) == 1:
         return [floats.linear(x, w[0], transposed=True, backend=backend)]
     return floats.grouped(x, w, ends, transposed=True, backend=backend)
@@ -30,7 +41,7 @@ def _define(name: str, rank: int) -> Kernel:
     kernel = Kernel(
         name,
         ranks=(2, rank, rank, 1, 0),
-        results=lambda x, *_, columns: [ShapeDtypeStruct((len(x), columns), x.dtype)],
+        results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns), x.dtype)],
         xla=xla.product,
         tuned={"cpu": Implementation("sneppx_kernels.quant_matmul.cpu", "product")},
         xla_if_partitioned=True,
@@ -40,12 +51,22 @@ def _define(name: str, rank: int) -> Kernel:
     return kernel
 
 
-_integer, _float = _define("quant_matmul", 4), _define("stacked_matmul", 3)
+_integer = _define("quant_matmul", 4)
+_float = _define("stacked_matmul", 3)
 
 
 def product(
-    x: Array, values: Array, scales: Array | None, sizes: Array | None, first: Array, columns: int, backend: str | None
+    x: Array,
+    values: Array,
+    scales: Array | None,
+    sizes: Array | None,
+    first: Array,
+    format: WeightFormat | None,
+    columns: int,
+    backend: str | None,
 ) -> Array:
     ends = jnp.full(1, len(x), jnp.int32) if sizes is None else floats.group_ends(sizes, len(x))
-    kernel, scales = (_float, jnp.zeros((0, 0, 0), jnp.float32)) if scales is None else (_integer, scales)
-    return kernel(x, values, scales, ends, first, columns=columns, backend=backend)[0]
+    kernel = _float if format is None else _integer
+    if scales is None:
+        scales = jnp.zeros((0, 0, 0), jnp.float32)
+    return kernel(x, values, scales, ends, first, format=format, columns=columns, backend=backend)[0]

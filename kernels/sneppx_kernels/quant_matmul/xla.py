@@ -6,6 +6,7 @@ from jaxtyping import Array, Float, Int, Int8
 
 from sneppx_kernels.grouped_matmul import xla as grouped
 from sneppx_kernels.quant_matmul import layout
+from sneppx_kernels.quant_matmul.formats import WeightFormat
 
 TINY = 2.0**-100
 """A group with no larger value counts as zeros."""
@@ -21,18 +22,28 @@ def round_to_int8(x: Float[Array, "*batch inner"]) -> tuple[Int8[Array, "*batch 
     return codes.reshape(padded.shape)[..., : x.shape[-1]], scales
 
 
-def matrices(x: Array, values: Array, scales: Array, ends: Array, first: Array, columns: int) -> Array:
+def matrices(
+    x: Array, values: Array, scales: Array, ends: Array, first: Array, format: WeightFormat | None, columns: int
+) -> Array:
     """The weights that a call uses, as floats of the dtype of `x`."""
     w = lax.dynamic_slice_in_dim(values, first, len(ends))
-    if values.dtype == jnp.uint8:
-        w = layout.scaled(*layout.unpack(w, lax.dynamic_slice_in_dim(scales, first, len(ends))))
+    if format is not None:
+        w = format.dequantize(w, lax.dynamic_slice_in_dim(scales, first, len(ends)))
     return w[:, :columns, : x.shape[1]].astype(x.dtype)
 
 
 def product(
-    x: Float[Array, "rows inner"], values: Array, scales: Array, ends: Array, first: Int[Array, ""], *, columns: int
+    x: Float[Array, "rows inner"],
+    values: Array,
+    scales: Array,
+    ends: Int[Array, " groups"],
+    first: Int[Array, ""],
+    *,
+    format: WeightFormat | None,
+    columns: int,
 ) -> tuple[Float[Array, "rows columns"]]:
-    w = matrices(x, values, scales, ends, first, columns)
-    if values.dtype == jnp.uint8:
+    w = matrices(x, values, scales, ends, first, format, columns)
+    if format is not None:
         x = layout.scaled(*round_to_int8(x)).astype(x.dtype)
-    return (grouped.dense_product if len(ends) == 1 else grouped.product)(x, w, ends, transposed=True)
+    multiply = grouped.dense_product if len(ends) == 1 else grouped.product
+    return multiply(x, w, ends, transposed=True)

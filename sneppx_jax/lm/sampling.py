@@ -8,13 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sneppx_jax._checks import check_range
 from sneppx_jax._numerics import cutoff
-
-
-def check_top_p(top_p: float) -> None:
-    if top_p != 1:
-        check_range(0, 1, open_low=True, top_p=top_p)
 
 
 def _keep_top(probabilities: Float[Array, "batch vocabulary"], weights: ArrayLike, budget: ArrayLike) -> Array:
@@ -36,7 +30,8 @@ class Sampler(NamedTuple):
         logits = logits.astype(jnp.float32)
         top = logits.max(-1, keepdims=True)
         ids = lax.broadcasted_iota(jnp.int32, logits.shape, 1)
-        tokens = jnp.where(logits == top, ids, logits.shape[1]).min(-1)  # XLA's argmax is several times slower.
+        # The first of the likeliest tokens. XLA's argmax is several times slower.
+        tokens = jnp.where(logits == top, ids, logits.shape[1]).min(-1)
         if self.temperature is not None:
             temperature = jnp.asarray(self.temperature, jnp.float32)
             weights = jnp.exp(jnp.where(logits == top, 0, (logits - top) / temperature))

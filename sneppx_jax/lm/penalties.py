@@ -27,6 +27,7 @@ def _follows_same_tokens(history: History, lengths: Array, count: ArrayLike) -> 
         return same & (jnp.roll(history, back, axis=1) == recent)
 
     places = jnp.arange(history.shape[1])[None]
+    count = jnp.minimum(count, history.shape[1])
     return lax.fori_loop(1, count + 1, compare, (places >= count) & (places < lengths[:, None]))
 
 

@@ -1,23 +1,27 @@
-"""Hugging Face's `generation_config.json`: how a model's makers want it decoded."""
+"""Generation settings: the caller's, laid over those of the model's `generation_config.json`."""
 
 import dataclasses
 import json
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool
+
 from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._sampling import Sampler, check_top_p
-from sneppx_jax.zoo.config import LLMConfig
-from sneppx_jax.zoo.config_file import read_json, token_ids
+from sneppx_jax.lm.penalties import Penalties
+from sneppx_jax.lm.sampling import Sampler
 
 FILE = "generation_config.json"
+
+Setting = float | Sequence[int] | None
 
 _TRANSFORMERS_TOP_K = 50
 """A file that asks for sampling and gives no `top_k` means this one."""
 
 # Settings that would change the tokens and are not implemented, each with the value that switches it off.
-_UNSUPPORTED: dict[str, Any] = {
+_UNSUPPORTED: dict[str, object] = {
     "bad_words_ids": [],
     "constraints": [],
     "dola_layers": None,
@@ -58,7 +62,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_range(0, temperature=self.temperature)
         check_int(0, top_k=self.top_k, no_repeat_ngram_size=self.no_repeat_ngram_size)
-        check_top_p(self.top_p)
+        if self.top_p != 1:
+            check_range(0, 1, open_low=True, top_p=self.top_p)
         if self.min_p != 1:
             check_range(0, 1, min_p=self.min_p)
         check_range(0, open_low=True, repetition_penalty=self.repetition_penalty)
@@ -77,63 +82,51 @@ class Settings:
             min_p=float(self.min_p) or None,
         )
 
+    def penalties(self, vocab_size: int, context: int, prompt_lengths: Sequence[int]) -> Penalties:
+        def optional_mask(tokens: Sequence[int]) -> Array | None:
+            return jnp.asarray(token_mask(tokens, vocab_size)) if len(tokens) else None
+
+        def min_length(prompt_length: int) -> int:
+            length = self.min_length if self.min_new_tokens is None else prompt_length + self.min_new_tokens
+            return min(length, context)
+
+        min_lengths = None
+        if self.min_length or self.min_new_tokens:
+            min_lengths = jnp.array([min_length(length) for length in prompt_lengths], jnp.int32)
+        return Penalties(
+            repetition_penalty=None if self.repetition_penalty == 1 else float(self.repetition_penalty),
+            no_repeat_ngram_size=min(self.no_repeat_ngram_size, context) or None,
+            suppress_tokens=optional_mask(self.suppress_tokens),
+            begin_suppress_tokens=optional_mask(self.begin_suppress_tokens),
+            min_lengths=min_lengths,
+        )
+
+
+def token_mask(tokens: Sequence[int], vocab_size: int) -> Bool[np.ndarray, " vocabulary"]:
+    """Marks the tokens in the vocabulary. A model's files may name others, which it cannot choose anyway."""
+    mask = np.zeros(vocab_size, bool)
+    mask[[token for token in tokens if token < vocab_size]] = True
+    return mask
+
 
 _SUPPORTED = [field.name for field in dataclasses.fields(Settings)]
 _SAMPLING = ["temperature", "top_k", "top_p", "min_p"]
-_DECODING = ["do_sample", *_SUPPORTED, *_UNSUPPORTED, *_UNSUPPORTED_IF_SAMPLING, *_UNSUPPORTED_IF_GREEDY]
-_LENGTHS = ["max_new_tokens", "max_length"]
-
-
-def _without_none(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if value is not None}
-
-
-def read(folder: str | None) -> str:
-    """A folder's settings as JSON, which a pytree can hold as static data. Older folders keep them in the config."""
-    if folder is None:
-        return "{}"
-    if Path(folder, FILE).exists():
-        settings = read_json(Path(folder, FILE))
-    else:
-        config = read_json(Path(folder, "config.json"))
-        settings = {name: config[name] for name in (*_DECODING, *_LENGTHS) if name in config}
-    return json.dumps(_without_none(settings), sort_keys=True)
+DECODING = ["do_sample", *_SUPPORTED, *_UNSUPPORTED, *_UNSUPPORTED_IF_SAMPLING, *_UNSUPPORTED_IF_GREEDY]
 
 
 def has_decoding_settings(text: str) -> bool:
     """Many files hold only the ids of special tokens."""
-    return any(name in _DECODING for name in json.loads(text))
+    return any(name in DECODING for name in json.loads(text))
 
 
-def end_tokens(config: LLMConfig, text: str) -> list[int]:
-    """Those of the config and of the file, which differ if the caller of `load` replaced the config."""
-    stated = token_ids(json.loads(text).get("eos_token_id"))
-    return list(dict.fromkeys([*config.eos_token_id, *stated]))
-
-
-def max_new_tokens(text: str, prompt_length: int) -> int | None:
-    """The file's limit, if it has one."""
-    stated = json.loads(text)
-    try:
-        if "max_new_tokens" in stated:
-            check_int(1, max_new_tokens=stated["max_new_tokens"])
-            return stated["max_new_tokens"]
-        if "max_length" in stated:
-            check_int(prompt_length + 1, max_length=stated["max_length"])
-            return stated["max_length"] - prompt_length
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"in the model's {FILE}, {error}; give max_new_tokens (--length)") from None
-    return None
-
-
-def resolve(text: str, given: dict[str, Any]) -> Settings:
+def resolve(text: str, options: Mapping[str, Setting]) -> Settings:
     """The caller's settings, and the file's where the caller gives none. Giving a setting of sampling asks for it."""
-    if unknown := [name for name in given if name not in _SUPPORTED]:
+    if unknown := [name for name in options if name not in _SUPPORTED]:
         raise TypeError(f"{unknown[0]} is not a generation setting; choose from {', '.join(_SUPPORTED)}")
-    given, stated = _without_none(given), json.loads(text)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     Settings(**given)  # The caller's mistakes are not the file's.
     try:
-        return _merge(stated, given)
+        return _merge(json.loads(text), given)
     except (TypeError, ValueError) as error:
         remedy = "to do without that file, pass generation_config=False (--no-generation-config)"
         raise ValueError(f"in the model's {FILE}, {error}; {remedy}") from None

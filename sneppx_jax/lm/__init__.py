@@ -1,0 +1,8 @@
+"""What every language model shares: the protocol, the KV cache, generation and scoring."""
+
+from sneppx_jax.lm.cache import KVCache
+from sneppx_jax.lm.generation import generate, stream
+from sneppx_jax.lm.protocol import LanguageModel
+from sneppx_jax.lm.scoring import log_probs
+
+__all__ = ["KVCache", "LanguageModel", "generate", "log_probs", "stream"]

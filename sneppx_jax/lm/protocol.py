@@ -1,0 +1,76 @@
+"""What generation and scoring ask of a model."""
+
+from typing import Protocol, runtime_checkable
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int, PyTree
+
+from sneppx_jax._checks import check_array, check_range
+from sneppx_kernels.runtime.dispatch import BackendName
+
+Tokens = Int[Array | np.ndarray, "batch time"]
+Counts = Int[Array | np.ndarray, " batch"]
+Logits = Float[Array, "batch time vocabulary"]
+
+
+@runtime_checkable
+class LanguageModel(Protocol):
+    """A causal language model. Any pytree with these members is one; it need not inherit from this class.
+
+    It may also have `context`, the most tokens in a sequence; `stop_tokens`, the ids that end a text; and
+    `generation_json`, the text of a `generation_config.json`.
+    """
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of different tokens."""
+
+    def __call__(self, tokens: Tokens) -> Logits:
+        """The logits after each token."""
+
+    def init_cache(self, batch: int, capacity: int) -> PyTree:
+        """An empty cache for `capacity` tokens. Padded with zeros to the shapes of a larger one, it must still work."""
+
+    def extend(self, tokens: Tokens, cache: PyTree, counts: Counts | None = None) -> tuple[Logits, PyTree]:
+        """The logits of more tokens, and the cache with the first `counts` of each row added, by default all."""
+
+
+def check_model(model: object) -> None:
+    members = ("vocab_size", "__call__", "init_cache", "extend")
+    if missing := [name for name in members if not hasattr(model, name)]:
+        raise TypeError(f"model must be an sx.lm.LanguageModel, but {type(model).__name__} lacks {', '.join(missing)}")
+    if jax.tree_util.all_leaves([model]):
+        raise TypeError(f"model must be a pytree, such as a Flax NNX module, but {type(model).__name__} is not one")
+
+
+def context_of(model: LanguageModel) -> int:
+    """The most tokens in a sequence. A model that states no limit is limited by int32 positions."""
+    return getattr(model, "context", None) or np.iinfo(np.int32).max
+
+
+def backend_option(backend: BackendName | None) -> dict[str, BackendName]:
+    """Only a model that is asked for a backend has to take that argument."""
+    return {} if backend is None else {"backend": backend}
+
+
+def check_token_ids(name: str, tokens: Array | np.ndarray, vocab_size: int) -> None:
+    """Traced ids cannot be checked; one that is out of range gives NaN."""
+    if isinstance(tokens, jax.core.Tracer):
+        return
+    ids = np.asarray(tokens)
+    outside = (ids < 0) | (ids >= vocab_size)
+    if outside.any():
+        raise ValueError(f"{name} has the token id {ids[outside][0]}, outside the vocabulary [0, {vocab_size})")
+
+
+def checked_counts(counts: Counts | None, tokens: Tokens) -> Counts:
+    """The `counts` argument of `extend`, with its default filled in."""
+    batch, time = tokens.shape
+    if counts is None:
+        return np.full(batch, time, np.int32)
+    check_array("counts", counts, "batch", np.integer, batch=batch)
+    if batch and not isinstance(counts, jax.core.Tracer):
+        check_range(0, time + 1, counts=int(np.asarray(counts).min()))
+        check_range(0, time + 1, counts=int(np.asarray(counts).max()))
+    return counts

@@ -1,0 +1,75 @@
+"""Llama 2 and 3 (Touvron et al. 2023). Most other families start from these parts and names."""
+
+from collections.abc import Callable
+
+from sneppx_jax.lm.rope import Rope
+from sneppx_jax.zoo.architecture import Architecture
+from sneppx_jax.zoo.attention import Attention
+from sneppx_jax.zoo.config import LLMConfig
+from sneppx_jax.zoo.families import Family
+from sneppx_jax.zoo.feed_forward import GatedMLP
+from sneppx_jax.zoo.layers import FeedForward, Layer, Linear, Mixer, RMSNorm, Vocabulary
+from sneppx_jax.zoo.slots import Split, Units
+
+COMMON_DEFAULTS = {
+    "head_dim": None,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def attention(config: LLMConfig, number: int, *, qkv_bias: bool = False) -> Attention:
+    width = config.hidden_size
+    q_size = config.num_attention_heads * config.head_dim
+    kv_size = config.num_key_value_heads * config.head_dim
+    kv_heads = Units(config.num_key_value_heads, (config.head_dim,))
+    inputs = {"self_attn.q_proj": q_size, "self_attn.k_proj": kv_size, "self_attn.v_proj": kv_size}
+    outputs = {"self_attn.o_proj": width}
+    return Attention(
+        qkv=Linear.create("qkv", inputs, width, Split("rows", kv_heads), bias=qkv_bias or config.attention_bias),
+        out=Linear.create("out", outputs, q_size, Split("columns", kv_heads), bias=config.attention_bias),
+        kv_heads=kv_heads,
+        queries_per_key=config.num_attention_heads // config.num_key_value_heads,
+        head_dim=config.head_dim,
+        rope=Rope(config.head_dim, config.rope_theta, config.rope_scaling),
+        scale=config.softmax_scale,
+        window=config.window(number),
+    )
+
+
+def mlp(config: LLMConfig, number: int) -> GatedMLP:
+    return GatedMLP.create("mlp", "mlp", config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+
+
+def describe(
+    config: LLMConfig,
+    attention: Callable[[LLMConfig, int], Mixer] = attention,
+    mlp: Callable[[LLMConfig, int], FeedForward] = mlp,
+) -> Architecture:
+    """`attention` and `mlp` give those parts of the layer with each number."""
+    width = config.hidden_size
+    attention_norm = RMSNorm.create("attention_norm", "input_layernorm", width, config.rms_norm_eps)
+    mlp_norm = RMSNorm.create("mlp_norm", "post_attention_layernorm", width, config.rms_norm_eps)
+    layers = [
+        Layer(attention_norm, attention(config, number), mlp_norm, mlp(config, number))
+        for number in range(config.num_hidden_layers)
+    ]
+    embedding = Vocabulary.create("embedding", "model.embed_tokens", config.vocab_size, width)
+    head = Vocabulary.create("head", "lm_head", config.vocab_size, width)
+    return Architecture(
+        embedding=embedding,
+        layers=tuple(layers),
+        norm=RMSNorm.create("norm", "model.norm", width, config.rms_norm_eps),
+        head=embedding if config.tie_word_embeddings else head,
+        layer_prefix="model.layers.",
+    )
+
+
+FAMILY = Family(
+    class_name="LlamaForCausalLM",
+    defaults=COMMON_DEFAULTS
+    | {"max_position_embeddings": 2048, "num_key_value_heads": None, "attention_bias": False, "mlp_bias": False},
+    describe=describe,
+)

@@ -1,0 +1,86 @@
+"""The description of one of a model's arrays. Building, loading, quantising, sharding and saving all follow it."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+from jax import lax
+
+from sneppx_kernels.quant_matmul.formats import FORMATS, WeightFormat
+from sneppx_kernels.quant_matmul.layout import GROUP
+
+FLOAT_BITS = 16
+"""The `min_bits` of an array that is never quantised."""
+
+
+class Units(NamedTuple):
+    """Things that devices may divide among themselves but not cut, such as the heads that share their keys."""
+
+    number: int
+    widths: tuple[int, ...] = (1,)  # The channels of one, in each of the matrices that it is part of.
+
+    def per_device(self, devices: int) -> int:
+        """The fewest that cover all, and that fill whole blocks of quantised weights at each of the widths."""
+        step = GROUP // math.gcd(GROUP, *self.widths)
+        return math.ceil(self.number / (devices * step)) * step
+
+    def on_this_device(self, mesh_axis: str | None) -> int:
+        return self.number if mesh_axis is None else self.per_device(lax.axis_size(mesh_axis))
+
+
+class Split(NamedTuple):
+    """How an array is divided among devices (Shoeybi et al. 2019).
+
+    A matrix that makes heads, hidden units or logits is split by rows, and one that reads them by columns.
+    """
+
+    axis: Literal["rows", "columns"]
+    units: Units
+
+
+class Slot(NamedTuple):
+    """One of the model's arrays. Matrices that read the same input are joined by rows, so they take one product."""
+
+    name: str
+    parts: dict[str, int]  # The rows of each joined tensor, by its name in a checkpoint. "{expert}" is a number.
+    columns: int | None = None  # None for a vector.
+    split: Split | None = None  # None: every device has all of it.
+    experts: int | None = None
+    min_bits: int = 4  # How far a matrix may be quantised.
+    fill: float = 0  # A new vector's value.
+    layers: range | None = None  # The layers whose arrays are stacked in this one.
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axes before the rows."""
+        sizes = len(self.layers or ()), self.experts
+        return tuple(size for size in sizes if size)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows = sum(self.parts.values())
+        return (*self.stack, rows) if self.columns is None else (*self.stack, rows, self.columns)
+
+    def format(self, wanted: WeightFormat | None) -> WeightFormat | None:
+        """The format that this array takes in a model of the wanted one. None means floats."""
+        if wanted is None or self.columns is None or self.min_bits == FLOAT_BITS:
+            return None
+        return wanted if wanted.bits >= self.min_bits else FORMATS[f"int{self.min_bits}"]
+
+    @property
+    def takes_adapter(self) -> bool:
+        is_matrix_of_layer = self.layers is not None and self.columns is not None
+        return is_matrix_of_layer and self.experts is None and self.min_bits < FLOAT_BITS
+
+    @property
+    def adapter_names(self) -> tuple[str, str]:
+        """Of the matrices `a` and `b`, where the adapter adds `b @ a`."""
+        return f"{self.name}_lora_a", f"{self.name}_lora_b"
+
+    def tensors(self, layer_prefix: str) -> Iterator[tuple[tuple[int, ...], dict[str, int]]]:
+        """Each index into the stack, with the full names and the rows of the checkpoint's tensors there."""
+        for index in itertools.product(*map(range, self.stack)):
+            prefix = f"{layer_prefix}{self.layers[index[0]]}." if self.layers else ""
+            expert = index[-1] if self.experts else None
+            yield index, {prefix + name.format(expert=expert): rows for name, rows in self.parts.items()}
