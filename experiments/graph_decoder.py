@@ -3,6 +3,7 @@
 Run `python -m experiments.graph_decoder`.
 """
 
+import math
 import tempfile
 from typing import Literal
 
@@ -20,12 +21,16 @@ CONFIG = sx.zoo.LLMConfig(
     num_attention_heads=2,
     num_key_value_heads=1,
 )
-CACHE = "keys", "values", "key_scales", "value_scales"
+SCALE_GROUP = 32
+"""Channels of the cache that share one scale."""
 
 
 def build(c: sx.zoo.LLMConfig, capacity: int, precision: Precision) -> tuple[GraphBuilder, Value, Value, Value]:
     """The graph, and the next hidden state, key and value of one token. Parameters have the zoo's names."""
-    g, heads, kv_heads, dim = GraphBuilder(), c.num_attention_heads, c.num_key_value_heads, c.head_dim
+    g = GraphBuilder()
+    heads = c.num_attention_heads
+    kv_heads = c.num_key_value_heads
+    dim = c.head_dim
 
     def linear(x: Value, name: str, out: int) -> Value:
         return g.matmul(x, g.parameter((out, x.shape[-1]), name, precision), pretransposed_rhs=True)
@@ -33,42 +38,58 @@ def build(c: sx.zoo.LLMConfig, capacity: int, precision: Precision) -> tuple[Gra
     def norm(x: Value, name: str) -> Value:
         return g.rms_norm(x, g.parameter(c.hidden_size, name), c.rms_norm_eps)
 
-    x, position = g.input((1, c.hidden_size), "x"), g.input((), "position", "int32")
-    keys, values = (g.input((1, capacity, kv_heads, dim), name, Precision.INT8) for name in CACHE[:2])
-    key_scales, value_scales = (g.input((1, capacity, kv_heads, -(-dim // 32)), name) for name in CACHE[2:])
+    x = g.input((1, c.hidden_size), "x")
+    position = g.input((), "position", "int32")
+    cache_shape = (1, capacity, kv_heads, dim)
+    scales_shape = (1, capacity, kv_heads, math.ceil(dim / SCALE_GROUP))
+    keys = g.input(cache_shape, "keys", Precision.INT8)
+    values = g.input(cache_shape, "values", Precision.INT8)
+    key_scales = g.input(scales_shape, "key_scales")
+    value_scales = g.input(scales_shape, "value_scales")
 
-    count = heads + 2 * kv_heads
-    qkv = g.reshape(linear(norm(x, "attention_norm"), "qkv", count * dim), (1, 1, count, dim))
-    q, k = (g.rope(g.slice(qkv, 2, *part), c.rope_theta, position) for part in ((0, heads), (heads, kv_heads)))
-    v = g.slice(qkv, 2, heads + kv_heads, kv_heads)
+    all_heads = heads + 2 * kv_heads
+    qkv = linear(norm(x, "attention_norm"), "qkv", all_heads * dim)
+    qkv = g.reshape(qkv, (1, 1, all_heads, dim))
+    q = g.slice(qkv, axis=2, start=0, length=heads)
+    k = g.slice(qkv, axis=2, start=heads, length=kv_heads)
+    v = g.slice(qkv, axis=2, start=heads + kv_heads, length=kv_heads)
+    q = g.rope(q, c.rope_theta, position)
+    k = g.rope(k, c.rope_theta, position)
     mixed = g.attention_int8_hybrid(
         q, k, v, c.softmax_scale, position, keys, values, key_scales, value_scales, position, kv_heads, dim
     )
     x = g.add(x, linear(g.reshape(mixed, (1, heads * dim)), "out", c.hidden_size))
 
-    both = linear(norm(x, "mlp_norm"), "mlp_up", 2 * c.intermediate_size)
-    gate, up = (g.slice(both, -1, start, c.intermediate_size) for start in (0, c.intermediate_size))
-    return g, g.add(x, linear(g.multiply(g.silu(gate), up), "mlp_down", c.hidden_size)), k, v
+    gate_and_up = linear(norm(x, "mlp_norm"), "mlp_up", 2 * c.intermediate_size)
+    gate = g.slice(gate_and_up, axis=-1, start=0, length=c.intermediate_size)
+    up = g.slice(gate_and_up, axis=-1, start=c.intermediate_size, length=c.intermediate_size)
+    x = g.add(x, linear(g.multiply(g.silu(gate), up), "mlp_down", c.hidden_size))
+    return g, x, k, v
 
 
 def logits_of_the_graph(model: sx.zoo.Decoder, tokens: np.ndarray, precision: Precision) -> np.ndarray:
     """The embedding and the head are the zoo's."""
-    (g, y, k, v), (ends, stack) = build(model.config, len(tokens), precision), model.arrays()
-    executor, hidden = Executor(g, [y, k, v]), []
+    g, y, k, v = build(model.config, len(tokens), precision)
+    executor = Executor(g, [y, k, v])
+    ends, stack = model.arrays()
     for name, weights in jax.tree.map(lambda x: np.asarray(x)[0], stack).items():
         executor.set_input(name, jax.device_put(weights))
-    cache = [np.zeros(g.inputs[name].shape, g.inputs[name].dtype) for name in CACHE]
-    for name, array in zip(CACHE, cache, strict=True):
-        executor.set_external_input(name, array)
+    cache = {}
+    for name in ("keys", "values", "key_scales", "value_scales"):
+        cache[name] = np.zeros(g.inputs[name].shape, g.inputs[name].dtype)
+        executor.set_external_input(name, cache[name])
 
     embedding = ends["embedding"]
     assert isinstance(embedding, sx.quant.QuantizedWeights)
+    hidden = []
     for position, x in enumerate(np.asarray(embedding.dequantize())[tokens]):
         executor.set_input("x", x[None])
         executor.set_input("position", position)
         executor.execute()
-        for integers, scales, new in zip(cache[:2], cache[2:], (k, v), strict=True):
-            integers[:, [position]], scales[:, [position]] = sx.quant.quantize_cache(executor.get_output(new))
+        for integers_name, scales_name, new in (("keys", "key_scales", k), ("values", "value_scales", v)):
+            integers, scales = sx.quant.quantize_cache(executor.get_output(new))
+            cache[integers_name][:, [position]] = integers
+            cache[scales_name][:, [position]] = scales
         hidden.append(executor.get_output(y))
     return np.asarray(jax.jit(sx.zoo.Decoder.logits)(model, np.concatenate(hidden)))
 

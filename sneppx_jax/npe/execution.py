@@ -1,7 +1,7 @@
 """Run a program as one JAX computation, which `jit`, `vmap` and `grad` can transform.
 
 Straight code is traced as it stands. Each block after a BRANCH becomes a `lax.cond` on the program counter, and
-the blocks that a backward branch spans form a loop, which offers each of them its turn in every round.
+the blocks that a backward branch spans form a loop, and each round of it runs those that control reaches.
 """
 
 import functools
