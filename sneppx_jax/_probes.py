@@ -25,6 +25,7 @@ class Probe(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     dtype: str = "float32"
     differentiable: bool = True
+    package: str | None = None  # In `sneppx_kernels`, if that is not the name of the probe.
 
     def arrays(self) -> list[Array]:
         rng = np.random.default_rng(0)
@@ -51,7 +52,10 @@ def probes(platform: str) -> dict[str, Probe]:
     return {
         "attention": Probe(_attention, ((1, 200, 2, 64), (1, 200, 1, 64), (1, 200, 1, 64)), attention_dtype),
         "cached_attention": Probe(
-            _cached_attention, ((1, 1, 2, 64), (1, 1, 1, 64), (1, 1, 1, 64), (1, 600, 1, 64)), differentiable=False
+            _cached_attention,
+            ((1, 1, 2, 64), (1, 1, 1, 64), (1, 1, 1, 64), (1, 600, 1, 64)),
+            differentiable=False,
+            package="attention.cached",
         ),
         "channels": Probe(_batch_norm, (_IMAGE_SHAPE, (8,), (8,))),
         "convolution": Probe(_convolution, (_IMAGE_SHAPE, (5, 3, 3, 8))),

@@ -87,15 +87,15 @@ def check_kernels(run: bool = True) -> Iterator[KernelReport]:
     for kernel, probe in probes(platform).items():
         default_call = functools.partial(probe.function, backend=None)
         choice = which_backend(default_call, *probe.arrays())[0]
-        backends = _tuned_backends(kernel, platform) if run else []
+        backends = _tuned_backends(probe.package or kernel, platform) if run else []
         checks = [_check_backend(probe, backend) for backend in backends]
         yield KernelReport(kernel, choice.backend, choice.reason, checks)
 
 
-def _tuned_backends(kernel: str, platform: str) -> list[str]:
+def _tuned_backends(package: str, platform: str) -> list[str]:
     """This platform's backends for which the kernel's folder has a module."""
     backends = [backend for backend, its_platform in dispatch.PLATFORMS.items() if its_platform == platform]
-    return [backend for backend in backends if importlib.util.find_spec(f"sneppx_kernels.{kernel}.{backend}")]
+    return [backend for backend in backends if importlib.util.find_spec(f"sneppx_kernels.{package}.{backend}")]
 
 
 def _check_backend(probe: Probe, backend: str) -> Check:

@@ -17,7 +17,9 @@ PROBES = _probes.probes("cpu")
 
 
 def test_every_kernel_has_a_probe():
-    assert set(PROBES) == {path.parent.name for path in Path(sneppx_kernels.__file__).parent.glob("*/rules.py")}
+    root = Path(sneppx_kernels.__file__).parent
+    packages = {".".join(path.parent.relative_to(root).parts) for path in root.rglob("rules.py")}
+    assert {probe.package or name for name, probe in PROBES.items()} == packages
 
 
 @pytest.mark.parametrize("name", PROBES)

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from sneppx_jax import ops
 from sneppx_jax.lm.protocol import Counts
-from sneppx_kernels.cached_attention import codes, rules
+from sneppx_kernels.attention.cached import codes, rules
+from sneppx_kernels.attention.operands import Cache
 from sneppx_kernels.quant_matmul.layout import GROUP
 from sneppx_kernels.quant_matmul.xla import round_to_int8
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -259,7 +260,5 @@ def read(
 ) -> Heads:
     """Causal attention over the first `length` slots of one layer, as they lie, and then over the new `k` and `v`."""
     values, v_scales = (cache.k, cache.k_scales) if cache.v is None else (cache.v, cache.v_scales)
-    no_scales = jnp.zeros((*cache.k.shape[:-1], 0), jnp.float32)
-    scales = [no_scales if x is None else x for x in (cache.k_scales, v_scales)]
-    operands = q, k, v, cache.k, values, *scales, jnp.asarray(layer, jnp.int32)[None], cache.length
-    return rules.attention(operands, scale=scale, window=window, backend=backend)
+    stored = Cache(cache.k, values, cache.k_scales, v_scales, jnp.asarray(layer, jnp.int32)[None], cache.length)
+    return rules.attention(q, k, v, stored, scale=scale, window=window, backend=backend)

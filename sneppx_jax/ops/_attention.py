@@ -46,8 +46,8 @@ def attention(
     query that sees none gives zeros. Softmax and sums are at least float32. The method is FlashAttention
     (Dao et al. 2022).
 
-    Padding may hold anything: a NaN or an infinity reaches only the queries that see it, and a query whose
-    cotangent is zero adds nothing to any gradient.
+    Padding that `mask` or `segment_ids` sets apart may hold anything, as may any key that no query sees: a NaN or
+    an infinity there reaches no other result and no gradient.
 
     Args:
         scale: By default `dim ** -0.5`.

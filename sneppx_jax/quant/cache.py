@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int8, Shaped
 from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
 from sneppx_jax._eager import one_call
 from sneppx_jax.lm.cache import KVCache, read
-from sneppx_kernels.cached_attention import codes
+from sneppx_kernels.attention.cached import codes
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.runtime.dispatch import BackendName
 

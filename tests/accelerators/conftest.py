@@ -96,9 +96,7 @@ def pallas(monkeypatch):
     monkeypatch.setattr(pl, "pallas_call", functools.partial(pl.pallas_call, interpret=mode))
 
     def expand(kernel, *operands, backend, **params):
-        if kernel.choose(operands, "tpu", backend, **params).backend == "xla":
-            return kernel.definition(*operands, **params)
-        return kernel.tuned[backend].load()(*operands, batch=kernel.batch_shape(operands), **params)
+        return kernel.run_on(kernel.choose(operands, "tpu", backend, **params).backend, *operands, **params)
 
     def run(function, *args):
         program, results = jax.make_jaxpr(function, return_shape=True)(*args)

@@ -13,7 +13,8 @@ from jax import ShapeDtypeStruct
 from jax.sharding import AxisType, NamedSharding
 
 import sneppx_jax as sx
-from sneppx_kernels.cached_attention import rules as cached_attention
+from sneppx_kernels.attention.cached import rules as cached_attention
+from sneppx_kernels.attention.operands import Cache
 from tests.kernels.cases import NAMED
 from tests.kernels.test_conformance import grad, over
 
@@ -94,10 +95,12 @@ def test_attention_compiles(assemble, family, dtype, dim):
 def test_decoding_from_a_cache_compiles(assemble, family, dtype, stored, dim):
     q, k = ShapeDtypeStruct((2, 1, 8, dim), dtype), ShapeDtypeStruct((2, 1, 2, dim), dtype)
     cache = ShapeDtypeStruct((2, 3, 32768, 2, dim), stored)
-    scales = ShapeDtypeStruct((2, 3, 32768, 2, dim // 32 * (stored == "int8")), "float32")
+    scales = ShapeDtypeStruct((2, 3, 32768, 2, dim // 32), "float32") if stored == "int8" else None
     number = ShapeDtypeStruct((2,), "int32")
     function = functools.partial(cached_attention.attention, scale=0.1, window=None, backend="triton")
-    assert assemble(family, function, (q, k, k, cache, cache, scales, scales, number, number)) == {"cached_attention"}
+    assert assemble(family, function, q, k, k, Cache(cache, cache, scales, scales, number, number)) == {
+        "cached_attention"
+    }
 
 
 @pytest.mark.parametrize(("family", "dtype"), [(75, "float32"), (80, "float64"), (90, "bfloat16")])

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
-from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.blocks import spans
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime import dispatch
 from tests.kernels import cases, test_padding
 from tests.kernels.test_conformance import check, grad, over, pattern, with_derivatives
@@ -122,9 +123,9 @@ def test_cached_attention(case, backend, jit):
 def test_hidden_blocks_lie_outside_the_spans(option):
     q, early = jnp.ones((256, 1, 4)), np.arange(256) < 128
     band = np.int32([-256, 0 if option == "causal" else 256])
-    mask = early[None, None] if option == "mask" else np.zeros((0, 0, 0), bool)
-    ids = np.int32(early) if option == "segment_ids" else np.zeros(0, np.int32)
-    start, *_, stop = Operands(q, q, q, *map(jnp.asarray, (band, mask, ids, ids))).spans(128, 64)[0]
+    mask = early[None, None] if option == "mask" else None
+    ids = np.int32(early) if option == "segment_ids" else None
+    start, *_, stop = spans(Operands(q, q, q, *jax.tree.map(jnp.asarray, (band, mask, ids, ids))), 128, 64)[0]
     assert (start, stop) == (0, 2)
 
 

@@ -1,20 +1,17 @@
 """cuDNN through JAX's real binding: lowered anywhere, and run on a card."""
 
-import dataclasses
 import functools
 import json
 import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import sneppx_jax as sx
-from sneppx_kernels.attention import cudnn
 from sneppx_kernels.runtime import dispatch
-from tests.kernels import cases, test_padding
+from tests.kernels import cases
 from tests.kernels.test_conformance import check, grad
 
 pytestmark = pytest.mark.accelerators
@@ -76,24 +73,6 @@ def test_it_lowers_under_vmap_scan_and_checkpointing(lower):
     attention = jax.checkpoint(jax.vmap(lambda q: sx.ops.attention(q, q, q, backend="cudnn")))
     layers = jax.ShapeDtypeStruct((2, 3, 1, 64, 2, 16), "float16")
     assert set(lower(grad(lambda qs: jax.lax.map(attention, qs)), layers)) == {FORWARD, BACKWARD}
-
-
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_the_guard_spoils_the_queries_that_the_definition_does(options):
-    case = cases.attention("cudnn", 30, 30, heads=4, **options)
-    q, k, v = map(np.array, case.arrays())
-    q[0, 3, 1, 0], k[0, 9, 1, 2], v[1, 20, 0, 5] = np.nan, np.inf, np.nan
-    pattern = options.get("causal", False), options.get("window")
-    with jax.numpy_rank_promotion("allow"):
-        guarded = cudnn.confined(case.reference, pattern, q, k, v)
-    np.testing.assert_allclose(guarded, case.function(q, k, v, backend="xla"), atol=1e-5)
-
-
-def test_the_guard_keeps_padding_out_of_the_gradients():
-    case, queries, keys = test_padding.PADDINGS[2].values
-    guarded = dataclasses.replace(case, function=lambda *qkv, **_: cudnn.confined(case.reference, (True, None), *qkv))
-    with jax.numpy_rank_promotion("allow"):
-        test_padding.check_padding(guarded, queries, keys, None)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)

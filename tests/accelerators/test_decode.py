@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
-from sneppx_kernels.cached_attention import rules
+from sneppx_kernels.attention.cached import rules
+from sneppx_kernels.attention.operands import Cache
 from tests.kernels.cases import dense_attention
 from tests.kernels.test_conformance import TOLERANCES
 
@@ -46,11 +47,11 @@ def test_against_float64(triton, dtype, stored, new, window, dims, capacity):
             integers, scales, x = quantized(x)
             return integers, np.where(used[..., None, None], scales, np.nan), x
         x = x.astype(stored)
-        return np.where(used[..., None, None], x, np.nan), np.zeros((*x.shape[:-1], 0), np.float32), x
+        return np.where(used[..., None, None], x, np.nan), None, x
 
     data, scales, exact = zip(*map(cache, dims), strict=True)
     attention = triton(functools.partial(rules.attention, scale=0.1, window=window, backend="triton"))
-    out = attention((q, k, v, *data, *scales, np.int32([1]), lengths))
+    out = attention(q, k, v, Cache(*data, *scales, np.int32([1]), lengths))
 
     assert out.dtype == q.dtype
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"):

@@ -6,13 +6,13 @@ import itertools
 import mmap
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import sneppx_jax as sx
 from sneppx_kernels.attention import cpu as attention
-from sneppx_kernels.cached_attention import cpu as cached
+from sneppx_kernels.attention.cached import cpu as cached
+from sneppx_kernels.attention.operands import Cache, Operands
 from sneppx_kernels.grouped_matmul import cpu as grouped
 from sneppx_kernels.quant_matmul import cpu as stored
 from tests.kernels.cases import TYPICAL
@@ -60,14 +60,14 @@ def test_any_group_ends():
 @pytest.mark.parametrize("queries", [2, 70])
 def test_any_band(queries):
     q, k = (fenced(np.ones((length, 2, 8), np.float32)) for length in (queries, 140))
-    options = jnp.zeros((0, 0, 0), bool), jnp.zeros(0, jnp.int32), jnp.zeros(0, jnp.int32)
 
     @jax.jit
     def passes(q, k, band):
-        operands, settings = (q, k, k, band, *options), {"scale": 1.0, "batch": ()}
-        results = attention.forward(*operands, **settings)
-        dq, _, _ = attention.backward(*operands, *results, q, **settings)
-        return results[0], attention.tangent(*operands, *results, q, k, k, **settings)[0], dq
+        x = Operands(q, k, k, band)
+        settings = {"scale": 1.0, "batch": ()}
+        out, statistics = attention.forward(x, **settings)
+        (tangent,) = attention.tangent(x, out, statistics, Operands(q, k, k), **settings)
+        return out, tangent, attention.backward(x, out, statistics, q, **settings).q
 
     for first in EXTREMES:
         for last in EXTREMES:
@@ -112,7 +112,9 @@ def test_any_cache_layer_and_length(window):
     scales = fenced(np.ones((3, 21, 2, 2), np.float32))
     forward = jax.jit(functools.partial(cached.forward, scale=1.0, window=window, batch=()))
     for layer, length in itertools.product(EXTREMES, EXTREMES):
-        np.testing.assert_allclose(forward(new, new, new, cache, cache, scales, scales, layer, length)[0], 1, 1e-5)
+        np.testing.assert_allclose(
+            forward(new, new, new, Cache(cache, cache, scales, scales, layer, length))[0], 1, 1e-5
+        )
 
 
 @pytest.mark.parametrize("bits", [4, 8, None])
@@ -122,7 +124,7 @@ def test_any_stored_matrix_and_group_ends(bits):
         weights = sx.quant.quantize(w, f"int{bits}")
         stack = fenced(np.asarray(weights.values)), fenced(np.asarray(weights.scales))
     else:
-        stack = fenced(w), jnp.zeros((0, 0, 0))
+        stack = fenced(w), None
     product = jax.jit(functools.partial(stored.product, format=weights.format if bits else None, columns=19, batch=()))
     for first, *ends in rng.choice(EXTREMES, (100, 4)):
         assert set(np.unique(np.round(product(x, *stack, np.int32(ends), first)[0]))) <= {0, 40}

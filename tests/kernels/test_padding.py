@@ -26,14 +26,22 @@ _NONE, _TAIL, _T = slice(0), slice(53, None), np.arange(70)
 PADDINGS = [
     padding("key-mask", 70, 70, _TAIL, _TAIL, mask=_T < 53),
     padding("left-padding", 70, 70, slice(9), slice(9), causal=True, mask=_T >= 9),
-    padding("causal", 70, 70, _TAIL, _TAIL, causal=True),
+    padding("causal", 70, 70, _TAIL, _TAIL, causal=True, mask=_T < 53),
     padding("segments", 70, 70, _TAIL, _TAIL, segment_ids=np.int32(_T < 53)[None]),
     padding("query-mask", 70, 70, _TAIL, _NONE, mask=_T[:, None] < 53),
     padding("unfilled-cache", 20, 150, _NONE, slice(135, None), causal=True, q_offset=np.int32(115)),
     padding("decode-holes", 1, 150, _NONE, slice(1, None, 3), mask=np.arange(150) % 3 != 1),
     padding("decode-window", 2, 150, _NONE, slice(109), causal=True, window=40),
+    padding("mask-with-rows", 70, 70, _TAIL, _TAIL, mask=(_T[:, None] < 53) == (_T[None] < 53)),
+    padding("more-queries", 70, 61, slice(9), _NONE, causal=True),
 ]
-BLOCKWISE = padding("blockwise", 1100, 1100, slice(1000, None), slice(1000, None), causal=True)
+_LATE, _IS_EARLY = slice(1000, None), np.arange(1100) < 1000
+BLOCKWISE = [
+    padding("blockwise-mask", 1100, 1100, _LATE, _LATE, causal=True, mask=_IS_EARLY),
+    padding("blockwise-segments", 1100, 1100, _LATE, _LATE, causal=True, segment_ids=np.int32(_IS_EARLY)[None]),
+]
+UNMARKED = padding("unmarked", 70, 70, _TAIL, _TAIL, causal=True)
+"""Only `cpu` and `triton` confine padding that no option marks."""
 
 
 def with_garbage(x, positions, garbage=GARBAGE):
@@ -63,7 +71,7 @@ def check_padding(case, queries, keys, backend, jit=jax.jit, dtype=np.float32, f
 
 
 def check_visible_garbage(backend, queries, jit=jax.jit):
-    """It reaches just the queries that see it, and the gradient of a loss that counts them."""
+    """It reaches the queries that see it, and the gradient of a loss that counts them."""
     case = attention("visible", queries, 40, heads=2, kv_heads=2, batch=1, causal=True)
 
     @jit
@@ -76,14 +84,32 @@ def check_visible_garbage(backend, queries, jit=jax.jit):
             qkv = [np.array(x) for x in case.arrays()]
             qkv[operand][0, -1, 1, 3] = garbage
             out, dq = run(*qkv)
-            assert np.argwhere(~np.isfinite(out[0]).all(-1)).tolist() == [[queries - 1, 1]]
+            spoiled = np.argwhere(~np.isfinite(out[0]).all(-1)).tolist()
+            assert [queries - 1, 1] in spoiled
+            assert len(spoiled) == 1 or backend not in ("cpu", "triton")
             assert not np.isfinite(dq[0, -1, 1]).all()
 
 
 @both
-@pytest.mark.parametrize(("case", "queries", "keys"), [*PADDINGS, BLOCKWISE])
+@pytest.mark.parametrize(("case", "queries", "keys"), [*PADDINGS, *BLOCKWISE])
 def test_attention_ignores_garbage_in_padding(case, queries, keys, backend):
     check_padding(case, queries, keys, backend)
+
+
+def test_the_cpu_backend_ignores_garbage_in_unmarked_padding():
+    check_padding(*UNMARKED.values, "cpu")
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_xla_pays_for_no_guard_without_padding(queries):
+    q, k = jnp.ones((1, queries, 2, 8)), jnp.ones((1, 40, 2, 8))
+
+    def looks_for_nan(**options):
+        attend = jax.jit(functools.partial(sx.ops.attention, causal=True, backend="xla", **options))
+        return "is_finite" in attend.lower(q, k, k).as_text()
+
+    assert not looks_for_nan()
+    assert looks_for_nan(mask=np.arange(40) < 30)
 
 
 @both

@@ -40,7 +40,7 @@ def test_a_decoding_step_runs_the_tuned_kernels_on_shares_of_the_weights_and_the
     checks.assert_only_activations_travel(program, EXPLICIT)
     assert share(cache.stores[0].k) == share(model.weights[1]["qkv"].get_value().values) == 0.5
     assert "sneppx_quant_matmul" in program.as_text()
-    assert "sneppx_cached_attention" in program.as_text()
+    assert "sneppx_attention_decode" in program.as_text()
 
 
 def test_adapters_are_those_of_the_whole_model():

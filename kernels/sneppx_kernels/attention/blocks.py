@@ -1,74 +1,68 @@
-"""The operands by name and, for GPUs and TPUs, the blocks that are worth a visit."""
+"""What attention on GPUs and TPUs shares: the blocks that are worth a visit, and the backward pass's terms."""
 
 import functools
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.batch import common_batch, over_batch
 
 LOWEST = -1e38
 """Where a running maximum starts. It is finite, so that a row without a visible key never meets inf - inf."""
 
 
-class Operands(NamedTuple):
-    q: Any
-    k: Any
-    v: Any
-    band: Any
-    mask: Any
-    q_segments: Any
-    k_segments: Any
+def spans(x: Operands, height: int, width: int, *, of_keys: bool = False) -> Int[Array, "*batch blocks 4"]:
+    """For each block of `height` queries, four rising numbers of blocks of `width` keys; or the reverse.
 
-    @property
-    def empty(self) -> bool:
-        """Whether the result and the gradients are zero, or have no elements, for want of any term."""
-        return 0 in (*self.q.shape[:-1], *self.k.shape[:-1], *self.v.shape, *self.band.shape)
-
-    def zeros(self, batch: tuple[int, ...]) -> list[Array]:
-        """The forward results of an empty call."""
-        rows = self.q.shape[-3:-1]
-        return [jnp.zeros((*batch, *rows, self.v.shape[-1]), self.q.dtype), jnp.zeros((*batch, 2, *rows), jnp.float32)]
-
-    def zero_gradients(self, batch: tuple[int, ...]) -> list[Array]:
-        return [jnp.zeros(batch + x.shape[-3:], x.dtype) for x in self[:3]]
-
-    def spans(self, height: int, width: int, *, of_keys: bool = False) -> Int[Array, "*batch blocks 4"]:
-        """For each block of `height` queries, four rising numbers of blocks of `width` keys; or the reverse.
-
-        All that it sees lies from the first to the last. From the second to the third, the band hides nothing
-        and no block overhangs the end.
-        """
-        sides = (self.q.shape[-3], self.q_segments), (self.k.shape[-3], self.k_segments)
-        (rows, row_ids), (columns, column_ids) = sides[::-1] if of_keys else sides
-        band, mask = jnp.clip(self.band, -self.q.shape[-3], self.k.shape[-3]), self.mask
-        if of_keys:
-            band, mask = -band[..., ::-1], mask.swapaxes(-1, -2)
-        spans = functools.partial(_spans, rows=rows, columns=columns, height=height, width=width)
-        operands = band, mask, row_ids, column_ids
-        return over_batch(spans, common_batch(band.ndim - 1, *operands), *operands)
+    All that it sees lies from the first to the last. From the second to the third, the band hides nothing
+    and no block overhangs the end.
+    """
+    queries = x.q.shape[-3]
+    keys = x.k.shape[-3]
+    band = jnp.clip(x.band, -queries, keys)
+    if of_keys:
+        rows = keys
+        columns = queries
+        mask = None if x.mask is None else x.mask.swapaxes(-1, -2)
+        options = -band[..., ::-1], mask, x.k_segments, x.q_segments
+    else:
+        rows = queries
+        columns = keys
+        options = band, x.mask, x.q_segments, x.k_segments
+    of_one_example = functools.partial(_spans, rows=rows, columns=columns, height=height, width=width)
+    return over_batch(of_one_example, common_batch(band.ndim - 1, *options), *options)
 
 
 def _spans(
-    band: Array, mask: Array, row_ids: Array, column_ids: Array, *, rows: int, columns: int, height: int, width: int
+    band: Array,
+    mask: Array | None,
+    row_ids: Array | None,
+    column_ids: Array | None,
+    *,
+    rows: int,
+    columns: int,
+    height: int,
+    width: int,
 ) -> Array:
     top = jnp.arange(0, rows, height, dtype=jnp.int32)
     bottom = jnp.minimum(top + height, rows) - 1
-    edges = band[0] + top, band[0] + bottom, band[1] + top + 1, band[1] + bottom + 1
-    first, first_of_all, last_of_all, last = (jnp.clip(edge, 0, columns) for edge in edges)
-    start, stop = first // width, jnp.where(first < last, -(-last // width), 0)
+    # The columns that any row of a block sees, and those that all of its rows see.
+    first = jnp.clip(band[0] + top, 0, columns)
+    last = jnp.clip(band[1] + bottom + 1, 0, columns)
+    first_of_all = jnp.clip(band[0] + bottom, 0, columns)
+    last_of_all = jnp.clip(band[1] + top + 1, 0, columns)
+    start = first // width
+    stop = jnp.where(first < last, -(-last // width), 0)
 
     touching = []  # For each option, whether a block of rows may see a block of columns.
-    if column_ids.size:
-        (row_low, row_high), (low, high) = _ranges(row_ids, height), _ranges(column_ids, width)
-        touching.append((row_low[:, None] <= high[None]) & (low[None] <= row_high[:, None]))
-    if mask.size:
-        window = [min(side, size) for side, size in zip((height, width), mask.shape[1:], strict=True)]
-        padding = [(0, -size % side) for side, size in zip(window, mask.shape[1:], strict=True)]
-        tiles = jnp.pad(mask.any(0), padding)
-        touching.append(tiles.reshape(len(tiles) // window[0], window[0], -1, window[1]).any((1, 3)))
+    if row_ids is not None and column_ids is not None:
+        row_low, row_high = _ranges(row_ids, height)
+        column_low, column_high = _ranges(column_ids, width)
+        touching.append((row_low[:, None] <= column_high[None]) & (column_low[None] <= row_high[:, None]))
+    if mask is not None:
+        touching.append(_any_in_block(mask.any(0), height, width))
     for touches in touching:
         number = jnp.arange(-(-columns // width), dtype=jnp.int32)[None]
         start = jnp.maximum(start, jnp.where(touches, number, number.size).min(1))
@@ -79,7 +73,16 @@ def _spans(
     return jnp.stack([start, inner, jnp.clip(last_of_all // width, inner, stop), stop], axis=1)
 
 
+def _any_in_block(mask: Array, height: int, width: int) -> Array:
+    rows, columns = mask.shape
+    height = min(height, rows)
+    width = min(width, columns)
+    whole_blocks = jnp.pad(mask, [(0, -rows % height), (0, -columns % width)])
+    return whole_blocks.reshape(len(whole_blocks) // height, height, -1, width).any((1, 3))
+
+
 def _ranges(ids: Array, size: int) -> tuple[Array, Array]:
+    """The least and the greatest id in each block."""
     blocks = jnp.pad(ids, (0, -len(ids) % size), mode="edge").reshape(-1, size)
     return blocks.min(1), blocks.max(1)
 

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from math import ceil, gcd, prod
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.attention import cpu_decode as decode
 from sneppx_kernels.attention import cpu_passes as passes
-from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.cpu_decode import decode
 from sneppx_kernels.attention.cpu_sweep import KEYS, TILE, Stripe
-from sneppx_kernels.runtime.bridge import CORES, floats, ints, launch, unsupported
+from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.runtime.bridge import CORES, Tree, floats, ints, launch, unsupported
 from sneppx_kernels.runtime.matrix import padded
 
 __all__ = ["backward", "forward", "tangent", "unsupported"]
@@ -25,7 +24,8 @@ FEW_ROWS = 4
 
 class _Plan:
     def __init__(self, x: Operands, batch: tuple[int, ...], scale: float) -> None:
-        self.batch, self.scale = batch, scale
+        self.batch = batch
+        self.scale = scale
         self.queries, self.heads, self.dim = x.q.shape[-3:]
         self.keys, self.kv_heads, self.value_dim = x.v.shape[-3:]
         self.key_heads_in_batch = max(1, prod(batch) * self.kv_heads)
@@ -39,7 +39,7 @@ class _Plan:
     def per_tile(self, height: int, width: int = TILE) -> ShapeDtypeStruct:
         return floats(self.tiles, height, width)
 
-    def launch(self, task: Callable[..., None], parts: int, operands: Any, results: Any, work: Any) -> Any:
+    def launch(self, task: Callable[..., None], parts: int, operands: Tree, results: Tree, work: Tree) -> Tree:
         stripe = Stripe(
             rows=ints(3, self.tiles * TILE),
             plain=floats(TILE, padded(max(self.dim, self.value_dim, KEYS))),
@@ -62,75 +62,71 @@ class _Plan:
         )
 
 
-def forward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
-    x = Operands(*operands)
-    p = _Plan(x, batch, scale)
-    results = p.out, floats(2, p.queries, p.heads)
-    if p.rows <= FEW_ROWS:
-        return _decode(x, p, results)
-    work = passes.Forward(stats=p.per_tile(3), out=p.per_tile(p.value_dim))
-    return p.launch(passes.forward, p.stripes, x, results, work)
+def _for_tiles(x: Operands) -> Operands:
+    """A tiled task takes seconds to compile, so one copy serves all options: it gets a length of 0 for None."""
+    batch = (1,) * (x.band.ndim - 1)
+    if x.mask is None:
+        x = x._replace(mask=jnp.zeros((*batch, 0, 0, 0), bool))
+    if x.k_segments is None:
+        no_segments = jnp.zeros((*batch, 0), jnp.int32)
+        x = x._replace(q_segments=no_segments, k_segments=no_segments)
+    return x
 
 
-def _decode(x: Operands, p: _Plan, results: Any) -> Sequence[Array]:
-    kv_heads = ceil(p.kv_heads / min(p.kv_heads, CORES // gcd(CORES, prod(p.batch))))
-    rows = kv_heads * p.rows
-    work = decode.Work(
-        rows=ints(3, rows),
-        q=floats(rows, padded(p.dim)),
-        out=floats(rows, padded(p.value_dim)),
-        stats=floats(2, rows),
-        scores=floats(rows, decode.KEYS),
-    )
-    return launch(
-        decode.forward,
-        batch=p.batch,
-        tasks=ceil(p.kv_heads / kv_heads),
-        cost=20 * p.queries * p.heads * p.keys * (p.dim + p.value_dim),
-        operands=x,
-        results=results,
-        scratch=work,
-        settings=(kv_heads, p.scale),
-    )
+def forward(x: Operands, *, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
+    plan = _Plan(x, batch, scale)
+    if plan.rows <= FEW_ROWS:
+        return decode(x, None, scale=scale, batch=batch)
+    results = plan.out, floats(2, plan.queries, plan.heads)
+    work = passes.Forward(stats=plan.per_tile(3), out=plan.per_tile(plan.value_dim))
+    return plan.launch(passes.forward, plan.stripes, _for_tiles(x), results, work)
 
 
-def tangent(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
-    x = Operands(*operands[:7])
-    p = _Plan(x, batch, scale)
+def tangent(
+    x: Operands, out: Array, statistics: Array, dx: Operands, *, scale: float, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    plan = _Plan(x, batch, scale)
     work = passes.Tangent(
-        stats=p.per_tile(3),
-        dq=p.per_tile(p.dim),
-        dout=p.per_tile(p.value_dim),
-        out=floats(p.value_dim, TILE),
-        dk=floats(KEYS, p.dim),
-        dv=floats(KEYS, p.value_dim),
+        stats=plan.per_tile(3),
+        dq=plan.per_tile(plan.dim),
+        dout=plan.per_tile(plan.value_dim),
+        out=floats(plan.value_dim, TILE),
+        dk=floats(KEYS, plan.dim),
+        dv=floats(KEYS, plan.value_dim),
         broken=ints(KEYS),
         dscores=floats(KEYS, TILE),
     )
-    return [p.launch(passes.tangent, p.stripes, (x, *operands[7:]), p.out, work)]
+    return [plan.launch(passes.tangent, plan.stripes, (_for_tiles(x), out, statistics, dx), plan.out, work)]
 
 
-def backward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
-    x = Operands(*operands[:7])
-    p = _Plan(x, batch, scale)
+def backward(
+    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, batch: tuple[int, ...]
+) -> Operands:
+    plan = _Plan(x, batch, scale)
     work = passes.Backward(
-        stats=p.per_tile(3),
-        plain_q=p.per_tile(TILE, padded(p.dim)),
-        plain_dout=p.per_tile(TILE, padded(p.value_dim)),
-        dout=p.per_tile(p.value_dim),
-        dq=p.per_tile(p.dim),
-        dk=floats(p.keys, p.dim),
-        dv=floats(p.keys, p.value_dim),
+        stats=plan.per_tile(3),
+        plain_q=plan.per_tile(TILE, padded(plan.dim)),
+        plain_dout=plan.per_tile(TILE, padded(plan.value_dim)),
+        dout=plan.per_tile(plan.value_dim),
+        dq=plan.per_tile(plan.dim),
+        dk=floats(plan.keys, plan.dim),
+        dv=floats(plan.keys, plan.value_dim),
         dscores=floats(KEYS, TILE),
     )
     # With too few key heads to keep the cores busy, each is shared out and the shares are added afterwards.
-    wanted = min(CORES // gcd(CORES, p.key_heads_in_batch), 4 * CORES // p.key_heads_in_batch)
-    shares = max(1, min(wanted, p.stripes))
+    wanted = min(CORES // gcd(CORES, plan.key_heads_in_batch), 4 * CORES // plan.key_heads_in_batch)
+    shares = max(1, min(wanted, plan.stripes))
     summed = x.k.dtype if shares == 1 else jnp.float32
     results = (
         ShapeDtypeStruct(x.q.shape[-3:], x.q.dtype),
         ShapeDtypeStruct((shares, *x.k.shape[-3:]), summed),
         ShapeDtypeStruct((shares, *x.v.shape[-3:]), summed),
     )
-    dq, *parts = p.launch(passes.backward, shares, (x, *operands[7:]), results, work)
-    return [dq, *((part.sum(-4) if shares > 1 else part.squeeze(-4)).astype(dq.dtype) for part in parts)]
+    dq, dk_shares, dv_shares = plan.launch(
+        passes.backward, shares, (_for_tiles(x), out, statistics, dout), results, work
+    )
+
+    def total(parts: Array) -> Array:
+        return (parts.sum(-4) if shares > 1 else parts.squeeze(-4)).astype(dq.dtype)
+
+    return Operands(q=dq, k=total(dk_shares), v=total(dv_shares))

@@ -1,10 +1,9 @@
 """The arithmetic of attention's three passes on a CPU. `cpu_sweep` explains rows, tiles and stripes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.attention.blocks import Operands
 from sneppx_kernels.attention.cpu_sweep import (
     HEAD,
     QUERY,
@@ -19,6 +18,8 @@ from sneppx_kernels.attention.cpu_sweep import (
     spoil,
     sweep,
 )
+from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.runtime.bridge import Buffer, Tree
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, matmul, transpose
 from sneppx_kernels.runtime.simd import absolute, exp, load, load_within, maximum, splat, store, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
@@ -30,14 +31,14 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 @inlined
-def _stripes(x: Operands, s: Stripe) -> int:
-    return -(-len(x.q) * (x.q.shape[1] // x.k.shape[1]) // s.rows.shape[1])
+def _stripes(x: Operands, stripe: Stripe) -> int:
+    return -(-len(x.q) * (x.q.shape[1] // x.k.shape[1]) // stripe.rows.shape[1])
 
 
 @inlined
-def _stripe_of(task: int, x: Operands, s: Stripe) -> tuple[int, int]:
+def _stripe_of(task: int, x: Operands, stripe: Stripe) -> tuple[int, int]:
     """A task's key head and stripe. Later stripes see more keys, so they go first."""
-    stripes = _stripes(x, s)
+    stripes = _stripes(x, stripe)
     return task // stripes, stripes - 1 - task % stripes
 
 
@@ -60,8 +61,8 @@ def _read_stats(stats: np.ndarray, saved: np.ndarray, rows: np.ndarray) -> None:
 
 
 class Forward(NamedTuple):
-    stats: Any  # [tiles, 3, TILE]
-    out: Any  # [tiles, value_dim, TILE]
+    stats: Buffer  # [tiles, 3, TILE]
+    out: Buffer  # [tiles, value_dim, TILE]
 
 
 @compiled
@@ -73,7 +74,8 @@ def _online_softmax(scores: np.ndarray, stats: np.ndarray, out: np.ndarray) -> N
             top = maximum(load(scores, (key, r), PANEL), top)
         store(stats, (SHIFT, r), top)
     for r in range(0, scores.shape[1], LANES):
-        new_top, sum_ = load(stats, (SHIFT, r), LANES), splat(0.0, LANES)
+        new_top = load(stats, (SHIFT, r), LANES)
+        sum_ = splat(0.0, LANES)
         for key in range(len(scores)):
             weight = exp(load(scores, (key, r), LANES) - new_top)
             store(scores, (key, r), weight)
@@ -87,106 +89,113 @@ def _online_softmax(scores: np.ndarray, stats: np.ndarray, out: np.ndarray) -> N
 
 @sweep
 @inlined
-def _forward_sweep(w: Forward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
-    _online_softmax(scores, w.stats[tile], w.out[tile])
-    matmul(w.out[tile, :, : scores.shape[1]], v.T, scores, True)
+def _forward_sweep(work: Forward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
+    _online_softmax(scores, work.stats[tile], work.out[tile])
+    matmul(work.out[tile, :, : scores.shape[1]], v.T, scores, True)
 
 
 @compiled
-def forward(task: int, x: Operands, results: Any, scratch: tuple[Stripe, Forward], scale: float) -> None:
-    (out, saved), (s, w) = results, scratch
-    kv_head, stripe = _stripe_of(task, x, s)
-    count = begin(x, s, kv_head, stripe, scale)
+def forward(task: int, x: Operands, results: Tree, scratch: tuple[Stripe, Forward], scale: float) -> None:
+    out, saved = results
+    stripe, work = scratch
+    kv_head, number = _stripe_of(task, x, stripe)
+    count = begin(x, stripe, kv_head, number, scale)
     tiles = range(-(-count // TILE))
     for tile in tiles:
-        fill(w.stats[tile, :SUM], LOWEST)
-        fill(w.stats[tile, SUM:], 0.0)
-        fill(w.out[tile], 0.0)
-    _forward_sweep(x, s, kv_head, count, w)
+        fill(work.stats[tile, :SUM], LOWEST)
+        fill(work.stats[tile, SUM:], 0.0)
+        fill(work.out[tile], 0.0)
+    _forward_sweep(x, stripe, kv_head, count, work)
     for tile in tiles:
-        rows = s.rows[:, span(tile, count)]
-        _normalize(w.out[tile], w.stats[tile, SUM, : rows.shape[1]])
-        scatter(out, w.out[tile], rows, s.plain, 1.0)
+        rows = stripe.rows[:, span(tile, count)]
+        _normalize(work.out[tile], work.stats[tile, SUM, : rows.shape[1]])
+        scatter(out, work.out[tile], rows, stripe.plain, 1.0)
         for r in range(rows.shape[1]):
-            saved[TOP, rows[QUERY, r], rows[HEAD, r]] = w.stats[tile, TOP, r]
-            saved[SUM, rows[QUERY, r], rows[HEAD, r]] = w.stats[tile, SUM, r]
+            saved[TOP, rows[QUERY, r], rows[HEAD, r]] = work.stats[tile, TOP, r]
+            saved[SUM, rows[QUERY, r], rows[HEAD, r]] = work.stats[tile, SUM, r]
 
 
 class Tangent(NamedTuple):
-    stats: Any  # [tiles, 3, TILE]
-    dq: Any  # [tiles, dim, TILE], scaled
-    dout: Any  # [tiles, value_dim, TILE]
-    out: Any  # [value_dim, TILE]
-    dk: Any  # [KEYS, dim]
-    dv: Any  # [KEYS, value_dim]
-    broken: Any  # [KEYS] int32: whether either is not finite
-    dscores: Any  # [KEYS, TILE]
+    stats: Buffer  # [tiles, 3, TILE]
+    dq: Buffer  # [tiles, dim, TILE], scaled
+    dout: Buffer  # [tiles, value_dim, TILE]
+    out: Buffer  # [value_dim, TILE]
+    dk: Buffer  # [KEYS, dim]
+    dv: Buffer  # [KEYS, value_dim]
+    broken: Buffer  # [KEYS] int32: whether either is not finite
+    dscores: Buffer  # [KEYS, TILE]
 
 
 @sweep
 @inlined
-def _tangent_sweep(work: Any, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
-    w, q, all_dk, all_dv = work
+def _tangent_sweep(context: Tree, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
+    work, q, all_dk, all_dv = context
     keys, rows = scores.shape
-    dk, dv, dscores, dout = w.dk[:keys], w.dv[:keys], w.dscores[:keys, :rows], w.dout[tile, :, :rows]
-    any_broken = load_keys(dk, dv, w.broken, all_dk[key:], all_dv[key:])
-    matmul(dscores, k, w.dq[tile], False)
+    dk = work.dk[:keys]
+    dv = work.dv[:keys]
+    dscores = work.dscores[:keys, :rows]
+    dout = work.dout[tile, :, :rows]
+    any_broken = load_keys(dk, dv, work.broken, all_dk[key:], all_dv[key:])
+    matmul(dscores, k, work.dq[tile], False)
     matmul(dscores, dk, q[tile], True)
     if any_broken:
-        spoil(dscores, w.broken)
+        spoil(dscores, work.broken)
     for r in range(0, rows, LANES):
-        top, shift = load(w.stats, (tile, TOP, r), LANES), load(w.stats, (tile, SHIFT, r), LANES)
+        top = load(work.stats, (tile, TOP, r), LANES)
+        shift = load(work.stats, (tile, SHIFT, r), LANES)
         for i in range(keys):
             weight = exp(load(scores, (i, r), LANES) - top)
             dweight = where(weight == 0.0, 0.0, weight * load(dscores, (i, r), LANES))
             store(scores, (i, r), weight)
             store(dscores, (i, r), dweight)
             shift += dweight
-        store(w.stats, (tile, SHIFT, r), shift)
+        store(work.stats, (tile, SHIFT, r), shift)
     matmul(dout, v.T, dscores, True)
     matmul(dout, dv.T, scores, True)
 
 
 @compiled
-def tangent(task: int, operands: Any, dout: np.ndarray, scratch: tuple[Stripe, Tangent], scale: float) -> None:
+def tangent(task: int, operands: Tree, dout: np.ndarray, scratch: tuple[Stripe, Tangent], scale: float) -> None:
     """dout = (dweights @ v + weights @ dv - sum(dweights) * out) / sum(weights)"""
-    (x, out, saved, dq, dk, dv), (s, w) = operands, scratch
-    kv_head, stripe = _stripe_of(task, x, s)
-    count = begin(x, s, kv_head, stripe, scale)
+    x, out, saved, dx = operands
+    stripe, work = scratch
+    kv_head, number = _stripe_of(task, x, stripe)
+    count = begin(x, stripe, kv_head, number, scale)
     tiles = range(-(-count // TILE))
     for tile in tiles:
-        rows = s.rows[:, span(tile, count)]
-        _read_stats(w.stats[tile], saved, rows)
-        gather_transposed(w.dq[tile], dq, rows, s.plain, scale)
-        fill(w.dout[tile], 0.0)
-    _tangent_sweep(x, s, kv_head, count, (w, s.q, dk[:, kv_head], dv[:, kv_head]))
+        rows = stripe.rows[:, span(tile, count)]
+        _read_stats(work.stats[tile], saved, rows)
+        gather_transposed(work.dq[tile], dx.q, rows, stripe.plain, scale)
+        fill(work.dout[tile], 0.0)
+    _tangent_sweep(x, stripe, kv_head, count, (work, stripe.q, dx.k[:, kv_head], dx.v[:, kv_head]))
     for tile in tiles:
-        rows = s.rows[:, span(tile, count)]
-        gather_transposed(w.out, out, rows, s.plain, 1.0)
-        for d in range(len(w.out)):
+        rows = stripe.rows[:, span(tile, count)]
+        gather_transposed(work.out, out, rows, stripe.plain, 1.0)
+        for d in range(len(work.out)):
             for r in range(0, rows.shape[1], LANES):
-                shift = load(w.stats, (tile, SHIFT, r), LANES) * load(w.out, (d, r), LANES)
-                store(w.dout, (tile, d, r), load(w.dout, (tile, d, r), LANES) - shift)
-        _normalize(w.dout[tile], w.stats[tile, SUM, : rows.shape[1]])
-        scatter(dout, w.dout[tile], rows, s.plain, 1.0)
+                shift = load(work.stats, (tile, SHIFT, r), LANES) * load(work.out, (d, r), LANES)
+                store(work.dout, (tile, d, r), load(work.dout, (tile, d, r), LANES) - shift)
+        _normalize(work.dout[tile], work.stats[tile, SUM, : rows.shape[1]])
+        scatter(dout, work.dout[tile], rows, stripe.plain, 1.0)
 
 
 class Backward(NamedTuple):
-    stats: Any  # [tiles, 3, TILE]
-    plain_q: Any  # [tiles, TILE, dim], scaled
-    plain_dout: Any  # [tiles, TILE, value_dim], divided by the sum of weights
-    dout: Any  # [tiles, value_dim, TILE], likewise
-    dq: Any  # [tiles, dim, TILE]
-    dk: Any  # [keys, dim]
-    dv: Any  # [keys, value_dim]
-    dscores: Any  # [KEYS, TILE]
+    stats: Buffer  # [tiles, 3, TILE]
+    plain_q: Buffer  # [tiles, TILE, dim], scaled
+    plain_dout: Buffer  # [tiles, TILE, value_dim], divided by the sum of weights
+    dout: Buffer  # [tiles, value_dim, TILE], likewise
+    dq: Buffer  # [tiles, dim, TILE]
+    dk: Buffer  # [keys, dim]
+    dv: Buffer  # [keys, value_dim]
+    dscores: Buffer  # [KEYS, TILE]
 
 
 @compiled
 def _weigh(scores: np.ndarray, dscores: np.ndarray, stats: np.ndarray) -> None:
     """Turn scores into weights, and the weights' gradient into the scores'."""
     for r in range(0, scores.shape[1], LANES):
-        top, shift = load(stats, (TOP, r), LANES), load(stats, (SHIFT, r), LANES)
+        top = load(stats, (TOP, r), LANES)
+        shift = load(stats, (SHIFT, r), LANES)
         idle = load(stats, (SUM, r), LANES) == 0.0
         for key in range(len(scores)):
             weight = where(idle, 0.0, exp(load(scores, (key, r), LANES) - top))
@@ -197,23 +206,24 @@ def _weigh(scores: np.ndarray, dscores: np.ndarray, stats: np.ndarray) -> None:
 
 @sweep
 @inlined
-def _backward_sweep(w: Backward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
+def _backward_sweep(work: Backward, tile: int, scores: np.ndarray, k: np.ndarray, v: np.ndarray, key: int) -> None:
     keys, rows = scores.shape
-    dscores = w.dscores[:keys, :rows]
-    matmul(dscores, v, w.dout[tile], False)
-    _weigh(scores, dscores, w.stats[tile])
-    matmul(w.dv[key : key + keys], scores, w.plain_dout[tile, :rows], True)
-    matmul(w.dk[key : key + keys], dscores, w.plain_q[tile, :rows], True)
-    matmul(w.dq[tile, :, :rows], k.T, dscores, True)
+    dscores = work.dscores[:keys, :rows]
+    matmul(dscores, v, work.dout[tile], False)
+    _weigh(scores, dscores, work.stats[tile])
+    matmul(work.dv[key : key + keys], scores, work.plain_dout[tile, :rows], True)
+    matmul(work.dk[key : key + keys], dscores, work.plain_q[tile, :rows], True)
+    matmul(work.dq[tile, :, :rows], k.T, dscores, True)
 
 
 @compiled
-def _read_cotangent(w: Backward, tile: int, dout: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
+def _read_cotangent(work: Backward, tile: int, dout: np.ndarray, out: np.ndarray, rows: np.ndarray) -> None:
     """Copy rows of `dout` over their sum of weights, and note each one's product with the output.
 
     An idle row, which sees no key or has a cotangent of zero, gets zeros for its sum, its cotangent and its query.
     """
-    plain, stats = w.plain_dout[tile], w.stats[tile]
+    plain = work.plain_dout[tile]
+    stats = work.stats[tile]
     for r in range(rows.shape[1]):
         factor = 1.0 / stats[SUM, r]
         product = size = splat(0.0, LANES)
@@ -228,28 +238,30 @@ def _read_cotangent(w: Backward, tile: int, dout: np.ndarray, out: np.ndarray, r
         if stats[SUM, r] == 0 or total(size) == 0:
             stats[SUM, r] = 0
             fill(plain[r : r + 1], 0.0)
-            fill(w.plain_q[tile, r : r + 1], 0.0)
+            fill(work.plain_q[tile, r : r + 1], 0.0)
 
 
 @compiled
-def backward(task: int, operands: Any, results: Any, scratch: tuple[Stripe, Backward], scale: float) -> None:
+def backward(task: int, operands: Tree, results: Tree, scratch: tuple[Stripe, Backward], scale: float) -> None:
     """One task owns a key head's gradient, or one of `len(dk)` shares of it, so threads never add to one place."""
-    (x, out, saved, dout), (dq, dk, dv), (s, w) = operands, results, scratch
+    x, out, saved, dout = operands
+    dq, dk, dv = results
+    stripe, work = scratch
     kv_head, share = divmod(task, len(dk))
-    fill(w.dk, 0.0)
-    fill(w.dv, 0.0)
-    for stripe in range(share, _stripes(x, s), max(len(dk), 1)):
-        count = begin(x, s, kv_head, stripe, scale)
+    fill(work.dk, 0.0)
+    fill(work.dv, 0.0)
+    for number in range(share, _stripes(x, stripe), max(len(dk), 1)):
+        count = begin(x, stripe, kv_head, number, scale)
         tiles = range(-(-count // TILE))
         for tile in tiles:
-            rows = s.rows[:, span(tile, count)]
-            _read_stats(w.stats[tile], saved, rows)
-            gather(w.plain_q[tile], x.q, rows, scale)
-            _read_cotangent(w, tile, dout, out, rows)
-            transpose(w.dout[tile], w.plain_dout[tile, : rows.shape[1], : out.shape[2]])
-            fill(w.dq[tile], 0.0)
-        _backward_sweep(x, s, kv_head, count, w)
+            rows = stripe.rows[:, span(tile, count)]
+            _read_stats(work.stats[tile], saved, rows)
+            gather(work.plain_q[tile], x.q, rows, scale)
+            _read_cotangent(work, tile, dout, out, rows)
+            transpose(work.dout[tile], work.plain_dout[tile, : rows.shape[1], : out.shape[2]])
+            fill(work.dq[tile], 0.0)
+        _backward_sweep(x, stripe, kv_head, count, work)
         for tile in tiles:
-            scatter(dq, w.dq[tile], s.rows[:, span(tile, count)], s.plain, scale)
-    copy(dk[share, :, kv_head], w.dk)
-    copy(dv[share, :, kv_head], w.dv)
+            scatter(dq, work.dq[tile], stripe.rows[:, span(tile, count)], stripe.plain, scale)
+    copy(dk[share, :, kv_head], work.dk)
+    copy(dv[share, :, kv_head], work.dv)

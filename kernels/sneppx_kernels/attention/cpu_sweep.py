@@ -6,13 +6,14 @@ A *stripe* of tiles shares each block of keys that is copied into cache.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.runtime.bridge import Buffer, Tree
 from sneppx_kernels.runtime.matrix import fill, matmul, transpose
-from sneppx_kernels.runtime.simd import load, load_within, splat, store, store_within, total, where
+from sneppx_kernels.runtime.simd import Lanes, load, load_within, splat, store, store_within, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 TILE = 64
@@ -22,14 +23,14 @@ KEYS = 128
 class Stripe(NamedTuple):
     """A thread's memory for the walk."""
 
-    rows: Any  # [3, tiles * TILE] int32: each row's query, head and segment
-    plain: Any  # [TILE, any]: one tile, a row at a time, on its way to or from being transposed
-    q: Any  # [tiles, dim, TILE], scaled
-    k: Any  # [KEYS, dim]
-    v: Any  # [KEYS, value_dim]
-    broken: Any  # [KEYS] int32: whether the key or its value is not finite
-    scores: Any  # [KEYS, TILE]
-    shown: Any  # [KEYS, TILE]: the mask
+    rows: Buffer  # [3, tiles * TILE] int32: each row's query, head and segment
+    plain: Buffer  # [TILE, any]: one tile, a row at a time, on its way to or from being transposed
+    q: Buffer  # [tiles, dim, TILE], scaled
+    k: Buffer  # [KEYS, dim]
+    v: Buffer  # [KEYS, value_dim]
+    broken: Buffer  # [KEYS] int32: whether the key or its value is not finite
+    scores: Buffer  # [KEYS, TILE]
+    shown: Buffer  # [KEYS, TILE]: the mask
 
 
 QUERY, HEAD, SEGMENT = range(3)
@@ -65,17 +66,22 @@ def span(tile: int, count: int) -> slice:
 
 
 @inlined
-def begin(x: Operands, s: Stripe, kv_head: int, number: int, scale: float) -> int:
+def begin(x: Operands, stripe: Stripe, kv_head: int, number: int, scale: float) -> int:
     """Load the queries of stripe `number`. Returns how many rows it has."""
-    group, size = x.q.shape[1] // x.k.shape[1], s.rows.shape[1]
+    group = x.q.shape[1] // x.k.shape[1]
+    size = stripe.rows.shape[1]
     count = min(size, len(x.q) * group - number * size)
     query, member = divmod(number * size, group)
     for r in range(count):
-        s.rows[QUERY, r], s.rows[HEAD, r] = query, kv_head * group + member
-        s.rows[SEGMENT, r] = x.q_segments[query] if len(x.q_segments) else 0
-        query, member = (query, member + 1) if member + 1 < group else (query + 1, 0)
+        stripe.rows[QUERY, r] = query
+        stripe.rows[HEAD, r] = kv_head * group + member
+        stripe.rows[SEGMENT, r] = x.q_segments[query] if len(x.q_segments) else 0
+        member += 1
+        if member == group:
+            query += 1
+            member = 0
     for tile in range(-(-count // TILE)):
-        gather_transposed(s.q[tile], x.q, s.rows[:, span(tile, count)], s.plain, scale)
+        gather_transposed(stripe.q[tile], x.q, stripe.rows[:, span(tile, count)], stripe.plain, scale)
     return count
 
 
@@ -127,7 +133,8 @@ def _keys_in_band(band: np.ndarray, rows: np.ndarray, low: int, high: int) -> tu
 def _extremes(ids: np.ndarray) -> tuple[int, int]:
     low = high = ids[0]
     for i in range(len(ids)):
-        low, high = min(low, ids[i]), max(high, ids[i])
+        low = min(low, ids[i])
+        high = max(high, ids[i])
     return low, high
 
 
@@ -136,7 +143,8 @@ def _read_mask(plain: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> float:
     """Copy each row's part of a [head, query, key] mask, and count what it shows."""
     shown = splat(0.0, LANES)
     for r in range(rows.shape[1]):
-        head, query = min(rows[HEAD, r], mask.shape[0] - 1), min(rows[QUERY, r], mask.shape[1] - 1)
+        head = min(rows[HEAD, r], mask.shape[0] - 1)
+        query = min(rows[QUERY, r], mask.shape[1] - 1)
         for key in range(0, mask.shape[2], LANES):
             part = load_within(mask, (head, query, key), LANES)
             store(plain, (r, key), part)
@@ -145,7 +153,7 @@ def _read_mask(plain: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> float:
 
 
 @inlined
-def _hide(scores: np.ndarray, key: int, r: int, seen: Any) -> None:
+def _hide(scores: np.ndarray, key: int, r: int, seen: Lanes) -> None:
     store(scores, (key, r), where(seen, load(scores, (key, r), LANES), -np.inf))
 
 
@@ -181,17 +189,19 @@ def sweep(visit: Callable[..., None]) -> Callable[..., None]:
     """
 
     @inlined
-    def walk(x: Operands, s: Stripe, kv_head: int, count: int, work: Any) -> None:
-        low, high = _keys_in_band(x.band, s.rows[:, :count], 0, len(x.k))
+    def walk(x: Operands, stripe: Stripe, kv_head: int, count: int, work: Tree) -> None:
+        low, high = _keys_in_band(x.band, stripe.rows[:, :count], 0, len(x.k))
         for block in range(low, high, KEYS):
             end = min(block + KEYS, high)
             loaded = any_broken = False
             for tile in range(-(-count // TILE)):
-                rows = s.rows[:, span(tile, count)]
+                rows = stripe.rows[:, span(tile, count)]
                 start, stop = _keys_in_band(x.band, rows, block, end)
                 if start >= stop:
                     continue
-                scores, mixed, masked = s.scores[: stop - start, : rows.shape[1]], False, False
+                scores = stripe.scores[: stop - start, : rows.shape[1]]
+                mixed = False
+                masked = False
                 if len(x.k_segments):
                     q_low, q_high = _extremes(rows[SEGMENT])
                     k_low, k_high = _extremes(x.k_segments[start:stop])
@@ -199,25 +209,27 @@ def sweep(visit: Callable[..., None]) -> Callable[..., None]:
                         continue
                     mixed = min(q_low, k_low) < max(q_high, k_high)
                 if len(x.mask):
-                    shown = _read_mask(s.plain, x.mask[:, :, start:stop], rows)
+                    shown = _read_mask(stripe.plain, x.mask[:, :, start:stop], rows)
                     if shown == 0:
                         continue
                     masked = shown < scores.size
                 if not loaded:
-                    k, v = s.k[: end - block], s.v[: end - block]
-                    any_broken = load_keys(k, v, s.broken, x.k[block:, kv_head], x.v[block:, kv_head])
+                    k = stripe.k[: end - block]
+                    v = stripe.v[: end - block]
+                    any_broken = load_keys(k, v, stripe.broken, x.k[block:, kv_head], x.v[block:, kv_head])
                     loaded = True
 
-                k, v = s.k[start - block : stop - block], s.v[start - block : stop - block]
-                matmul(scores, k, s.q[tile], False)
+                k = stripe.k[start - block : stop - block]
+                v = stripe.v[start - block : stop - block]
+                matmul(scores, k, stripe.q[tile], False)
                 if any_broken:
-                    spoil(scores, s.broken[start - block :])
+                    spoil(scores, stripe.broken[start - block :])
                 _hide_outside(scores, rows[QUERY], x.band[0] - start, x.band[1] - start)
                 if mixed:
                     _hide_other_segments(scores, rows[SEGMENT], x.k_segments[start:])
                 if masked:
-                    transpose(s.shown, s.plain[: rows.shape[1], : stop - start])
-                    _hide_masked(scores, s.shown)
+                    transpose(stripe.shown, stripe.plain[: rows.shape[1], : stop - start])
+                    _hide_masked(scores, stripe.shown)
                 visit(work, tile, scores, k, v, start)
 
     return walk

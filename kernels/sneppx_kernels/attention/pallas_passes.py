@@ -3,14 +3,15 @@
 A `Step` says which. Sums live in scratch memory from a task's first step to its last.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from sneppx_kernels.attention.blocks import LOWEST, Operands
-from sneppx_kernels.runtime.tpu import product
+from sneppx_kernels.attention.blocks import LOWEST
+from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.runtime.tpu import Ref, product
 
 
 class Step(NamedTuple):
@@ -26,7 +27,8 @@ class Step(NamedTuple):
 
 def _scores(step: Step, x: Operands) -> Array:
     scores = step.scale * product(x.q[...], x.k[...], transpose_b=True)
-    t, s = (lax.broadcasted_iota(jnp.int32, scores.shape, axis) + at for axis, at in enumerate((step.query, step.key)))
+    t = step.query + lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    s = step.key + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
     seen = (s - t >= step.band[0]) & (s - t <= step.band[1]) & (s < step.keys)
     if x.k_segments is not None:
         seen &= x.q_segments[...] == x.k_segments[...]
@@ -35,21 +37,22 @@ def _scores(step: Step, x: Operands) -> Array:
     return jnp.where(seen, scores, -jnp.inf)
 
 
-def _start(step: Step, *fills: tuple[Any, float]) -> None:
+def _start(step: Step, *fills: tuple[Ref, float]) -> None:
     @pl.when(step.first)
     def _() -> None:
         for ref, value in fills:
             ref[...] = jnp.full(ref.shape, value, ref.dtype)
 
 
-def attention(step: Step, x: Operands, out: Any, top: Any, total: Any, values: Any) -> None:
+def attention(step: Step, x: Operands, out: Ref, top: Ref, total: Ref, values: Ref) -> None:
     _start(step, (top, LOWEST), (total, 0), (values, 0))
 
     @pl.when(step.active)
     def _() -> None:
         scores = _scores(step, x)
         new_top = jnp.maximum(top[...], scores.max(1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_top), jnp.exp(top[...] - new_top)
+        weights = jnp.exp(scores - new_top)
+        fade = jnp.exp(top[...] - new_top)
         top[...] = new_top
         total[...] = fade * total[...] + weights.sum(1, keepdims=True)
         values[...] = fade * values[...] + product(weights, x.v[...])
@@ -65,15 +68,17 @@ def _unless_idle(block: Array, terms: Array) -> Array:
     return jnp.where(log_sum == jnp.inf, 0, block.astype(jnp.float32)).astype(block.dtype)
 
 
-def _weights_and_gradient(step: Step, x: Operands, dout: Any, terms: Any) -> tuple[Array, Array]:
+def _weights_and_gradient(step: Step, x: Operands, dout: Ref, terms: Ref) -> tuple[Array, Array]:
     """Both are 0 for a hidden key and for an idle query, whatever they hold."""
-    top, log_sum, mean = (terms[:, i : i + 1] for i in range(3))
+    top = terms[:, 0:1]
+    log_sum = terms[:, 1:2]
+    mean = terms[:, 2:3]
     weights = _unless_idle(jnp.exp((_scores(step, x) - top) - log_sum), terms)
     dweights = product(dout[...], x.v[...], transpose_b=True)
     return weights, jnp.where(weights == 0, 0, weights * (dweights - mean))
 
 
-def attention_dq(step: Step, x: Operands, dout: Any, terms: Any, dq: Any, dq_sum: Any) -> None:
+def attention_dq(step: Step, x: Operands, dout: Ref, terms: Ref, dq: Ref, dq_sum: Ref) -> None:
     _start(step, (dq_sum, 0))
 
     @pl.when(step.active)
@@ -87,7 +92,7 @@ def attention_dq(step: Step, x: Operands, dout: Any, terms: Any, dq: Any, dq_sum
         dq[...] = (step.scale * dq_sum[...]).astype(dq.dtype)
 
 
-def attention_dkv(step: Step, x: Operands, dout: Any, terms: Any, dk: Any, dv: Any, dk_sum: Any, dv_sum: Any) -> None:
+def attention_dkv(step: Step, x: Operands, dout: Ref, terms: Ref, dk: Ref, dv: Ref, dk_sum: Ref, dv_sum: Ref) -> None:
     _start(step, (dk_sum, 0), (dv_sum, 0))
 
     @pl.when(step.active)

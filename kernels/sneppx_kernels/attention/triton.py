@@ -3,13 +3,15 @@
 import functools
 from collections.abc import Sequence
 from math import ceil, prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import triton
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.attention import triton_passes as passes
-from sneppx_kernels.attention.blocks import Operands, backward_terms
+from sneppx_kernels.attention.blocks import backward_terms, spans
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.attention.triton_decode import attention_decode, split_keys
 from sneppx_kernels.attention.triton_steps import Call
 from sneppx_kernels.runtime import gpu
@@ -42,31 +44,45 @@ TILINGS = {
 unsupported = functools.partial(gpu.unsupported, dtypes=("float32", "bfloat16", "float16"))
 
 
-def _tilings(q: Any) -> dict[int, tuple[Tiling, Tiling]]:
-    return {key[2]: tilings for key, tilings in TILINGS.items() if key[:2] == (gpu.family(), q.dtype.itemsize)}
+def _tilings(q: Array) -> dict[int, tuple[Tiling, Tiling]]:
+    """This card's tilings for the dtype, by the most channels in a head."""
+    return {
+        dim: tilings
+        for (family, itemsize, dim), tilings in TILINGS.items()
+        if family == gpu.family() and itemsize == q.dtype.itemsize
+    }
 
 
-def uncovered(q: Any, k: Any, v: Any, *_: Any, **__: Any) -> str | None:
-    dim, limit = max(q.shape[-1], v.shape[-1]), max(_tilings(q))
+def uncovered(x: Operands, *_: object, **__: object) -> str | None:
+    dim = max(x.q.shape[-1], x.v.shape[-1])
+    limit = max(_tilings(x.q))
     if dim > limit:
-        return f"a {q.dtype} head may have {limit} channels on this card, not {dim}"
-    if max(prod(x.shape[-3:-1]) for x in (q, k)) * max(dim, 3) > gpu.MAX_ELEMENTS:
+        return f"a {x.q.dtype} head may have {limit} channels on this card, not {dim}"
+    rows = max(prod(x.q.shape[-3:-1]), prod(x.k.shape[-3:-1]))
+    if rows * max(dim, 3) > gpu.MAX_ELEMENTS:
         return f"one example may have {gpu.MAX_ELEMENTS} elements in an array"
     return None
 
 
 def _launch(
-    kernel: Any, x: Operands, scale: float, batch: tuple[int, ...], more: Sequence[Array], results: Sequence[Any]
+    kernel: triton.JITFunction,
+    x: Operands,
+    scale: float,
+    batch: tuple[int, ...],
+    more: Sequence[Array],
+    results: Sequence[ShapeDtypeStruct],
 ) -> list[Array]:
-    tilings = next(row for dim, row in _tilings(x.q).items() if max(x.q.shape[-1], x.v.shape[-1]) <= dim)
-    height, width, warps, stages = tilings[kernel is not passes.attention]
+    dim = max(x.q.shape[-1], x.v.shape[-1])
+    by_limit = _tilings(x.q)
+    forward_tiling, backward_tiling = by_limit[min(limit for limit in by_limit if dim <= limit)]
+    height, width, warps, stages = forward_tiling if kernel is passes.attention else backward_tiling
     of_keys = kernel is passes.attention_dkv
     tokens, heads, _ = (x.k if of_keys else x.q).shape[-3:]
     return gpu.launch(
         kernel,
         batch=batch,
         tasks=heads * ceil(tokens / height),
-        operands=(*x, x.spans(height, width, of_keys=of_keys), *more),
+        operands=(*x, spans(x, height, width, of_keys=of_keys), *more),
         results=results,
         warps=warps,
         stages=stages,
@@ -74,10 +90,9 @@ def _launch(
     )
 
 
-def forward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
-    x = Operands(*operands)
+def forward(x: Operands, *, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
     if x.empty:
-        return x.zeros(batch)
+        return x.zero_results(batch)
     queries, heads, _ = x.q.shape[-3:]
     if queries <= FEW_QUERIES:
         return split_keys(attention_decode, x, x, scale, batch)
@@ -85,17 +100,21 @@ def forward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[
     return _launch(passes.attention, x, scale, batch, (), [out, ShapeDtypeStruct((2, queries, heads), jnp.float32)])
 
 
-def backward(*operands: Array, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
-    x, (out, statistics, dout) = Operands(*operands[:7]), operands[7:]
+def backward(
+    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, batch: tuple[int, ...]
+) -> Operands:
     if x.empty:
         return x.zero_gradients(batch)
+    if x.q.shape[-1] == 0:  # Heads without channels: the scores are all zero, but the values still have a gradient.
+        q = jnp.zeros((*x.q.shape[:-1], 1), x.q.dtype)
+        k = jnp.zeros((*x.k.shape[:-1], 1), x.k.dtype)
+        gradients = backward(x._replace(q=q, k=k), out, statistics, dout, scale=scale, batch=batch)
+        return x.zero_gradients(batch)._replace(v=gradients.v)
+
+    def like(z: Array) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct(z.shape[-3:], z.dtype)
+
     more = dout, backward_terms(out, statistics, dout)
-    dq, *dkv = (ShapeDtypeStruct(z.shape[-3:], z.dtype) for z in x[:3])
-    if not dq.size:  # Heads without channels: the scores are all zero, but the values still have a gradient.
-        x = x._replace(**{name: jnp.zeros((*z.shape[:-1], 1), z.dtype) for name, z in (("q", x.q), ("k", x.k))})
-        *nothing, dv = backward(*x, out, statistics, dout, scale=scale, batch=batch)
-        return [*(z[..., :0] for z in nothing), dv]
-    return [
-        *_launch(passes.attention_dq, x, scale, batch, more, [dq]),
-        *_launch(passes.attention_dkv, x, scale, batch, more, dkv),
-    ]
+    (dq,) = _launch(passes.attention_dq, x, scale, batch, more, [like(x.q)])
+    dk, dv = _launch(passes.attention_dkv, x, scale, batch, more, [like(x.k), like(x.v)])
+    return Operands(q=dq, k=dk, v=dv)

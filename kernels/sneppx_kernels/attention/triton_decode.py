@@ -6,7 +6,6 @@ so the keys are read once.
 
 from collections.abc import Sequence
 from math import ceil, prod
-from typing import Any
 
 import jax.numpy as jnp
 import triton
@@ -14,7 +13,7 @@ import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 from jaxtyping import Float
 
-from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.attention.triton_steps import (
     Call,
     attend,
@@ -38,9 +37,12 @@ ROWS, MIN_BLOCKS = 16, 4
 def start_split(q: tl.tensor, task: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
     """A task's key head and split, then the token, the head and the query of each of its rows."""
     # Key heads lie side by side in memory, so neighbouring tasks take them.
-    kv_head, split, block = task % C.kv_heads, task // C.kv_heads % SPLITS, task // (C.kv_heads * SPLITS)
+    kv_head = task % C.kv_heads
+    split = task // C.kv_heads % SPLITS
+    block = task // (C.kv_heads * SPLITS)
     row = block * C.height + tl.arange(0, C.height)
-    t, head = row // C.group, kv_head * C.group + row % C.group
+    t = row // C.group
+    head = kv_head * C.group + row % C.group
     return kv_head, split, t, head, load_rows(q, t * C.heads + head, t < C.queries, C.dim, C.padded_dim)
 
 
@@ -68,7 +70,8 @@ def attention_decode(
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, out, statistics), PLACES)
     q, k, v, band, mask, q_ids, k_ids, out, statistics = pointers
     kv_head, split, t, head, queries = start_split(q, task, C, SPLITS)
-    first, last = tl.load(band), tl.load(band + 1)
+    first = tl.load(band)
+    last = tl.load(band + 1)
     begin, end = share_of(tl.maximum(first, 0), tl.minimum(last + C.queries, C.keys), split, C, SPLITS)
 
     softmax = start_softmax(C)
@@ -83,10 +86,16 @@ def attention_decode(
 
 
 def split_keys(
-    kernel: Any, x: Operands, operands: Sequence[Array], scale: float, batch: tuple[int, ...], **constants: Any
+    kernel: triton.JITFunction,
+    x: Operands,
+    operands: Sequence[Array | None],
+    scale: float,
+    batch: tuple[int, ...],
+    **constants: int,
 ) -> tuple[Float[Array, "*batch queries heads value_dim"], Float[Array, "*batch 2 queries heads"]]:
     """Run a kernel on `operands` for each split of the keys of `x`, and merge the splits' softmaxes."""
-    (queries, heads, dim), (keys, kv_heads, value_dim) = x.q.shape[-3:], x.v.shape[-3:]
+    queries, heads, dim = x.q.shape[-3:]
+    keys, kv_heads, value_dim = x.v.shape[-3:]
     block_bytes, stages, wanted = PLANS[gpu.family()]
     key_bytes = gpu.power_of_two(max(dim, value_dim)) * max(x.q.dtype.itemsize, x.k.dtype.itemsize)
     width = gpu.power_of_two(block_bytes // key_bytes, 16, 64)

@@ -55,8 +55,10 @@ def attention(
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, out, statistics), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, out, statistics = pointers
     head, block, t = _query_block(task, C)
-    options, span = (tl.load(band), tl.load(band + 1), mask, q_ids, k_ids), load_span(spans, block, C)
-    rows, present = t * C.heads + head, t < C.queries
+    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    span = load_span(spans, block, C)
+    rows = t * C.heads + head
+    present = t < C.queries
     queries = load_rows(q, rows, present, C.dim, C.padded_dim)
 
     softmax = start_softmax(C)
@@ -73,7 +75,9 @@ def attention(
 @triton.jit
 def _load_queries(sources: tl.tuple, head: tl.tensor, t: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tuple:
     q, dout, terms = sources
-    rows, terms, plane = t * C.heads + head, terms + head * C.queries + t, C.heads * C.queries
+    rows = t * C.heads + head
+    terms = terms + head * C.queries + t
+    plane = C.heads * C.queries
     return (
         load_rows(q, rows, present, C.dim, C.padded_dim),
         load_rows(dout, rows, present, C.value_dim, C.padded_value_dim),
@@ -92,7 +96,8 @@ def attention_dq(
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dq), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dq = pointers
     head, block, t = _query_block(task, C)
-    options, span = (tl.load(band), tl.load(band + 1), mask, q_ids, k_ids), load_span(spans, block, C)
+    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    span = load_span(spans, block, C)
     queries, douts, top, log_sum, mean = _load_queries((q, dout, terms), head, t, t < C.queries, C)
 
     dqueries = tl.full([C.height, C.padded_dim], 0.0, tl.float32)
@@ -116,17 +121,22 @@ def attention_dkv(
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dk, dv), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dk, dv = pointers
     blocks = (C.keys + C.height - 1) // C.height
-    kv_head, block = task // blocks, task % blocks
+    kv_head = task // blocks
+    block = task % blocks
     s = block * C.height + tl.arange(0, C.height)
-    options, span = (tl.load(band), tl.load(band + 1), mask, q_ids, k_ids), load_span(spans, block, C)
-    rows, present = s * C.kv_heads + kv_head, s < C.keys
+    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    span = load_span(spans, block, C)
+    rows = s * C.kv_heads + kv_head
+    present = s < C.keys
     keys, values = load_keys(k, v, rows, present, C)
 
     sources = q, dout, terms
-    dkeys, dvalues = tl.zeros(keys.shape, tl.float32), tl.zeros(values.shape, tl.float32)
+    dkeys = tl.zeros(keys.shape, tl.float32)
+    dvalues = tl.zeros(values.shape, tl.float32)
     for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
         for i in range(visits(span, EDGE) * C.group):
-            head, t = kv_head * C.group + i % C.group, visit(span, i // C.group, EDGE, C)
+            head = kv_head * C.group + i % C.group
+            t = visit(span, i // C.group, EDGE, C)
             queries, douts, top, log_sum, mean = _load_queries(sources, head, t, t < C.queries if EDGE else None, C)
             scores = scores_of(keys, queries, visible(options, head, t[None, :], s[:, None], C) if EDGE else None, C)
             dweights = product(values, tl.trans(douts), None, C)

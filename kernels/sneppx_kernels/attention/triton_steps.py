@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from sneppx_kernels.attention import blocks
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.gpu import power_of_two
 
 LOWEST, LOG2_E = tl.constexpr(blocks.LOWEST), tl.constexpr(log2(e))
@@ -47,9 +48,10 @@ class Call:
         return int(self.masked or self.segmented)
 
     @classmethod
-    def of(cls, x: blocks.Operands, scale: float, height: int, width: int, tensor_cores: bool) -> "Call":
-        (queries, heads, dim), (keys, kv_heads, value_dim) = x.q.shape[-3:], x.v.shape[-3:]
-        mask_heads, mask_queries, _ = x.mask.shape[-3:]
+    def of(cls, x: Operands, scale: float, height: int, width: int, tensor_cores: bool) -> "Call":
+        queries, heads, dim = x.q.shape[-3:]
+        keys, kv_heads, value_dim = x.v.shape[-3:]
+        mask_heads, mask_queries, _ = (1, 1, keys) if x.mask is None else x.mask.shape[-3:]
         return cls(
             queries=queries,
             keys=keys,
@@ -65,8 +67,8 @@ class Call:
             rate=(abs(scale) or 1) * log2(e),
             # Triton's default rounds float32 factors to 11 bits. Three such products keep nearly all 24.
             precision="tf32x3" if tensor_cores and x.q.dtype.itemsize == 4 else "ieee",
-            segmented=x.k_segments.size > 0,
-            masked=x.mask.size > 0,
+            segmented=x.k_segments is not None,
+            masked=x.mask is not None,
             mask_head_stride=mask_queries * keys * (mask_heads > 1),
             mask_query_stride=keys * (mask_queries > 1),
             height=height,
@@ -122,7 +124,8 @@ def visible(options: tl.tuple, head: tl.tensor, t: tl.tensor, s: tl.tensor, C: t
 @triton.jit
 def load_span(spans: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tuple:
     """The blocks to visit, as `start, inner_start, inner_stop, stop`. All of an inner block is visible."""
-    start, stop = tl.load(spans + 4 * block), tl.load(spans + 4 * block + 3)
+    start = tl.load(spans + 4 * block)
+    stop = tl.load(spans + 4 * block + 3)
     if C.first_part == 1:
         span = start, start, start, stop
     else:
@@ -148,7 +151,8 @@ def visit(span: tl.tuple, i: tl.tensor, EDGE: tl.constexpr, C: tl.constexpr) -> 
 @triton.jit
 def start_softmax(C: tl.constexpr) -> tl.tuple:
     """For each query: the largest score, the sum of the weights, and the weighted values."""
-    top, total = tl.full([C.height], LOWEST, tl.float32), tl.full([C.height], 0.0, tl.float32)
+    top = tl.full([C.height], LOWEST, tl.float32)
+    total = tl.full([C.height], 0.0, tl.float32)
     return top, total, tl.full([C.height, C.padded_value_dim], 0.0, tl.float32)
 
 
@@ -192,7 +196,8 @@ def weigh(
 def attend(softmax: tl.tuple, scores: tl.tensor, v: tl.tensor, C: tl.constexpr) -> tl.tuple:
     top, total, values = softmax
     new_top = tl.maximum(top, tl.max(scores, 1))
-    weights, fade = tl.exp2((scores - new_top[:, None]) * C.rate), tl.exp2((top - new_top) * C.rate)
+    weights = tl.exp2((scores - new_top[:, None]) * C.rate)
+    fade = tl.exp2((top - new_top) * C.rate)
     return new_top, fade * total + tl.sum(weights, 1), product(weights, v, fade[:, None] * values, C)
 
 

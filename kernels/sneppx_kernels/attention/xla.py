@@ -1,7 +1,5 @@
 """The definition of attention: an online softmax over blocks, which skips those that no query sees."""
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,13 +8,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_kernels.attention.nonfinite import broken, spoil, zeroed
-from sneppx_kernels.runtime.batch import over_batch
+from sneppx_kernels.attention.operands import Operands
 
 BLOCK = 512
 """Queries and keys in a block, once their product passes (2 * BLOCK) ** 2. Below that there is one block."""
 
 FEW_QUERIES = 8
-"""Up to this many, a look for NaN in the keys and values would cost more than the attention itself."""
+"""Up to this many, a pass over the keys costs as much as the attention itself."""
 
 
 class Softmax(NamedTuple):
@@ -25,13 +23,12 @@ class Softmax(NamedTuple):
     top: Array  # The largest score.
     total: Array  # The sum of the weights.
     values: Array  # The weighted values.
-    spoiled: Array  # Whether it has seen a broken key or value.
 
 
 class Keys(NamedTuple):
     k: Float[Array, "keys kv_heads dim"]
     v: Float[Array, "keys kv_heads value_dim"]
-    broken: Bool[Array, "keys kv_heads"]
+    offsets: Float[Array, "keys kv_heads"] | None  # Added to the scores.
 
 
 def _blocks(x: Array, size: int, axis: int = 0) -> Array:
@@ -41,38 +38,79 @@ def _blocks(x: Array, size: int, axis: int = 0) -> Array:
     return jnp.moveaxis(x.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
 
 
-def forward(
-    q: Float[Array, "queries heads dim"],
-    k: Float[Array, "keys kv_heads dim"],
-    v: Float[Array, "keys kv_heads value_dim"],
-    band: Int[Array, " 2"],
-    mask: Bool[Array, "_ _ _"],
-    q_segments: Int[Array, " _"],
-    k_segments: Int[Array, " _"],
-    *,
-    scale: float,
-    pattern: object = None,
-    guarded: bool = True,
-) -> tuple[Float[Array, "queries heads value_dim"], Float[Array, "2 queries heads"]]:
-    """Unless it is `guarded`, a hidden value that is not finite may spoil the result."""
-    (queries, heads, dim), (keys, kv_heads, value_dim) = q.shape, v.shape
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    whole = queries * keys <= (2 * BLOCK) ** 2
-    height, width = (queries, keys) if whole else (min(queries, BLOCK), min(keys, BLOCK))
+def _visible(x: Operands, t: Array, s: Array, whole: bool) -> Bool[Array, "#kv_heads #group height width"]:
+    """Whether queries `t` see keys `s`. With `whole`, these are all of both."""
+    keys, kv_heads, _ = x.k.shape
+    ahead = s[None] - t[:, None]
+    seen = (x.band[0] <= ahead) & (ahead <= x.band[1]) & (s < keys)[None]
+    if x.k_segments is not None:
+        seen &= x.q_segments.at[t].get(mode="clip")[:, None] == x.k_segments.at[s].get(mode="clip")[None]
+    if x.mask is None:
+        return seen[None, None]
+    shown = x.mask if whole else x.mask.at[:, t[:, None], s[None]].get(mode="clip")
+    return seen[None, None] & shown.reshape(min(len(x.mask), kv_heads), -1, *shown.shape[1:])
 
-    def visible(t: Array, s: Array) -> Bool[Array, "#kv_heads #group height width"]:
-        ahead = s[None] - t[:, None]
-        seen = (band[0] <= ahead) & (ahead <= band[1]) & (s < keys)[None]
-        if k_segments.size:
-            seen &= q_segments.at[t].get(mode="clip")[:, None] == k_segments.at[s].get(mode="clip")[None]
-        if not mask.size:
-            return seen[None, None]
-        shown = mask if whole else mask.at[:, t[:, None], s[None]].get(mode="clip")
-        return seen[None, None] & shown.reshape(min(len(mask), kv_heads), -1, *shown.shape[1:])
+
+def _without_unseen(x: Operands) -> Keys:
+    """The keys and values, with zeros for those that no query sees. Only the band and a key mask hide any."""
+    queries = len(x.q)
+    keys, kv_heads, _ = x.k.shape
+    s = jnp.arange(keys)
+    seen = ((x.band[0] <= s) & (s - queries < x.band[1]))[:, None, None]
+    if x.mask is not None:
+        by_key_head = x.mask.reshape(min(len(x.mask), kv_heads), -1, keys).any(1)
+        seen &= by_key_head.T[..., None]
+    k = _zero_if_differentiated(x.k, seen) if queries <= FEW_QUERIES else jnp.where(seen, x.k, 0)
+    return Keys(k, jnp.where(seen, x.v, 0), None)
+
+
+@jax.custom_jvp
+def _zero_if_differentiated(k: Array, seen: Array) -> Array:
+    """A hidden key's score is replaced whatever it is, so only the derivatives need the key to be zero."""
+    return k
+
+
+@_zero_if_differentiated.defjvp
+def _zero_unseen(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    k, seen = primals
+    dk, _ = tangents
+    return jnp.where(seen, k, 0), jnp.where(seen, dk, 0)
+
+
+def _with_broken_marked(x: Operands, mark: Array) -> Keys:
+    """The keys and values, with zeros for the broken ones. Those score `mark`, the largest float.
+
+    A query's largest score then tells whether it has seen one.
+    """
+    is_broken = broken(x.k) | broken(x.v)
+    k = jnp.where(is_broken[..., None], 0, x.k)
+    v = jnp.where(is_broken[..., None], 0, x.v)
+    return Keys(k, v, jnp.where(is_broken, mark, 0))
+
+
+def forward(
+    x: Operands, *, scale: float, padded: bool, pattern: object = None
+) -> tuple[Float[Array, "queries heads value_dim"], Float[Array, "2 queries heads"]]:
+    queries, heads, dim = x.q.shape
+    keys, kv_heads, value_dim = x.v.shape
+    group = heads // kv_heads
+    wide = jnp.promote_types(x.q.dtype, jnp.float32)
+    whole = queries * keys <= (2 * BLOCK) ** 2
+    height = min(queries, BLOCK)
+    width = min(keys, BLOCK)
+    mark = jnp.asarray(jnp.finfo(wide).max, wide)
+    if not padded:
+        all_keys = Keys(x.k, x.v, None)
+    elif x.k_segments is None and (x.mask is None or x.mask.shape[1] == 1):
+        all_keys = _without_unseen(x)
+    else:  # Padded queries may see padded keys, so those are found by what they hold.
+        all_keys = _with_broken_marked(x, mark)
 
     def attend(state: Softmax, q: Array, block: Keys, seen: Array) -> Softmax:
-        products = jnp.einsum("hgtd,shd->hgts", q, block.k, preferred_element_type=wide)
-        scores = jnp.where(seen, scale * products, -jnp.inf)
+        scores = scale * jnp.einsum("hgtd,shd->hgts", q, block.k, preferred_element_type=wide)
+        if block.offsets is not None:
+            scores += block.offsets.T[:, None, None]
+        scores = jnp.where(seen, scores, -jnp.inf)
         top = lax.stop_gradient(jnp.maximum(state.top, scores.max(-1, keepdims=True, initial=-jnp.inf)))
         weights = jnp.exp(scores - top)
         fade = jnp.exp(state.top - top)
@@ -80,12 +118,7 @@ def forward(
             top=top,
             total=fade * state.total + weights.sum(-1, keepdims=True),
             values=fade * state.values + jnp.einsum("hgts,shd->hgtd", weights, block.v.astype(wide)),
-            spoiled=state.spoiled | (seen & block.broken.T[:, None, None]).any(-1, keepdims=True),
         )
-
-    all_keys = (
-        Keys(zeroed(k), zeroed(v), broken(k) | broken(v)) if guarded else Keys(k, v, jnp.zeros(k.shape[:2], bool))
-    )
 
     def query_block(q: Array, t: Array) -> Softmax:
         zeros = jnp.zeros_like(q, wide, shape=(*q.shape[:-1], 1))
@@ -93,45 +126,40 @@ def forward(
             top=zeros + jnp.finfo(wide).min,
             total=zeros,
             values=jnp.broadcast_to(zeros, (*q.shape[:-1], value_dim)),
-            spoiled=zeros.astype(bool),
         )
         if whole:
-            return attend(state, q, all_keys, visible(t, jnp.arange(keys)))
+            return attend(state, q, all_keys, _visible(x, t, jnp.arange(keys), whole))
 
         @jax.checkpoint
         def key_block(state: Softmax, placed: tuple[Keys, Array]) -> tuple[Softmax, None]:
             block, s = placed
-            seen = visible(t, s)
+            seen = _visible(x, t, s, whole)
             return lax.cond(seen.any(), attend, lambda state, *_: state, state, q, block, seen), None
 
-        blocks = Keys(*(_blocks(x, width) for x in all_keys))
-        positions = jnp.arange(keys + -keys % width).reshape(-1, width)
-        return lax.scan(key_block, state, (blocks, positions))[0]
+        blocks = jax.tree.map(lambda array: _blocks(array, width), all_keys)
+        return lax.scan(key_block, state, (blocks, _positions(keys, width)))[0]
 
-    def by_query(x: Array) -> Array:
+    def by_query(array: Array) -> Array:
+        channels = array.shape[-1]
         if not whole:
-            x = jnp.moveaxis(x, 0, 2).reshape(kv_heads, heads // kv_heads, -1, x.shape[-1])[:, :, :queries]
-        return x.reshape(heads, queries, x.shape[-1]).swapaxes(0, 1)
+            array = jnp.moveaxis(array, 0, 2).reshape(kv_heads, group, -1, channels)[:, :, :queries]
+        return array.reshape(heads, queries, channels).swapaxes(0, 1)
 
-    grouped = zeroed(q).swapaxes(0, 1).reshape(kv_heads, heads // kv_heads, queries, dim)
+    q = zeroed(x.q) if padded else x.q
+    grouped = q.swapaxes(0, 1).reshape(kv_heads, group, queries, dim)
     if whole:
         state = query_block(grouped, jnp.arange(queries))
     else:
-        blocks = _blocks(grouped, height, axis=2), jnp.arange(queries + -queries % height).reshape(-1, height)
+        blocks = _blocks(grouped, height, axis=2), _positions(queries, height)
         state = lax.map(jax.checkpoint(lambda block: query_block(*block)), blocks)
-    top, total, values, spoiled = map(by_query, state)
+    top, total, values = map(by_query, state)
     sees_none = total == 0
-    out = spoil(values / jnp.where(sees_none, 1, total), spoiled[..., 0] | broken(q))
-    return jnp.where(sees_none, 0, out).astype(q.dtype), jnp.stack([top[..., 0], total[..., 0]])
+    out = values / jnp.where(sees_none, 1, total)
+    if padded:
+        spoiled = (top[..., 0] == mark) | broken(x.q)
+        out = jnp.where(sees_none, 0, spoil(out, spoiled))
+    return out.astype(x.q.dtype), jnp.stack([top[..., 0], total[..., 0]])
 
 
-def decode(*operands: Array, scale: float, pattern: object, batch: tuple[int, ...]) -> Sequence[Array] | None:
-    """`forward` for a few queries, which pays for the guard only if the result without it is not finite."""
-    if operands[0].shape[-3] > FEW_QUERIES:
-        return None
-
-    def run(guarded: bool) -> Sequence[Array]:
-        return over_batch(functools.partial(forward, scale=scale, guarded=guarded), batch, *operands)
-
-    out, statistics = run(guarded=False)
-    return lax.cond(jnp.isfinite(out).all(), lambda: (out, statistics), lambda: run(guarded=True))
+def _positions(count: int, size: int) -> Int[Array, "blocks size"]:
+    return jnp.arange(count + -count % size).reshape(-1, size)

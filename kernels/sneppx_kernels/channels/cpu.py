@@ -38,7 +38,8 @@ def _extent(task: int, x: np.ndarray, parts: np.ndarray, found: np.ndarray, _: t
     for line in _lines_of(task, len(parts), x):
         n, i = divmod(line, height)
         for c in range(0, channels, LANES):
-            depth, top = load_within(found, (0, c), LANES), load_within(found, (1, c), LANES)
+            depth = load_within(found, (0, c), LANES)
+            top = load_within(found, (1, c), LANES)
             total = splat(0.0, LANES)
             for j in range(width):
                 value = load_within(x, (n, i, j, c), LANES)
@@ -84,7 +85,8 @@ def _launch(
     settings: object = (),
 ) -> Array:
     """Each task's part of some quantities, as [*batch, tasks, quantities, channels]."""
-    pixels, channels = math.prod(x.shape[-4:-1]), x.shape[-1]
+    pixels = math.prod(x.shape[-4:-1])
+    channels = x.shape[-1]
     count = max(2 * CORES, math.ceil(pixels / PART_PIXELS))
     return launch(
         task,

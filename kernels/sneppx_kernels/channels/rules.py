@@ -5,7 +5,6 @@ A frame, which is the operands `center` and `scale`, has no derivative.
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -15,11 +14,12 @@ from sneppx_kernels.channels import xla
 from sneppx_kernels.channels.xla import PIXELS, Images, PerChannel
 from sneppx_kernels.rows.frame import Frame
 from sneppx_kernels.runtime.dispatch import Implementation
-from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.kernel import Kernel, WithTangents
+from sneppx_kernels.runtime.operands import Ranks, Static
 from sneppx_kernels.runtime.sharding import left_to_xla
 
 
-def _reduction(name: str, ranks: Sequence[int], results: int) -> Kernel:
+def _reduction(name: str, ranks: Ranks, results: int) -> Kernel:
     return Kernel(
         f"channel_{name}",
         ranks=ranks,
@@ -30,36 +30,52 @@ def _reduction(name: str, ranks: Sequence[int], results: int) -> Kernel:
     )
 
 
-_extent = _reduction("extent", (4,), results=3)
-_sums = _reduction("sums", (4, 4, 1, 1), results=2)
-_powers = _reduction("powers", (4, 1, 1), results=2)
+_FRAMED = {"x": 4, "center": 1, "scale": 1}
+
+_extent = _reduction("extent", {"x": 4}, results=3)
+_sums = _reduction("sums", {"y": 4, **_FRAMED}, results=2)
+_powers = _reduction("powers", _FRAMED, results=2)
 _affine = Kernel(
     "channel_affine",
-    ranks=(1, 1, 4, 1, 1),
+    ranks={"gain": 1, "shift": 1, **_FRAMED},
     results=lambda gain, shift, x, *_: [x],
     xla=xla.affine,
     tuned={"cpu": Implementation("sneppx_kernels.channels.cpu", "")},
 )
 
 
-def _powers_jvp(operands: Sequence[Array], tangents: Sequence[Array], **params: Any) -> Any:
-    x, center, scale = operands
-    products, total = _sums(tangents[0], x, center, scale, **params)
-    return _powers(*operands, **params), (2 * scale * products, scale * total)
+@_powers.define_jvp
+def _powers_jvp(arrays: dict[str, Array], tangents: dict[str, Array], **params: Static) -> WithTangents:
+    scale = arrays["scale"]
+    products, total = _sums.call_by_name(arrays | {"y": tangents["x"]}, **params)
+    return _powers.call_by_name(arrays, **params), (2 * scale * products, scale * total)
 
 
-def _affine_jvp(operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-    gain, _, x, center, scale = operands
-    dgain, dshift, dx = map(ad.instantiate_zeros, tangents[:3])
-    (dy,) = _affine(dgain, dshift, x, center, scale, **params)
-    slope = jnp.expand_dims(gain * scale, [axis - 4 for axis in PIXELS])
-    return _affine(*operands, **params), [dy + dx * slope]
+@_affine.define_jvp
+def _affine_jvp(arrays: dict[str, Array], tangents: dict[str, Array], **params: Static) -> WithTangents:
+    dgain = ad.instantiate_zeros(tangents["gain"])
+    dshift = ad.instantiate_zeros(tangents["shift"])
+    dx = ad.instantiate_zeros(tangents["x"])
+    (dy,) = _affine.call_by_name(arrays | {"gain": dgain, "shift": dshift}, **params)
+    slope = jnp.expand_dims(arrays["gain"] * arrays["scale"], [axis - 4 for axis in PIXELS])
+    return _affine.call_by_name(arrays, **params), [dy + dx * slope]
 
 
-_powers.define_jvp(_powers_jvp)
-_affine.define_jvp(_affine_jvp)
-_affine.define_transpose(lambda dy, gain, shift, *fixed, **params: (*_sums(*dy, *fixed, **params), None, None, None))
-_sums.define_transpose(lambda both, y, *fixed, **params: (*_affine(*both, *fixed, **params), None, None, None))
+@_affine.define_transpose
+def _transpose_affine(
+    cotangents: Sequence[Array], gain: Array, shift: Array, x: Array, center: Array, scale: Array, **params: Static
+) -> dict[str, Array]:
+    (dy,) = cotangents
+    dgain, dshift = _sums(dy, x, center, scale, **params)
+    return {"gain": dgain, "shift": dshift}
+
+
+@_sums.define_transpose
+def _transpose_sums(
+    cotangents: Sequence[Array], y: Array, x: Array, center: Array, scale: Array, **params: Static
+) -> dict[str, Array]:
+    gain, shift = cotangents
+    return {"y": _affine(gain, shift, x, center, scale, **params)[0]}
 
 
 def _call(kernel: Kernel, *operands: Array, backend: str | None) -> Sequence[Array]:

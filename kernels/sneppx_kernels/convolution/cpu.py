@@ -12,10 +12,9 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.convolution import cpu_tasks
 from sneppx_kernels.convolution.cpu_tasks import Bands, axis
-from sneppx_kernels.convolution.cpu_tiles import PACKED
 from sneppx_kernels.convolution.windows import Window, Windows
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
-from sneppx_kernels.runtime.matrix import PANEL
+from sneppx_kernels.runtime.matrix import PACKED, PANEL
 from sneppx_kernels.runtime.target import LANES
 
 __all__ = ["forward", "to_filters", "to_images", "unsupported"]
@@ -26,16 +25,21 @@ BAND_PIXELS = 384
 
 def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
     """`other` is the outputs, or the filters as a matrix with a column for each."""
-    (images, _, _, channels), (down, across), columns = x.shape[-4:], windows, other.shape[-1]
-    pixels, taps = images * down.count * across.count, down.taps * across.taps * channels
-    summing, outputs = task is cpu_tasks.to_filters, (images, down.count, across.count, columns)
+    images, _, _, channels = x.shape[-4:]
+    down, across = windows
+    columns = other.shape[-1]
+    pixels = images * down.count * across.count
+    taps = down.taps * across.taps * channels
+    summing = task is cpu_tasks.to_filters
+    outputs = images, down.count, across.count, columns
     if 0 in (pixels, taps, columns):
         return jnp.zeros((*batch, 1, taps, columns) if summing else (*batch, *outputs), jnp.float32)
 
     panels = math.ceil(columns / PANEL)
     wanted = math.ceil(2 * CORES / max(1, math.prod(batch) * panels))
     lines = max(1, min(BAND_PIXELS // across.count, math.ceil(images * down.count / wanted)))
-    band_images, band_rows = max(1, lines // down.count), math.ceil(down.count / math.ceil(down.count / lines))
+    band_images = max(1, lines // down.count)
+    band_rows = math.ceil(down.count / math.ceil(down.count / lines))
     count = math.ceil(images / band_images) * math.ceil(down.count / band_rows)
     parts = min(count, wanted) if summing else count
     height, width = (
@@ -96,14 +100,17 @@ def _phases(window: Window) -> list[tuple[slice, Window] | None]:
         if not taps:
             phases.append(None)
             continue
-        pad, dilation = (taps[-1] * window.dilation - reach) // window.stride, step * window.dilation // window.stride
+        pad = (taps[-1] * window.dilation - reach) // window.stride
+        dilation = step * window.dilation // window.stride
         back = Window(window.count, math.ceil(window.size / window.stride), len(taps), 1, dilation, pad)
         phases.append((slice(taps[-1], None, -step), back))
     return phases
 
 
 def to_images(y: Array, w: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
-    (down, across), images, channels = windows, y.shape[-4], w.shape[-1]
+    down, across = windows
+    images = y.shape[-4]
+    channels = w.shape[-1]
     height, width = (math.ceil(window.size / window.stride) for window in windows)
 
     def phase(rows: tuple[slice, Window] | None, columns: tuple[slice, Window] | None) -> Array:

@@ -4,13 +4,13 @@ A band is a few whole images or a few rows of one. Once it is copied with its pa
 `pixels[p] + taps[t]`, for two small tables of offsets. Swapping the tables transposes the matrix.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.convolution.cpu_tiles import gathered_matmul, reshaped
 from sneppx_kernels.convolution.windows import Window
-from sneppx_kernels.runtime.matrix import PANEL
+from sneppx_kernels.runtime.indexed import reshaped
+from sneppx_kernels.runtime.matrix import PANEL, Gathered, gathered_matmul
 from sneppx_kernels.runtime.simd import load_within, splat, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -59,16 +59,21 @@ def _clear(target: np.ndarray) -> None:
 @compiled
 def _stage(staged: np.ndarray, images: np.ndarray, number: int, bands: Bands) -> tuple[int, int]:
     """Copy a band of the images with its padding, in float32. Gives its first output pixel, and their number."""
-    down, line, left = bands.down, bands.width * bands.channels, bands.across.pad * bands.channels
+    down = bands.down
+    line = bands.width * bands.channels
+    left = bands.across.pad * bands.channels
     x = reshaped(images, (len(images), images.shape[1], images.shape[2] * bands.channels))
     group, strip = divmod(number, -(-down.windows // bands.rows))
-    first_image, first_row = group * bands.images, strip * bands.rows
-    count, rows = min(bands.images, len(x) - first_image), min(bands.rows, down.windows - first_row)
+    first_image = group * bands.images
+    first_row = strip * bands.rows
+    count = min(bands.images, len(x) - first_image)
+    rows = min(bands.rows, down.windows - first_row)
     start = min(max(left, 0), line)
     stop = min(max(left + x.shape[2], start), line)
     for image in range(count):
         for i in range(bands.height):
-            row, target = first_row * down.stride + i - down.pad, staged[(image * bands.height + i) * line :][:line]
+            row = first_row * down.stride + i - down.pad
+            target = staged[(image * bands.height + i) * line :][:line]
             if not 0 <= row < x.shape[1]:
                 _clear(target)
                 continue
@@ -80,9 +85,12 @@ def _stage(staged: np.ndarray, images: np.ndarray, number: int, bands: Bands) ->
 
 
 @inlined
-def _begin(task: int, outputs: np.ndarray, scratch: Any, bands: Bands) -> tuple[int, np.ndarray, slice]:
+def _begin(task: int, outputs: np.ndarray, scratch: Arrays, bands: Bands) -> tuple[int, np.ndarray, slice]:
     """Fill the tables of offsets. Gives the task's band or part, the outputs as a matrix, and its panel's columns."""
-    (_, _, pixels, taps), down, across, channels = scratch, bands.down, bands.across, bands.channels
+    _, _, pixels, taps = scratch
+    down = bands.down
+    across = bands.across
+    channels = bands.channels
     line = bands.width * channels
     steps = bands.height * line, down.stride * line, across.stride * channels
     _tabulate(pixels, (bands.images, bands.rows, across.windows), steps)
@@ -93,21 +101,24 @@ def _begin(task: int, outputs: np.ndarray, scratch: Any, bands: Bands) -> tuple[
 
 
 @compiled
-def forward(task: int, operands: Arrays, outputs: np.ndarray, scratch: Any, bands: Bands) -> None:
+def forward(task: int, operands: Arrays, outputs: np.ndarray, scratch: Arrays, bands: Bands) -> None:
     """One band of pixels of the outputs, for one panel of filters."""
-    (x, w), (staged, packed, pixels, taps) = operands, scratch
+    x, w = operands
+    staged, packed, pixels, taps = scratch
     number, y, filters = _begin(task, outputs, scratch, bands)
     first, count = _stage(staged, x, number, bands)
-    gathered_matmul(y[first : first + count, filters], (staged, pixels[:count], taps), w[:, filters], packed, False)
+    patches = Gathered(staged, pixels[:count], taps)
+    gathered_matmul(y[first : first + count, filters], patches, w[:, filters], packed, False)
 
 
 @compiled
-def to_filters(task: int, operands: Arrays, parts: np.ndarray, scratch: Any, bands: Bands) -> None:
+def to_filters(task: int, operands: Arrays, parts: np.ndarray, scratch: Arrays, bands: Bands) -> None:
     """The gradient in one panel of filters, summed over one part of the bands."""
-    (x, outputs), (staged, packed, pixels, taps) = operands, scratch
+    x, outputs = operands
+    staged, packed, pixels, taps = scratch
     part, y, filters = _begin(task, outputs, scratch, bands)
     start = part * bands.total // len(parts)
     for number in range(start, (part + 1) * bands.total // len(parts)):
         first, count = _stage(staged, x, number, bands)
-        transposed = staged, taps, pixels[:count]
+        transposed = Gathered(staged, taps, pixels[:count])
         gathered_matmul(parts[part, :, filters], transposed, y[first : first + count, filters], packed, number > start)

@@ -1,7 +1,6 @@
 """A convolution and its two gradients: three bilinear kernels that transpose into each other."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad
@@ -12,42 +11,67 @@ from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.operands import Static
 
 
-def _kernel(name: str, function: str, shape: Callable[..., tuple[int, ...]]) -> Kernel:
+def _like_outputs(x: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+    down, across = windows
+    return [ShapeDtypeStruct((len(x), down.count, across.count, len(w)), x.dtype)]
+
+
+def _like_images(y: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+    down, across = windows
+    return [ShapeDtypeStruct((len(y), down.size, across.size, w.shape[-1]), y.dtype)]
+
+
+def _like_filters(x: ShapeDtypeStruct, y: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+    down, across = windows
+    return [ShapeDtypeStruct((y.shape[-1], down.taps, across.taps, x.shape[-1]), x.dtype)]
+
+
+def _bilinear(
+    name: str, function: str, factors: Sequence[str], results: Callable[..., list[ShapeDtypeStruct]]
+) -> Kernel:
     kernel = Kernel(
         name,
-        ranks=(4, 4),
-        results=lambda a, b, windows: [ShapeDtypeStruct(shape(a.shape, b.shape, *windows), a.dtype)],
+        ranks=dict.fromkeys(factors, 4),
+        results=results,
         xla=getattr(xla, function),
         tuned={"cpu": Implementation("sneppx_kernels.convolution.cpu", function)},
         xla_if_partitioned=True,
     )
-    define_product_rule(kernel)
+    define_product_rule(kernel, *factors)
     return kernel
 
 
-def _transposes(kernel: Kernel, first: Callable[..., Sequence[Array]], second: Callable[..., Sequence[Array]]) -> None:
-    """Each function takes the cotangent and the other operand, and gives the cotangent of its own."""
-
-    def rule(cotangents: Sequence[Array], a: Any, b: Any, **params: Any) -> Sequence[Array | None]:
-        if ad.is_undefined_primal(a):
-            return *first(*cotangents, b, **params), None
-        return None, *second(*cotangents, a, **params)
-
-    kernel.define_transpose(rule)
+# `x` is like the images, `w` like the filters and `y` like the outputs.
+_forward = _bilinear("conv2d", "forward", ("x", "w"), _like_outputs)
+_to_images = _bilinear("conv2d_images", "to_images", ("y", "w"), _like_images)
+_to_filters = _bilinear("conv2d_filters", "to_filters", ("x", "y"), _like_filters)
 
 
-def _swapped(kernel: Kernel) -> Callable[..., Sequence[Array]]:
-    return lambda a, b, **params: kernel(b, a, **params)
+@_forward.define_transpose
+def _transpose_forward(cotangents: Sequence[Array], x: Array, w: Array, **params: Static) -> dict[str, Array]:
+    (y,) = cotangents
+    if ad.is_undefined_primal(x):
+        return {"x": _to_images(y, w, **params)[0]}
+    return {"w": _to_filters(x, y, **params)[0]}
 
 
-_forward = _kernel("conv2d", "forward", lambda x, w, rows, columns: (x[0], rows.count, columns.count, w[0]))
-_to_images = _kernel("conv2d_images", "to_images", lambda y, w, rows, columns: (y[0], rows.size, columns.size, w[3]))
-_to_filters = _kernel("conv2d_filters", "to_filters", lambda x, y, rows, columns: (y[3], rows.taps, columns.taps, x[3]))
-_transposes(_forward, _to_images, _swapped(_to_filters))
-_transposes(_to_images, _forward, _to_filters)
-_transposes(_to_filters, _swapped(_to_images), _swapped(_forward))
+@_to_images.define_transpose
+def _transpose_to_images(cotangents: Sequence[Array], y: Array, w: Array, **params: Static) -> dict[str, Array]:
+    (x,) = cotangents
+    if ad.is_undefined_primal(y):
+        return {"y": _forward(x, w, **params)[0]}
+    return {"w": _to_filters(x, y, **params)[0]}
+
+
+@_to_filters.define_transpose
+def _transpose_to_filters(cotangents: Sequence[Array], x: Array, y: Array, **params: Static) -> dict[str, Array]:
+    (w,) = cotangents
+    if ad.is_undefined_primal(x):
+        return {"x": _to_images(y, w, **params)[0]}
+    return {"y": _forward(x, w, **params)[0]}
 
 
 def conv2d(x: xla.Images, w: xla.Filters, windows: Windows, *, backend: str | None) -> xla.Outputs:

@@ -42,7 +42,9 @@ def _group(x: np.uint32, y: np.uint32, rotations: Any, first: int, second: int) 
 
 @compiled
 def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: tuple[()]) -> None:
-    a, b, own = key[0], key[1], numbers[task * CHUNK : (task + 1) * CHUNK]
+    a = key[0]
+    b = key[1]
+    own = numbers[task * CHUNK : (task + 1) * CHUNK]
     c = a ^ b ^ PARITY
     for i in range(len(own)):
         x, y = _group(a, np.uint32(b + task * CHUNK + i), EVEN, b, c + 1)
@@ -55,6 +57,7 @@ def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: 
 
 def uniform(key: Array, *, shape: tuple[int, ...], batch: tuple[int, ...]) -> Sequence[Array]:
     size = math.prod(shape)
-    tasks, results = math.ceil(size / CHUNK), bridge.floats(size)
+    tasks = math.ceil(size / CHUNK)
+    results = bridge.floats(size)
     numbers = bridge.launch(_uniform, batch=batch, tasks=tasks, cost=100 * size, operands=key, results=results)
     return [numbers.reshape(batch + shape)]

@@ -17,7 +17,7 @@ SMALL = 1024
 
 _uniform = Kernel(
     "uniform",
-    ranks=(1,),
+    ranks={"key": 1},
     results=lambda key, shape: [ShapeDtypeStruct(shape, jnp.float32)],
     xla=xla.uniform,
     tuned={"cpu": Implementation("sneppx_kernels.draws.cpu", "uniform")},
@@ -27,9 +27,12 @@ _uniform = Kernel(
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) -> Float[Array, "*shape"]:
     """`jax.random.uniform` in float32."""
-    usual = jax.random.key_impl(key) == "threefry2x32" and jax.config.values["jax_threefry_partitionable"]
-    if usual and (backend or math.prod(shape) >= SMALL) and (data := jax.random.key_data(key)).ndim == 1:
-        return _uniform(data, shape=shape, backend=backend)[0]
+    is_default_key = jax.random.key_impl(key) == "threefry2x32" and jax.config.values["jax_threefry_partitionable"]
+    worth_a_kernel = backend is not None or math.prod(shape) >= SMALL
+    if is_default_key and worth_a_kernel:
+        data = jax.random.key_data(key)
+        if data.ndim == 1:
+            return _uniform(data, shape=shape, backend=backend)[0]
     return jax.random.uniform(key, shape, jnp.float32)
 
 

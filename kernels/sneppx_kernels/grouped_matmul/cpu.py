@@ -52,7 +52,8 @@ def _tasks(paired: bool | None) -> tuple[Callable[..., None], ...]:
 
     @compiled
     def product(task: int, operands: Arrays, y: np.ndarray, scratch: Any, settings: Any) -> None:
-        (x, w, ends), (block, transposed) = operands, settings
+        x, w, ends = operands
+        block, transposed = settings
         _, rows, columns = place(task, y.shape, block)
         stop = rows.start
         for group in range(len(ends)):
@@ -85,10 +86,12 @@ class _Plan:
         self.dtype = x.dtype if staged else jnp.float32
         self.paired = (MULTIPLIES_PAIRS and x.dtype == w.dtype == jnp.bfloat16) if staged else None
         for height, width in STAGED_BLOCKS if staged else BLOCKS:  # The largest that leaves every core a few.
-            self.block, self.count = (height, width), ceil(shape[0] / height) * ceil(shape[1] / width)
+            self.block = height, width
+            self.count = ceil(shape[0] / height) * ceil(shape[1] / width)
             if matrices * self.count >= (2 if staged else 4) * CORES:
                 break
-        left, right = (height, PANEL[0]), (PANEL[0], width)
+        left = height, PANEL[0]
+        right = PANEL[0], width
         stages = left[::-1] if transposed[0] else left, right[::-1] if transposed[1] else right, self.block
         # One more vector in a row spreads a column over the cache's sets.
         rooms = [floats(rows, columns + LANES) for rows, columns in stages]
@@ -96,7 +99,9 @@ class _Plan:
 
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
-    (rows, inner), columns, groups = x.shape[-2:], w.shape[-2 if transposed else -1], ends.shape[-1]
+    rows, inner = x.shape[-2:]
+    columns = w.shape[-2 if transposed else -1]
+    groups = ends.shape[-1]
     p = _Plan(x, w, (False, transposed), prod(batch), (rows, columns), few_rows=rows <= FEW_DOTS * groups)
     y = launch(
         _tasks(p.paired)[0],
@@ -113,7 +118,9 @@ def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[i
 
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
-    (rows, inner), columns, groups = x.shape[-2:], y.shape[-1], ends.shape[-1]
+    rows, inner = x.shape[-2:]
+    columns = y.shape[-1]
+    groups = ends.shape[-1]
     p = _Plan(x, y, (True, False), prod(batch) * groups, (inner, columns), few_rows=False)
     w = launch(
         _tasks(p.paired)[1],

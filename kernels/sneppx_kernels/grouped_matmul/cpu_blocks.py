@@ -26,7 +26,8 @@ _WIDE = 2 * LANES
 @compiled
 def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
     """`y = x @ w.T` with the lanes along the inner axis, which reads `w` in place, four distant rows at a time."""
-    quarter, last = -(-len(w) // 4), len(w) - 1
+    quarter = -(-len(w) // 4)
+    last = len(w) - 1
     for j in range(quarter):
         rows = j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last)
         for i in range(len(y)):
@@ -37,13 +38,17 @@ def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
                 b += part * load_within(w, (rows[1], k), _WIDE)
                 c += part * load_within(w, (rows[2], k), _WIDE)
                 d += part * load_within(w, (rows[3], k), _WIDE)
-            y[i, rows[0]], y[i, rows[1]], y[i, rows[2]], y[i, rows[3]] = total(a), total(b), total(c), total(d)
+            y[i, rows[0]] = total(a)
+            y[i, rows[1]] = total(b)
+            y[i, rows[2]] = total(c)
+            y[i, rows[3]] = total(d)
 
 
 def _by_panels(matmul: Any) -> Any:
     @inlined
     def add(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray, onto: bool) -> None:
-        inner, (depth, width) = x.shape[1], PANEL
+        inner = x.shape[1]
+        depth, width = PANEL
         for k in range(0, inner, depth):
             for j in range(0, y.shape[1], width):
                 block = y[:, j : j + width]
@@ -94,11 +99,13 @@ def staged(paired: bool) -> Callable[..., None]:
     @compiled
     def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], scratch: Any) -> None:
         panel, left, right, room = scratch
-        sums, inner = room[: len(y), : y.shape[1]], len(x) if transposed[0] else x.shape[1]
+        sums = room[: len(y), : y.shape[1]]
+        inner = len(x) if transposed[0] else x.shape[1]
         if inner == 0:
             fill(sums, 0.0)
         for k in range(0, inner, depth):
-            words, (height, width) = -(-min(depth, inner - k) // per_word), y.shape
+            words = -(-min(depth, inner - k) // per_word)
+            height, width = y.shape
             a = left[:words, :height] if transposed[0] else left[:height, :words]
             b = right[:width, :words] if transposed[1] else right[:words, :width]
             stage(a, x, k, transposed[0])

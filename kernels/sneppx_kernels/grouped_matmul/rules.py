@@ -5,7 +5,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
@@ -17,42 +16,56 @@ from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.operands import Static
 
 _CPU = "sneppx_kernels.grouped_matmul.cpu"
 
 
-def _define(name: str, xla_product: Callable[..., Any], xla_outer: Callable[..., Any], **options: Any) -> Kernel:
+def _define(
+    name: str,
+    xla_product: Callable[..., Sequence[Array]],
+    xla_outer: Callable[..., Sequence[Array]],
+    xla_if_partitioned: bool = False,
+) -> Kernel:
     product = Kernel(
         name,
-        ranks=(2, 3, 1),
+        ranks={"x": 2, "w": 3, "ends": 1},
         results=lambda x, w, ends, transposed: [ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)],
         xla=xla_product,
         tuned={"cpu": Implementation(_CPU, "product")},
-        **options,
+        xla_if_partitioned=xla_if_partitioned,
     )
     outer = Kernel(
         f"{name}_outer",
-        ranks=(2, 2, 1),
+        ranks={"x": 2, "y": 2, "ends": 1},
         results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
         xla=xla_outer,
         tuned={"cpu": Implementation(_CPU, "outer")},
-        **options,
+        xla_if_partitioned=xla_if_partitioned,
     )
 
-    def transpose_product(cts: Sequence[Array], x: Any, w: Any, ends: Array, *, transposed: bool, **params: Any) -> Any:
+    @product.define_transpose
+    def transpose_product(
+        cotangents: Sequence[Array], x: Array, w: Array, ends: Array, *, transposed: bool, **params: Static
+    ) -> dict[str, Array]:
+        (dy,) = cotangents
         if ad.is_undefined_primal(x):
-            return *product(cts[0], w, ends, transposed=not transposed, **params), None, None
-        return None, *outer(*((cts[0], x) if transposed else (x, cts[0])), ends, **params), None
+            return {"x": product(dy, w, ends, transposed=not transposed, **params)[0]}
+        if transposed:
+            return {"w": outer(dy, x, ends, **params)[0]}
+        return {"w": outer(x, dy, ends, **params)[0]}
 
-    def transpose_outer(cts: Sequence[Array], x: Any, y: Any, ends: Array, **params: Any) -> Any:
+    @outer.define_transpose
+    def transpose_outer(
+        cotangents: Sequence[Array], x: Array, y: Array, ends: Array, **params: Static
+    ) -> dict[str, Array]:
+        (dw,) = cotangents
         if ad.is_undefined_primal(x):
-            return *product(y, cts[0], ends, transposed=True, **params), None, None
-        return None, *product(x, cts[0], ends, transposed=False, **params), None
+            return {"x": product(y, dw, ends, transposed=True, **params)[0]}
+        return {"y": product(x, dw, ends, transposed=False, **params)[0]}
 
-    product.define_transpose(transpose_product)
-    outer.define_transpose(transpose_outer)
-    for kernel in (product, outer):
-        define_product_rule(kernel)
+    define_product_rule(product, "x", "w")
+    define_product_rule(outer, "x", "y")
     return product
 
 

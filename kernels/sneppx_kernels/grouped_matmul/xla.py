@@ -12,7 +12,8 @@ def product(
     x: Inexact[Array, "rows inner"], w: Inexact[Array, "groups _ _"], ends: Int[Array, " groups"], *, transposed: bool
 ) -> tuple[Inexact[Array, "rows columns"]]:
     w = w.mT if transposed else w
-    rows, (groups, _, columns) = len(x), w.shape
+    rows = len(x)
+    groups, _, columns = w.shape
     if 0 in (*x.shape, *w.shape):
         return (jnp.einsum("ri,gic->rc", x, w),)
     height = max(1, rows // (2 * groups))

@@ -55,8 +55,10 @@ def _lowest(pooled: Arrays, at: Any, first_tap: float) -> Any:
 
 @inlined
 def _compete(state: Any, x: np.ndarray, pixel: Any, tap: float) -> Any:
-    (best, winner), value = state, load_within(x, pixel, LANES)
-    is_number, stays = best == best, value <= best
+    best, winner = state
+    value = load_within(x, pixel, LANES)
+    is_number = best == best
+    stays = value <= best
     return where(is_number, where(stays, best, value), best), where(is_number, where(stays, winner, tap), winner)
 
 

@@ -17,17 +17,19 @@ MAX_TAPS = 2**24
 
 
 def _results(x: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
-    return [ShapeDtypeStruct((windows[0].count, windows[1].count, x.shape[-1]), kind) for kind in (x.dtype, np.float32)]
+    down, across = windows
+    shape = down.count, across.count, x.shape[-1]
+    return [ShapeDtypeStruct(shape, x.dtype), ShapeDtypeStruct(shape, np.float32)]
 
 
 _forward = Kernel(
     "maxpool2d",
-    ranks=(3,),
+    ranks={"x": 3},
     results=_results,
     xla=xla.forward,
     tuned={"cpu": Implementation("sneppx_kernels.maxpool.cpu", "forward")},
 )
-define_derivatives(_forward, variables=1, result_ranks=(3, 3))
+define_derivatives(_forward, differentiable=["x"], result_ranks={"y": 3, "taps": 3})
 
 
 def maxpool2d(

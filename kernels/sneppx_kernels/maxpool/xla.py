@@ -14,7 +14,8 @@ Winner = tuple[Array, Array]
 
 def forward(x: Image, *, windows: Windows) -> Winner:
     """Taps count in row-major order, as float32. The first maximum or NaN wins, and padding never does."""
-    values, taps = x, jnp.zeros(x.shape, jnp.float32)
+    values = x
+    taps = jnp.zeros(x.shape, jnp.float32)
     for axis, step in ((1, 1), (0, windows[1].taps)):
         seen = zip(windows[axis].read(values, axis, -jnp.inf), windows[axis].read(taps, axis, -jnp.inf), strict=True)
         values, taps = functools.reduce(_first_maximum, [(v, t + i * step) for i, (v, t) in enumerate(seen)])

@@ -42,8 +42,10 @@ def _minus_distances(scores: np.ndarray, keys: np.ndarray, panel: np.ndarray) ->
 
 @compiled
 def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tuple[()]) -> None:
-    (queries, keys, bias, first, subtract), (panel, scores, lanes) = operands, scratch
-    start, earliest = task * PANEL, len(keys)
+    queries, keys, bias, first, subtract = operands
+    panel, scores, lanes = scratch
+    start = task * PANEL
+    earliest = len(keys)
     rows = queries[start : start + PANEL]
     transpose(panel, rows)
     fill(scores, 0.0)
@@ -52,7 +54,9 @@ def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tu
         lanes[0, j] = first[start + j]
         earliest = min(earliest, max(first[start + j], 0))
 
-    allowed, top, slot = load(lanes, (0, 0), PANEL), splat(-np.inf, PANEL), splat(-1.0, PANEL)
+    allowed = load(lanes, (0, 0), PANEL)
+    top = splat(-np.inf, PANEL)
+    slot = splat(-1.0, PANEL)
     for i in range(earliest, len(keys), KEYS):
         if _any_present(bias[i : i + KEYS]):
             block = scores[: len(keys) - i, : len(rows)]
@@ -61,24 +65,29 @@ def _best(task: int, operands: Arrays, slots: np.ndarray, scratch: Arrays, _: tu
             else:
                 matmul(block, keys[i:], panel, False)
             for k in range(len(block)):
-                score, number = load(scores, (k, 0), PANEL) + bias[i + k], splat(np.float32(i + k), PANEL)
+                score = load(scores, (k, 0), PANEL) + bias[i + k]
+                number = splat(np.float32(i + k), PANEL)
                 better = (score > top) & (allowed <= number)
-                top, slot = where(better, score, top), where(better, number, slot)
+                top = where(better, score, top)
+                slot = where(better, number, slot)
 
     store(lanes, (0, 0), slot)
     for j in range(len(rows)):
         slots[start + j] = np.int32(lanes[0, j])
 
 
-def best(queries: Array, keys: Array, *rest: Array, batch: tuple[int, ...]) -> Sequence[Array]:
-    (rows, dim), slots = queries.shape[-2:], keys.shape[-2]
+def best(
+    queries: Array, keys: Array, bias: Array, first: Array, subtract: Array, *, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    rows, dim = queries.shape[-2:]
+    slots = keys.shape[-2]
     return [
         launch(
             _best,
             batch=batch,
             tasks=ceil(rows / PANEL),
             cost=2 * rows * slots * (dim + 8),
-            operands=(queries, keys, *rest),
+            operands=(queries, keys, bias, first, subtract),
             results=ints(rows),
             scratch=(floats(dim, PANEL), floats(KEYS, PANEL), floats(1, PANEL)),
         )

@@ -19,7 +19,7 @@ LARGE = 16
 
 _best = Kernel(
     "nearest",
-    ranks=(2, 2, 1, 1, 1),
+    ranks={"queries": 2, "keys": 2, "bias": 1, "first": 1, "subtract": 1},
     results=lambda queries, keys, bias, first, subtract: [first],
     xla=xla.best,
     tuned={"cpu": Implementation("sneppx_kernels.nearest.cpu", "best")},

@@ -80,7 +80,8 @@ def _accumulator(product: Any) -> Any:
             for i in range(0, len(x), 4):
                 a, b, c, d = load_tile(sums, i, j, 4, lanes)
                 for k in range(len(panel)):
-                    w, v = simd.load(panel, (k, j), lanes), simd.load(other, (k, j), lanes)
+                    w = simd.load(panel, (k, j), lanes)
+                    v = simd.load(other, (k, j), lanes)
                     a += product(item(x, (i, k)), w, v)
                     b += product(item(x, (min(i + 1, last), k)), w, v)
                     c += product(item(x, (min(i + 2, last), k)), w, v)
@@ -89,7 +90,8 @@ def _accumulator(product: Any) -> Any:
 
         return add_columns
 
-    wide, narrow = tiled(PANEL), tiled(LANES)
+    wide = tiled(PANEL)
+    narrow = tiled(LANES)
 
     @compiled
     def add(sums: np.ndarray, x: np.ndarray, panel: np.ndarray, other: np.ndarray) -> None:
@@ -107,11 +109,16 @@ _add_integers, _add_bfloat16s, _add_splits = map(_accumulator, (_to_integer, _to
 
 @compiled
 def _linear(task: int, operands: Arrays, y: np.ndarray, scratch: Arrays, settings: tuple[int, int]) -> None:
-    (x, w), (sums, strip, panel, other), (integer, transposed) = operands, scratch, settings
+    x, w = operands
+    sums, strip, panel, other = scratch
+    integer, transposed = settings
     height, width = sums.shape
     top, left = divmod(task, -(-y.shape[1] // width))
-    rows, columns = slice(top * height, (top + 1) * height), slice(left * width, (left + 1) * width)
-    x, w, y = x[rows], w[columns] if transposed else w[:, columns], y[rows, columns]
+    rows = slice(top * height, (top + 1) * height)
+    columns = slice(left * width, (left + 1) * width)
+    x = x[rows]
+    w = w[columns] if transposed else w[:, columns]
+    y = y[rows, columns]
     sums = sums[: y.shape[0], : y.shape[1]]
     fill(sums, 0.0)
     for k in range(0, x.shape[1], DEPTH):
@@ -139,12 +146,14 @@ def _linear(task: int, operands: Arrays, y: np.ndarray, scratch: Arrays, setting
 @compiled
 def _multiply(task: int, operands: Arrays, z: np.ndarray, _: Any, integer: int) -> None:
     for i in range(task * CHUNK, min((task + 1) * CHUNK, len(z)), LANES):
-        x, y = simd.load_within(operands[0], (i,), LANES), simd.load_within(operands[1], (i,), LANES)
+        x = simd.load_within(operands[0], (i,), LANES)
+        y = simd.load_within(operands[1], (i,), LANES)
         simd.store_within(z, (i,), _to_integer(x, y, y) if integer else _to_bfloat16(x, y, y))
 
 
 def linear(x: Array, w: Array, *, integer: bool, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
-    (rows, inner), columns = x.shape[-2:], w.shape[-2 if transposed else -1]
+    rows, inner = x.shape[-2:]
+    columns = w.shape[-2 if transposed else -1]
     for height, width in BLOCKS:
         tasks = ceil(rows / height) * ceil(columns / width)
         if prod(batch) * tasks >= 2 * CORES:

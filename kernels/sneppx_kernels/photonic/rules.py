@@ -4,8 +4,6 @@ Each float32 product is rounded to bfloat16 or, with `integer`, to a whole numbe
 bfloat16 or float32, which the result shares.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
@@ -19,21 +17,21 @@ _CPU = "sneppx_kernels.photonic.cpu"
 
 multiply = Kernel(
     "photonic_multiply",
-    ranks=(1, 1),
+    ranks={"x": 1, "y": 1},
     results=lambda x, y, integer: [x],
     xla=xla.multiply,
     tuned={"cpu": Implementation(_CPU, "multiply")},
 )
 linear = Kernel(
     "photonic_linear",
-    ranks=(2, 2),
+    ranks={"x": 2, "w": 2},
     results=lambda x, w, integer, transposed: [ShapeDtypeStruct((len(x), w.shape[0 if transposed else 1]), x.dtype)],
     xla=xla.linear,
     tuned={"cpu": Implementation(_CPU, "linear")},
 )
 
 
-def _unrounded_linear(x: Array, w: Array, *, transposed: bool, backend: str | None, **_: Any) -> list[Array]:
+def _unrounded_linear(x: Array, w: Array, *, transposed: bool, backend: str | None, **_: object) -> list[Array]:
     y = dense.linear(x.astype(jnp.float32), w.astype(jnp.float32), transposed=transposed, backend=backend)
     return [y.astype(x.dtype)]
 

@@ -137,7 +137,7 @@ def _task_width(rows: int, columns: int, strips: int, is_quantized: bool) -> int
 def product(
     x: Array,
     values: Array,
-    scales: Array,
+    scales: Array | None,
     ends: Array,
     first: Array,
     *,

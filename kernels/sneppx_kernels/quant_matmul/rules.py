@@ -1,7 +1,7 @@
 """`x @ w.T` for consecutive groups of rows and consecutive matrices of a stack.
 
 One example's operands are `x` and
-    values, scales: the stack. Either packed in the `format`, or [matrices, columns, inner] floats and an empty array.
+    values, scales: the stack. Either packed in the `format`, or [matrices, columns, inner] floats and None.
     ends: as for the grouped product. If there is one, its group is every row.
     first: the matrix of the first group.
 Beside integer weights, `x` is rounded to INT8 in groups of 32. Derivatives pass straight through that rounding.
@@ -23,7 +23,7 @@ from sneppx_kernels.runtime.rounding import pass_straight_through
 def _unrounded(
     x: Array,
     values: Array,
-    scales: Array,
+    scales: Array | None,
     ends: Array,
     first: Array,
     *,
@@ -40,7 +40,7 @@ def _unrounded(
 def _define(name: str, rank: int) -> Kernel:
     kernel = Kernel(
         name,
-        ranks=(2, rank, rank, 1, 0),
+        ranks={"x": 2, "values": rank, "scales": rank, "ends": 1, "first": 0},
         results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns), x.dtype)],
         xla=xla.product,
         tuned={"cpu": Implementation("sneppx_kernels.quant_matmul.cpu", "product")},
@@ -67,6 +67,4 @@ def product(
 ) -> Array:
     ends = jnp.full(1, len(x), jnp.int32) if sizes is None else floats.group_ends(sizes, len(x))
     kernel = _float if format is None else _integer
-    if scales is None:
-        scales = jnp.zeros((0, 0, 0), jnp.float32)
     return kernel(x, values, scales, ends, first, format=format, columns=columns, backend=backend)[0]

@@ -23,11 +23,11 @@ def round_to_int8(x: Float[Array, "*batch inner"]) -> tuple[Int8[Array, "*batch 
 
 
 def matrices(
-    x: Array, values: Array, scales: Array, ends: Array, first: Array, format: WeightFormat | None, columns: int
+    x: Array, values: Array, scales: Array | None, ends: Array, first: Array, format: WeightFormat | None, columns: int
 ) -> Array:
     """The weights that a call uses, as floats of the dtype of `x`."""
     w = lax.dynamic_slice_in_dim(values, first, len(ends))
-    if format is not None:
+    if format is not None and scales is not None:
         w = format.dequantize(w, lax.dynamic_slice_in_dim(scales, first, len(ends)))
     return w[:, :columns, : x.shape[1]].astype(x.dtype)
 
@@ -35,7 +35,7 @@ def matrices(
 def product(
     x: Float[Array, "rows inner"],
     values: Array,
-    scales: Array,
+    scales: Array | None,
     ends: Int[Array, " groups"],
     first: Int[Array, ""],
     *,

@@ -29,8 +29,10 @@ class Runs:
     """The rows of `x`, cut into `count` runs."""
 
     def __init__(self, x: Array, batch: tuple[int, ...]) -> None:
-        self.batch, self.shape = batch, x.shape[len(batch) :]
-        self.rows, self.width = math.prod(self.shape[:-1]), self.shape[-1]
+        self.batch = batch
+        self.shape = x.shape[len(batch) :]
+        self.rows = math.prod(self.shape[:-1])
+        self.width = self.shape[-1]
         self.cost = COST * self.rows * (self.width + 2 * LANES)
         shared = 1 if self.cost < 2 * COST_PER_THREAD else min(self.rows, 4 * CORES)
         self.count = max(shared, math.ceil(self.rows / PART_ROWS))

@@ -19,18 +19,24 @@ __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
 @compiled
 def _forward(task: int, operands: Any, results: Any, _: tuple[()], settings: tuple[int]) -> None:
-    (logits, labels, mask), (parts, tops, sums) = operands, results
-    loss, counted = 0.0, 0
+    logits, labels, mask = operands
+    parts, tops, sums = results
+    loss = 0.0
+    counted = 0
     for i in run_of(task, settings[0], logits):
         tops[i] = sums[i] = 0
         if mask[i]:
-            top, weights, label = largest_in(logits, i), splat(0.0, LANES), item(labels, (i,))
+            top = largest_in(logits, i)
+            weights = splat(0.0, LANES)
+            label = item(labels, (i,))
             for j in range(0, logits.shape[1], LANES):
                 weights += exp(load_padded(logits, (i, j), -np.inf, LANES) - top)
-            tops[i], sums[i] = top, total(weights)
+            tops[i] = top
+            sums[i] = total(weights)
             loss += np.log(sums[i]) - (item(logits, (i, label)) - top) if within(label, logits.shape[1]) else np.nan
             counted += 1
-    parts[task, 0], parts[task, 1] = loss, counted
+    parts[task, 0] = loss
+    parts[task, 1] = counted
 
 
 @compiled
@@ -39,7 +45,8 @@ def _backward(task: int, operands: Any, dlogits: np.ndarray, _: tuple[()], setti
     for i in run_of(task, settings[0], logits):
         label = item(labels, (i,))
         if mask[i] and within(label, logits.shape[1]):
-            top, factor = tops[i], share[()] / sums[i]
+            top = tops[i]
+            factor = share[()] / sums[i]
             for j in range(0, logits.shape[1], LANES):
                 store_within(dlogits, (i, j), factor * exp(load_within(logits, (i, j), LANES) - top))
             store_within(dlogits, (i, label), factor * exp(load_within(logits, (i, label), 1) - top) - share[()])
@@ -47,17 +54,27 @@ def _backward(task: int, operands: Any, dlogits: np.ndarray, _: tuple[()], setti
             fill(dlogits[i : i + 1], np.nan if mask[i] else 0.0)
 
 
-def forward(*operands: Array, batch: tuple[int, ...]) -> Sequence[Array]:
-    runs = Runs(operands[0], batch)
+def forward(logits: Array, labels: Array, mask: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+    runs = Runs(logits, batch)
     results = floats(runs.count, 2), floats(runs.rows), floats(runs.rows)
-    parts, *statistics = runs.launch(_forward, tuple(map(runs.flat, operands)), results)
+    parts, *statistics = runs.launch(_forward, (runs.flat(logits), runs.flat(labels), runs.flat(mask)), results)
     loss, counted = jnp.unstack(runs.total(parts), axis=-1)
     count = jnp.maximum(counted, 1)
     return [loss / count, count, *map(runs.whole, statistics)]
 
 
-def backward(*operands: Array, batch: tuple[int, ...]) -> Sequence[Array]:
-    logits, labels, mask, _, count, tops, sums, dloss = operands
+def backward(
+    logits: Array,
+    labels: Array,
+    mask: Array,
+    loss: Array,
+    count: Array,
+    tops: Array,
+    sums: Array,
+    dloss: Array,
+    *,
+    batch: tuple[int, ...],
+) -> Sequence[Array]:
     runs = Runs(logits, batch)
     by_row = map(runs.flat, (logits, labels, mask, tops, sums))
     return [runs.whole(runs.launch(_backward, (*by_row, dloss / count), runs.like(logits)))]

@@ -54,7 +54,9 @@ def _wide_statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> St
 
 @inlined
 def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statistics:
-    width, sums, squares = np.float32(x.shape[1]), splat(0.0, LANES), splat(0.0, LANES)
+    width = np.float32(x.shape[1])
+    sums = splat(0.0, LANES)
+    squares = splat(0.0, LANES)
     mean = np.float32(0)
     if centered:
         for j in range(0, x.shape[1], LANES):
@@ -77,7 +79,8 @@ def _unit(values: Any, row: Statistics) -> Any:
 
 @compiled
 def _forward(task: int, operands: Any, y: np.ndarray, _: tuple[()], settings: Settings) -> None:
-    (x, gain, bias), (count, centered, epsilon) = operands, settings
+    x, gain, bias = operands
+    count, centered, epsilon = settings
     for i in run_of(task, count, x):
         row = _statistics(x, i, centered, epsilon)
         for j in range(0, x.shape[1], LANES):
@@ -88,7 +91,9 @@ def _forward(task: int, operands: Any, y: np.ndarray, _: tuple[()], settings: Se
 @compiled
 def _backward(task: int, operands: Any, results: Any, sums: np.ndarray, settings: Settings) -> None:
     """dx = factor * (dunit - mean(dunit) - unit * mean(dunit * unit)), without the second term for RMS norm."""
-    (x, gain, dy), (dx, parts), (count, centered, epsilon) = operands, results, settings
+    x, gain, dy = operands
+    dx, parts = results
+    count, centered, epsilon = settings
     width = np.float32(x.shape[1])
     fill(sums, 0.0)
     for i in run_of(task, count, x):
@@ -102,7 +107,8 @@ def _backward(task: int, operands: Any, results: Any, sums: np.ndarray, settings
             dunit = part * load_within(gain, (j,), LANES)
             along += dunit * unit
             across += dunit
-        slope, shift = total(along) / width, total(across) / width if centered else np.float32(0)
+        slope = total(along) / width
+        shift = total(across) / width if centered else np.float32(0)
         factor = row.scale * row.factor
         for j in range(0, x.shape[1], LANES):
             unit = _unit(load_within(x, (i, j), LANES), row)
@@ -122,7 +128,8 @@ def backward(
     x: Array, gain: Array, bias: Array, y: Array, dy: Array, *, centered: bool, epsilon: float, batch: tuple[int, ...]
 ) -> Sequence[Array]:
     runs = Runs(x, batch)
-    operands, results = (runs.flat(x), gain, runs.flat(dy)), (runs.like(x), floats(runs.count, 2, runs.width))
+    operands = runs.flat(x), gain, runs.flat(dy)
+    results = runs.like(x), floats(runs.count, 2, runs.width)
     dx, parts = runs.launch(
         _backward, operands, results, centered, float(epsilon), scratch=floats(2, padded(runs.width))
     )

@@ -19,7 +19,8 @@ __all__ = ["backward", "forward", "uncovered", "unsupported"]
 def _forward(task: int, x: np.ndarray, y: np.ndarray, weights: np.ndarray, settings: tuple[int, int]) -> None:
     count, log = settings
     for i in run_of(task, count, x):
-        top, sums = largest_in(x, i), splat(0.0, LANES)
+        top = largest_in(x, i)
+        sums = splat(0.0, LANES)
         for j in range(0, x.shape[1], LANES):
             weight = exp(load_padded(x, (i, j), -np.inf, LANES) - top)
             store(weights, (j,), weight)
@@ -36,7 +37,8 @@ def _forward(task: int, x: np.ndarray, y: np.ndarray, weights: np.ndarray, setti
 
 @compiled
 def _backward(task: int, operands: Any, dx: np.ndarray, _: tuple[()], settings: tuple[int, int]) -> None:
-    (y, dy), (count, log) = operands, settings
+    y, dy = operands
+    count, log = settings
     for i in run_of(task, count, y):
         sums = splat(0.0, LANES)
         for j in range(0, y.shape[1], LANES):
@@ -44,7 +46,8 @@ def _backward(task: int, operands: Any, dx: np.ndarray, _: tuple[()], settings: 
             sums += part if log else part * load_within(y, (i, j), LANES)
         shift = total(sums)
         for j in range(0, y.shape[1], LANES):
-            value, part = load_within(y, (i, j), LANES), load_within(dy, (i, j), LANES)
+            value = load_within(y, (i, j), LANES)
+            part = load_within(dy, (i, j), LANES)
             store_within(dx, (i, j), part - shift * exp(value) if log else value * (part - shift))
 
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
@@ -14,25 +13,24 @@ from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import define_derivatives
 from sneppx_kernels.runtime.dispatch import ADVICE, Implementation
 from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.operands import Ranks, Static
 
 SMALL = 512
 """Fewer elements than this gain nothing that would pay for compiling a kernel."""
 
 
-def _like_x(x: ShapeDtypeStruct, *_: Any, **__: Any) -> list[ShapeDtypeStruct]:
+def _like_x(x: ShapeDtypeStruct, *_: object, **__: object) -> list[ShapeDtypeStruct]:
     return [x]
 
 
-def _loss_and_statistics(logits: ShapeDtypeStruct, *_: Any) -> list[ShapeDtypeStruct]:
-    wide, rows = xla.wide_type(logits), logits.shape[:-1]
+def _loss_and_statistics(logits: ShapeDtypeStruct, *_: object) -> list[ShapeDtypeStruct]:
+    wide = xla.wide_type(logits)
+    rows = logits.shape[:-1]
     return [ShapeDtypeStruct(shape, wide) for shape in ((), (), rows, rows)]
 
 
-@functools.cache
-def _kernel(
-    name: str, ranks: tuple[int, ...], results: Callable[..., Any], result_ranks: tuple[int, ...], variables: int
-) -> Kernel:
-    kernel = Kernel(
+def _kernel(name: str, ranks: Ranks, results: Callable[..., list[ShapeDtypeStruct]]) -> Kernel:
+    return Kernel(
         name,
         ranks=ranks,
         results=results,
@@ -40,11 +38,33 @@ def _kernel(
         tuned={"cpu": Implementation(f"sneppx_kernels.rows.cpu_{name}", "forward", has_tangent=False, least=SMALL)},
         xla_if_partitioned=True,
     )
-    define_derivatives(kernel, variables=variables, result_ranks=result_ranks)
+
+
+@functools.cache
+def _softmax_kernel(rank: int) -> Kernel:
+    kernel = _kernel("softmax", {"x": rank}, _like_x)
+    define_derivatives(kernel, differentiable=["x"], result_ranks={"y": rank})
     return kernel
 
 
-def _first_result(kernel: Kernel, operands: Sequence[Array], backend: str | None, **params: Any) -> Array:
+@functools.cache
+def _normalize_kernel(rank: int) -> Kernel:
+    kernel = _kernel("normalize", {"x": rank, "gain": 1, "bias": 1}, _like_x)
+    define_derivatives(kernel, differentiable=["x", "gain", "bias"], result_ranks={"y": rank})
+    return kernel
+
+
+@functools.cache
+def _cross_entropy_kernel(row_rank: int) -> Kernel:
+    kernel = _kernel(
+        "cross_entropy", {"logits": row_rank + 1, "labels": row_rank, "mask": row_rank}, _loss_and_statistics
+    )
+    result_ranks = {"loss": 0, "count": 0, "tops": row_rank, "sums": row_rank}
+    define_derivatives(kernel, differentiable=["logits"], result_ranks=result_ranks)
+    return kernel
+
+
+def _first_result(kernel: Kernel, operands: Sequence[Array], backend: str | None, **params: Static) -> Array:
     traced = hasattr(params.get("epsilon"), "dtype")
     if traced and backend not in (None, "xla"):
         raise ValueError(f"backend={backend!r} cannot run {kernel.name}: epsilon must be a Python number{ADVICE}")
@@ -54,7 +74,7 @@ def _first_result(kernel: Kernel, operands: Sequence[Array], backend: str | None
 
 
 def softmax(x: Rows, *, log: bool = False, backend: str | None) -> Rows:
-    return _first_result(_kernel("softmax", (x.ndim,), _like_x, (x.ndim,), 1), [x], backend, log=log)
+    return _first_result(_softmax_kernel(x.ndim), [x], backend, log=log)
 
 
 def normalize(
@@ -68,17 +88,14 @@ def normalize(
 ) -> Rows:
     """An `epsilon` that is an array may have a derivative, which only the definition gives."""
     wide = xla.wide_type(x)
-    vectors = [
-        jnp.full(x.shape[-1], neutral, wide) if vector is None else jnp.asarray(vector, wide)
-        for vector, neutral in ((gain, 1), (bias, 0))
-    ]
-    kernel = _kernel("normalize", (x.ndim, 1, 1), _like_x, (x.ndim,), 3)
-    return _first_result(kernel, [x, *vectors], backend, centered=centered, epsilon=epsilon)
+    gain = jnp.ones(x.shape[-1], wide) if gain is None else jnp.asarray(gain, wide)
+    bias = jnp.zeros(x.shape[-1], wide) if bias is None else jnp.asarray(bias, wide)
+    return _first_result(_normalize_kernel(x.ndim), [x, gain, bias], backend, centered=centered, epsilon=epsilon)
 
 
 def cross_entropy(
     logits: Rows, labels: Integer[Array, " *rows"], mask: Bool[Array, " *rows"], *, backend: str | None
 ) -> Float[Array, ""]:
-    rows, labels = labels.ndim, labels.astype(jnp.int32) if labels.dtype.itemsize < 4 else labels
-    kernel = _kernel("cross_entropy", (rows + 1, rows, rows), _loss_and_statistics, (0, 0, rows, rows), 1)
-    return _first_result(kernel, [logits, labels, mask], backend)
+    if labels.dtype.itemsize < 4:
+        labels = labels.astype(jnp.int32)
+    return _first_result(_cross_entropy_kernel(labels.ndim), [logits, labels, mask], backend)

@@ -1,6 +1,6 @@
 """What every kernel shares.
 
-`kernel`, `derivatives`, `dispatch` and `sharding` make a kernel a JAX primitive. `batch`, `gpu` and `tpu` launch
-Triton and Pallas kernels. The other modules run Numba code as an XLA custom call. Only a backend that needs
+`kernel`, `operands`, `derivatives`, `dispatch` and `sharding` make a kernel a JAX primitive. `batch`, `gpu` and `tpu`
+launch Triton and Pallas kernels. The other modules run Numba code as an XLA custom call. Only a backend that needs
 one of these compilers imports it.
 """

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sneppx_kernels.runtime.operands import Operand
+
+Results = TypeVar("Results")
+
 
 class Examples(NamedTuple):
-    """An operand with one batch axis, of which each row serves `run` examples in turn, and then again."""
+    """An operand with its batch axes merged into one. Example `n` reads row `n // run % len(rows)`."""
 
     rows: Array
     run: int
@@ -24,19 +28,25 @@ class Examples(NamedTuple):
         x = jnp.broadcast_to(x, (*x.shape[:first], *batch[first:last], *x.shape[last:]))
         return cls(x.reshape(prod(batch[first:last]), *example), prod(batch[last:]))
 
-    def row(self, example: Any) -> Any:
+    def row(self, example: Array) -> Array | int:
         return lax.rem(lax.div(example, self.run), len(self.rows)) if len(self.rows) > 1 else 0
 
 
-def over_batch(function: Callable[..., Any], batch: tuple[int, ...], *operands: Array) -> Any:
+def over_batch(function: Callable[..., Results], batch: tuple[int, ...], *operands: Operand) -> Results:
     """`function`, which is written for one example, over the batch axes."""
+    arrays, structure = jax.tree.flatten(operands)
+
+    def on_arrays(*arrays: Array) -> Results:
+        return function(*jax.tree.unflatten(structure, arrays))
+
+    mapped = on_arrays
     for axis in reversed(range(len(batch))):
-        shared = [x.shape[axis] == 1 for x in operands]
-        function = jax.vmap(function, [None if s else 0 for s in shared], axis_size=batch[axis])
-        operands = tuple(x.squeeze(axis) if s else x for x, s in zip(operands, shared, strict=True))
-    return function(*operands)
+        in_axes = [None if x.shape[axis] == 1 else 0 for x in arrays]
+        mapped = jax.vmap(mapped, in_axes, axis_size=batch[axis])
+        arrays = [x.squeeze(axis) if x.shape[axis] == 1 else x for x in arrays]
+    return mapped(*arrays)
 
 
-def common_batch(rank: int, *operands: Array) -> tuple[int, ...]:
+def common_batch(rank: int, *operands: Operand) -> tuple[int, ...]:
     """The part of a batch with `rank` axes along which these operands differ."""
-    return jnp.broadcast_shapes(*(x.shape[:rank] for x in operands))
+    return jnp.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))

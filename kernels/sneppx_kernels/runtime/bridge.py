@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,12 @@ from sneppx_kernels.runtime import abi, arguments, cache, dispatch, handler, sha
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
+Tree: TypeAlias = Any
+"""One value, None, or a plain or named tuple of trees. A task gets it in the same form."""
+
+Buffer: TypeAlias = Any
+"""Scratch memory: a shape and a dtype for `launch`, and an array in the task."""
+
 _registered: set[str] = set()
 _registering = threading.Lock()
 
@@ -29,7 +35,8 @@ def unsupported(dtype: np.dtype, dtypes: Sequence[str] = ("float32", "bfloat16",
     """Why CPU kernels cannot compute on `dtype` here, or None if they can."""
     if os.name != "posix":
         return "CPU kernels need Linux or macOS"
-    if (version := abi.installed_version()) not in abi.KNOWN_VERSIONS:
+    version = abi.installed_version()
+    if version not in abi.KNOWN_VERSIONS:
         return f"this JAX has XLA FFI version {version}, and the known ones are {abi.KNOWN_VERSIONS}"
     if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or numba.config.OPT < 3:
         return "NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK or NUMBA_OPT is set for debugging"
@@ -52,16 +59,16 @@ def launch(
     batch: tuple[int, ...],
     tasks: int,
     cost: int,
-    operands: Any,
-    results: Any,
-    scratch: Any = (),
-    settings: Any = (),
+    operands: Tree,
+    results: Tree,
+    scratch: Tree = (),
+    settings: Tree = (),
     variant: object = None,
-) -> Any:
+) -> Tree:
     """Call `task(index, operands, results, scratch, settings)` for every example and index, in parallel.
 
-    Each of the four is one value or nested, possibly named, tuples. The task sees arrays without their
-    batch axes. Between them, an example's tasks must write every element of its results exactly once.
+    The task sees arrays without their batch axes, and is compiled anew for each choice of those that are None.
+    Between them, an example's tasks must write every element of its results exactly once.
 
     Args:
         task: A `target.compiled` function.
@@ -83,11 +90,13 @@ def launch(
     )
     name = _register(task, variant, [arguments.tuple_type(tree, leaves) for tree in trees])
 
-    words, scratch_bytes = [], 0
+    # The plan's words: the offset and the shape of each scratch array, and then the settings.
+    words = []
+    scratch_bytes = 0
     for space in spaces:
         words += [scratch_bytes, *space.shape]
         scratch_bytes += math.ceil(space.size * space.dtype.itemsize / handler.ALIGNMENT) * handler.ALIGNMENT
-    words += [int(np.float64(x).view(np.int64)) if isinstance(x, float) else int(x) for x in numbers]
+    words += [_as_word(number) for number in numbers]
     values = _custom_call.bind(
         *inputs,
         name=name,
@@ -98,8 +107,14 @@ def launch(
     return jax.tree.unflatten(jax.tree.structure(results), values)
 
 
+def _as_word(number: float) -> int:
+    """An integer itself, or the bits of a float."""
+    return int(np.float64(number).view(np.int64)) if isinstance(number, float) else int(number)
+
+
 @functools.cache
 def _shared_code() -> tuple[bytes, int]:
+    """The handler's object code, which is linked to each task, and the address of what its helper threads run."""
     return cache.object_code("handler", handler.handler), cache.link(cache.object_code("helper", handler.helper))
 
 
@@ -119,18 +134,26 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
     return name
 
 
-def _lower(ctx: Any, *values: Any, name: str, batch: tuple[int, ...], plan: tuple[int, ...], **_: Any) -> Any:
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *values: mlir.ir.Value,
+    name: str,
+    batch: tuple[int, ...],
+    plan: tuple[int, ...],
+    **_: object,
+) -> Sequence[object]:
     attributes = {}
     if math.prod(batch) > 1 and sharding.is_partitioned(ctx):
         # XLA cuts every operand along the batch, so a shared one needs a copy for each device.
         def cuttable(shape: tuple[int, ...]) -> tuple[int, ...]:
-            sizes = (max(own, min(size, sharding.device_count(ctx))) for own, size in zip(shape, batch, strict=False))
+            copies = [min(size, sharding.device_count(ctx)) for size in batch]
+            sizes = map(max, shape, copies)
             return *sizes, *shape[len(batch) :]
 
         def spread(*operands: Array) -> list[Array]:
             return [jnp.broadcast_to(x, cuttable(x.shape)) for x in operands]
 
-        avals = [x.update(shape=cuttable(x.shape)) for x in ctx.avals_in]
+        avals = [x.update(shape=cuttable(x.shape)) for x in sharding.shaped(ctx.avals_in)]
         values = tuple(mlir.lower_fun(spread)(ctx.replace(avals_out=avals), *values))
         ctx = ctx.replace(avals_in=avals)
         attributes = sharding.batch_attributes(ctx, len(batch))
@@ -141,4 +164,4 @@ def _lower(ctx: Any, *values: Any, name: str, batch: tuple[int, ...], plan: tupl
 _custom_call = Primitive("sneppx_custom_call")
 _custom_call.multiple_results = True
 _custom_call.def_abstract_eval(lambda *_, results, **__: results)
-mlir.register_lowering(_custom_call, _lower, platform="cpu")
+mlir.register_lowering(_custom_call, cast(mlir.LoweringRule, _lower), platform="cpu")

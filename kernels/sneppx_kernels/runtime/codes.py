@@ -5,8 +5,6 @@ float32-sized words: 32 signed bytes, an int32 that cancels the weights' zero po
 weights for 32 columns is a *block* of unsigned codes, laid out as `quant_matmul.layout` describes.
 """
 
-from typing import Any
-
 from llvmlite import ir
 
 from sneppx_kernels.runtime.native import I32, I64
@@ -27,9 +25,13 @@ def _word(emit: Emitter, start: ir.Value, number: int, kind: ir.Type = I32) -> i
 
 
 @operation(nothing)
-def store_record(emit: Emitter, records: Memory, index: Index, codes: ir.Value, correction: Any, scale: Any) -> None:
+def store_record(
+    emit: Emitter, records: Memory, index: Index, codes: ir.Value, correction: ir.Value, scale: ir.Value
+) -> None:
     """`codes` is a group of whole numbers in float32 lanes, `correction` an integer and `scale` a float32."""
-    builder, start, narrow = emit.builder, records.address(index, I32), ir.VectorType(I8, GROUP)
+    builder = emit.builder
+    start = records.address(index, I32)
+    narrow = ir.VectorType(I8, GROUP)
     builder.store(builder.trunc(builder.fptosi(codes, _WORDS), narrow), _word(emit, start, 0, narrow), align=1)
     builder.store(builder.trunc(correction, I32), _word(emit, start, _CORRECTION))
     builder.store(scale, _word(emit, start, _SCALE, F32))
@@ -38,15 +40,21 @@ def store_record(emit: Emitter, records: Memory, index: Index, codes: ir.Value, 
 def _add_byte_products(emit: Emitter, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
     """Add to each int32 lane the four products of the bytes in that lane."""
     builder = emit.builder
-    if lanes := BYTE_DOT_LANES:
+    if BYTE_DOT_LANES:
+        lanes = BYTE_DOT_LANES
         return emit.by_registers(f"x86.avx512.vpdpbusd.{32 * lanes}", lanes, sums, unsigned, signed)
     # Pairs of 16-bit products, in the form that LLVM turns into the processor's own instruction for them.
-    halves, wide = ir.VectorType(ir.IntType(16), 2 * COLUMNS), ir.VectorType(I32, 2 * COLUMNS)
-    u, s, byte = builder.bitcast(unsigned, halves), builder.bitcast(signed, halves), halves(8)
-    low = builder.and_(u, halves(255)), builder.ashr(builder.shl(s, byte), byte)
-    for pair in (low, (builder.lshr(u, byte), builder.ashr(s, byte))):
-        products = builder.mul(*(builder.sext(x, wide) for x in pair))
-        even, odd = (emit.shuffle(products, products, range(first, 2 * COLUMNS, 2)) for first in (0, 1))
+    halves = ir.VectorType(ir.IntType(16), 2 * COLUMNS)
+    wide = ir.VectorType(I32, 2 * COLUMNS)
+    unsigned = builder.bitcast(unsigned, halves)
+    signed = builder.bitcast(signed, halves)
+    byte = halves(8)
+    low_bytes = builder.and_(unsigned, halves(255)), builder.ashr(builder.shl(signed, byte), byte)
+    high_bytes = builder.lshr(unsigned, byte), builder.ashr(signed, byte)
+    for weight, activation in (low_bytes, high_bytes):
+        products = builder.mul(builder.sext(weight, wide), builder.sext(activation, wide))
+        even = emit.shuffle(products, products, range(0, 2 * COLUMNS, 2))
+        odd = emit.shuffle(products, products, range(1, 2 * COLUMNS, 2))
         sums = builder.add(sums, builder.add(even, odd))
     return sums
 
@@ -57,7 +65,8 @@ def add_group(
 ) -> Tile:
     """Add one group's share of a product to a tile. `records[group]` has a record for each of the tile's rows."""
     builder = emit.builder
-    x, w = (array.address((group, I64(0)), I32) for array in (records, blocks))
+    x = records.address((group, I64(0)), I32)
+    w = blocks.address((group, I64(0)), I32)
 
     def of_row(row: int, word: int, kind: ir.Type = I32) -> ir.Value:
         return emit.splat(builder.load(_word(emit, x, RECORD * row + word, kind)), COLUMNS)

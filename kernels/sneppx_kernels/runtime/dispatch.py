@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
+import numpy as np
+
+from sneppx_kernels.runtime.operands import Operand, Static
 
 BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas"]
 PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu"}
@@ -29,7 +32,7 @@ class Implementation:
             choice. CPU backends always are.
         ignores: Parameters of the kernel that the function does not take.
         has_tangent: False leaves forward-mode derivatives to the XLA definition.
-        least: It is the automatic choice only if the first operand has this many elements.
+        least: It is the automatic choice only if the first array has this many elements.
     """
 
     module: str
@@ -39,21 +42,26 @@ class Implementation:
     has_tangent: bool = True
     least: int = 0
 
-    def unsupported(self, operands: Sequence[Any], **params: Any) -> str | None:
+    def unsupported(self, operands: Sequence[Operand], **params: Static) -> str | None:
         try:
             module = importlib.import_module(self.module)
         except ImportError as error:
             if error.name not in _GPU_EXTRA and "jax-triton" not in str(error):
                 raise
             return f"it needs the `gpu` extra ({str(error).splitlines()[0]})"
-        uncovered = getattr(module, "uncovered", lambda *_, **__: None)
-        return module.unsupported(operands[0].dtype) or uncovered(*operands, **params)
+        reason = module.unsupported(jax.tree.leaves(operands)[0].dtype)
+        if reason is None and hasattr(module, "uncovered"):
+            reason = module.uncovered(*operands, **params)
+        return reason
 
     def load(self) -> Callable[..., Any]:
         function = getattr(importlib.import_module(self.module), self.function)
-        return lambda *operands, **params: function(
-            *operands, **{k: params[k] for k in params if k not in self.ignores}
-        )
+
+        def call(*operands: Operand, **params: Static) -> object:
+            taken = {name: value for name, value in params.items() if name not in self.ignores}
+            return function(*operands, **taken)
+
+        return call
 
 
 class Choice(NamedTuple):
@@ -88,17 +96,17 @@ def compute_capability() -> int:
     return int(version) if version.isdigit() else 0
 
 
-def wrong_dtype(dtype: Any, dtypes: Sequence[str]) -> str | None:
+def wrong_dtype(dtype: np.dtype, dtypes: Sequence[str]) -> str | None:
     return None if dtype.name in dtypes else f"it takes {', '.join(dtypes)}, not {dtype.name}"
 
 
 def choose(
     kernel: str,
     tuned: Mapping[str, Implementation],
-    operands: Sequence[Any],
+    operands: Sequence[Operand],
     platform: str,
     backend: str | None,
-    **params: Any,
+    **params: Static,
 ) -> Choice:
     """Take the first preferred or proven backend that can run the call, else XLA. A forced one runs or raises."""
     wanted = [backend] if backend else preferred()
@@ -110,7 +118,7 @@ def choose(
             obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
         elif not (name in wanted or name == "cpu" or tuned[name].proven):
             return f"backend={name!r} has not yet run on hardware, so it is used only on request"
-        elif name not in wanted and operands[0].size < tuned[name].least:
+        elif name not in wanted and jax.tree.leaves(operands)[0].size < tuned[name].least:
             return f"backend={name!r} pays only from {tuned[name].least} elements"
         else:
             obstacle = tuned[name].unsupported(operands, **params)
@@ -119,9 +127,12 @@ def choose(
     if backend == "xla":
         return Choice(kernel, "xla", "requested")
     refusals = []
-    local = [name for name in dict.fromkeys([*wanted, *tuned]) if name in tuned and PLATFORMS[name] == platform]
-    for name in wanted if backend else local:
-        if reason := refusal(name):
+    wanted_first = dict.fromkeys([*wanted, *tuned])
+    on_platform = [name for name in wanted_first if name in tuned and PLATFORMS[name] == platform]
+    candidates = [backend] if backend else on_platform
+    for name in candidates:
+        reason = refusal(name)
+        if reason:
             refusals.append(reason)
         elif tuned[name].function:
             return Choice(kernel, name, "requested" if name in wanted else f"tuned for {platform}")

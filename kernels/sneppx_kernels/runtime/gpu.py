@@ -8,16 +8,17 @@ same place and none uses atomics, so results repeat bit for bit.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 import jax_triton
+import numpy as np
 import triton
 import triton.language as tl
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import dispatch
 from sneppx_kernels.runtime.batch import Examples
+from sneppx_kernels.runtime.operands import Static
 
 FAMILIES = {75: 75, 80: 80, 86: 80, 87: 80, 89: 80, 90: 90}
 """For each compute capability, the one whose block sizes it takes."""
@@ -33,7 +34,7 @@ def family() -> int:
     return FAMILIES[dispatch.compute_capability()]
 
 
-def unsupported(dtype: Any, dtypes: Sequence[str]) -> str | None:
+def unsupported(dtype: np.dtype, dtypes: Sequence[str]) -> str | None:
     capability = dispatch.compute_capability()
     if capability not in FAMILIES:
         cards = ", ".join(f"sm_{known}" for known in FAMILIES)
@@ -74,19 +75,23 @@ def locate(pointers: tl.tuple, PLACES: tl.constexpr) -> tl.tuple:
 
 
 def launch(
-    kernel: Any,
+    kernel: triton.JITFunction,
     *,
     batch: tuple[int, ...],
     tasks: int,
-    operands: Sequence[Array],
+    operands: Sequence[Array | None],
     results: Sequence[ShapeDtypeStruct],
     warps: int = 4,
     stages: int = 1,
-    **constants: Any,
+    **constants: Static,
 ) -> list[Array]:
-    """Run `tasks` programs for each example. `results` are those of one example, and must all be written."""
+    """Run `tasks` programs for each example. `results` are those of one example, and must all be written.
+
+    The pointer of an operand that is None must not be read.
+    """
     count = prod(batch)
-    examples = [Examples.of(x, batch) for x in operands]
+    unread = Examples(jnp.zeros(1, jnp.int32), run=1)
+    examples = [unread if x is None else Examples.of(x, batch) for x in operands]
     layouts = [(x.run, len(x.rows), prod(x.rows.shape[1:])) for x in examples]
     layouts += [(1, count, x.size) for x in results]
     return jax_triton.triton_call(

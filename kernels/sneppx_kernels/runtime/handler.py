@@ -33,7 +33,7 @@ ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE, ENTRY_BYTES = range(0, 4 * WORD, WORD)
 
 # A helper may start after the call has returned, so the job record is freed by its last owner.
 # A counter of the tasks taken from each run follows it, each in a cache line of its own.
-_DONE, _TOTAL, _WORKERS, _OWNERS, _SEATS, _FRAME, _BODY, _MEMORY, _COUNTERS = range(0, 9 * WORD, WORD)
+_DONE, _TOTAL, _WORKERS, _OWNERS, _HELPERS_STARTED, _FRAME, _BODY, _MEMORY, _COUNTERS = range(0, 9 * WORD, WORD)
 
 ALIGNMENT = 64
 COST_PER_THREAD = 2_000_000
@@ -87,14 +87,18 @@ def _count(buffer: int, axes: int) -> int:
 @compiled
 def _locate(frame: int, example: int, table: int) -> None:
     """Write where one example of the batch lies in each buffer. A shorter batch axis holds copies of one array."""
-    operands, batch_rank = read(frame + abi.FRAME_OPERAND_COUNT), read(_plan(frame) + PLAN_BATCH_RANK)
+    operands = read(frame + abi.FRAME_OPERAND_COUNT)
+    batch_rank = read(_plan(frame) + PLAN_BATCH_RANK)
     batch = read(_result(frame, 0) + abi.BUFFER_DIMS)
     for i in range(operands + read(frame + abi.FRAME_RESULT_COUNT)):
         buffer = read(read(frame + abi.FRAME_OPERANDS) + WORD * i) if i < operands else _result(frame, i - operands)
         dims = read(buffer + abi.BUFFER_DIMS)
-        rest, index, stride = example, 0, 1
+        rest = example
+        index = 0
+        stride = 1
         for axis in range(batch_rank - 1, -1, -1):
-            size, own = read(batch + WORD * axis), read(dims + WORD * axis)
+            size = read(batch + WORD * axis)
+            own = read(dims + WORD * axis)
             if own == size:
                 index += rest % size * stride
             stride *= own
@@ -106,17 +110,21 @@ def _locate(frame: int, example: int, table: int) -> None:
 
 
 @compiled
-def _work(job: int, seat: int) -> None:
+def _work(job: int, worker: int) -> None:
     """Run tasks until none is left. The frame is touched only while a task is held, which keeps it alive."""
-    total, workers, located, done = read(job + _TOTAL), read(job + _WORKERS), -1, 0
-    for turn in range(workers):
-        run = (seat + turn) % workers
+    total = read(job + _TOTAL)
+    workers = read(job + _WORKERS)
+    located = -1
+    done = 0
+    for step in range(workers):
+        run = (worker + step) % workers
         while True:
             task = total * run // workers + atomic_add(job + _COUNTERS + ALIGNMENT * run, 1)
             if task >= total * (run + 1) // workers:
                 break
             frame = read(job + _FRAME)
-            plan, table = _plan(frame), read(job + _MEMORY) + seat * _worker_bytes(frame)
+            plan = _plan(frame)
+            table = read(job + _MEMORY) + worker * _worker_bytes(frame)
             example, index = divmod(task, read(plan + PLAN_TASKS))
             if example != located:
                 _locate(frame, example, table)
@@ -147,16 +155,18 @@ def _request_huge_pages(frame: int) -> None:
     """
     for i in range(read(frame + abi.FRAME_RESULT_COUNT)):
         buffer = _result(frame, i)
-        data, dtype = read(buffer + abi.BUFFER_DATA), read32(buffer + abi.BUFFER_DTYPE)
+        data = read(buffer + abi.BUFFER_DATA)
+        dtype = read32(buffer + abi.BUFFER_DTYPE)
         item_bytes = abi.ITEM_BYTES[dtype] if 0 <= dtype < len(abi.ITEM_BYTES) else 1
-        size, start = item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK)), data & -_HUGE_PAGE
+        size = item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK))
+        start = data & -_HUGE_PAGE
         if size >= _HUGE_PAGE // 2:
             _advise(start, _aligned(data + size, _HUGE_PAGE) - start, _MADV_HUGEPAGE)
 
 
 def helper(job: int) -> int:
     """What a thread of XLA's pool runs."""
-    _work(job, 1 + atomic_add(job + _SEATS, 1))
+    _work(job, 1 + atomic_add(job + _HELPERS_STARTED, 1))
     _release(job)
     return 0
 
@@ -171,7 +181,9 @@ def handler(frame: int) -> int:
         write32(metadata + abi.METADATA_TRAITS, 0)
         return 0
 
-    api, context, plan = read(frame + abi.FRAME_API), read(frame + abi.FRAME_CONTEXT), _plan(frame)
+    api = read(frame + abi.FRAME_API)
+    context = read(frame + abi.FRAME_CONTEXT)
+    plan = _plan(frame)
     examples = _count(_result(frame, 0), read(plan + PLAN_BATCH_RANK))
     total = examples * read(plan + PLAN_TASKS)
     workers = max(1, min(total, examples * read(plan + PLAN_COST) // COST_PER_THREAD))
@@ -191,7 +203,7 @@ def handler(frame: int) -> int:
 
     for run in range(workers):
         write(job + _COUNTERS + ALIGNMENT * run, 0)
-    for counter in (_DONE, _SEATS):
+    for counter in (_DONE, _HELPERS_STARTED):
         write(job + counter, 0)
     write(job + _WORKERS, workers)
     write(job + _TOTAL, total)

@@ -1,10 +1,16 @@
-"""Irregular memory access for compiled code: single items, masks, gathers and prefetches.
+"""Irregular memory access for compiled code: single items, masks, gathers, prefetches and reshaped views.
 
 As in `simd`, an index is a tuple, negative positions do not wrap, and only `gather` keeps its reads of data in bounds.
 """
 
+import operator
+
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context
+from numba.extending import intrinsic
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import Index
@@ -62,7 +68,8 @@ def gather(emit: Emitter, array: Memory, positions: Memory, start: ir.Value, lan
 
     Separate loads are faster than a gather instruction on AMD, and work on every processor.
     """
-    builder, index_type = emit.builder, ir.IntType(positions.dtype.bitwidth)
+    builder = emit.builder
+    index_type = ir.IntType(positions.dtype.bitwidth)
     last = builder.trunc(builder.sub(array.shape[0], I64(1)), I32)
 
     def lanes_loaded(in_range: bool) -> list[ir.Value]:
@@ -86,3 +93,39 @@ def gather(emit: Emitter, array: Memory, positions: Memory, start: ir.Value, lan
 def prefetch(emit: Emitter, array: Memory, index: Index) -> None:
     """Start loading a cache line. Any index is safe."""
     emit.llvm("prefetch.p0", ir.VoidType(), array.address(index, ir.IntType(8)), I32(0), I32(3), I32(1))
+
+
+@intrinsic
+def reshaped(_: object, array: types.Array, shape: types.UniTuple) -> tuple[object, ...]:
+    """The start of a contiguous array under another shape, which must not be larger.
+
+    XLA could reshape an operand or a result, but then runs the elementwise loops on either side several times slower.
+    """
+    kind = array.copy(ndim=len(shape), layout="A")
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
+        source = context.make_array(array)(context, builder, args[0])
+        sizes = cgutils.unpack_tuple(builder, args[1])
+        item_bytes = I64(context.get_abi_sizeof(context.get_data_type(array.dtype)))
+        strides = [item_bytes]
+        for size in reversed(sizes[1:]):
+            strides.insert(0, builder.mul(strides[0], size))
+        view = context.make_array(kind)(context, builder)
+        context.populate_array(view, data=source.data, shape=sizes, strides=strides, itemsize=item_bytes, meminfo=None)
+        return view._getvalue()
+
+    return kind(array, shape), lower
+
+
+@intrinsic
+def optional_view(typing: Context, array: types.Type, index: types.Type) -> tuple[object, ...]:
+    """`array[index]`, or None for an absent operand. An ordinary compiled function cannot return an array."""
+    if array is types.none:
+        return types.none(array, index), lambda context, *_: context.get_dummy_value()
+    getitem = typing.resolve_value_type(operator.getitem)
+    signature = getitem.get_call_type(typing, (array, index), {})
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
+        return context.get_function(getitem, signature)(builder, args)
+
+    return signature, lower

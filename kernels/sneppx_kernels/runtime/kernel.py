@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +13,16 @@ from jax.interpreters import ad, batching, mlir
 
 from sneppx_kernels.runtime import dispatch, sharding
 from sneppx_kernels.runtime.batch import over_batch
+from sneppx_kernels.runtime.operands import Abstract, Operand, Ranks, Signature, Static
+
+Absent = tuple[str, ...]
+"""The names of the arrays that a call leaves out. It is a parameter of the primitive."""
+
+WithTangents = tuple[Sequence[Array], Sequence[Array | ad.Zero]]
+"""Results, and the tangent of each."""
+
+WithAxes = tuple[Sequence[Array], Sequence[int]]
+"""Results, and the axis of each that `vmap` maps."""
 
 
 class Kernel(core.Primitive):
@@ -22,16 +31,18 @@ class Kernel(core.Primitive):
     All operands have equally many batch axes; one of size 1 is shared, as in broadcasting. `vmap` therefore
     only adds an axis, and backends need no batching rule of their own.
 
+    A kernel is called like a function, and any array but the first may be None. `results`, `xla`, the backends and
+    the rules get the operands in that same form. The other methods take what the primitive does: the arrays that are
+    present, and the parameter `absent`.
+
     Args:
         name: Shown in jaxprs and errors.
-        ranks: The rank of each operand in one example.
+        ranks: Each operand's name, with its rank in one example.
         results: Maps one example's operand shapes, and the parameters, to the shapes of its results.
         xla: The definition for one example in plain JAX. It returns a sequence.
         tuned: Faster implementations, by backend name.
         xla_if_partitioned: Prefer the definition in a program for several devices, because XLA can divide it
             along any axis, and a tuned backend only along the batch.
-        xla_shortcut: Gives the definition's results sooner, from the operands of a whole batch, or returns None.
-            It is used only in lowering for one device, so it needs no derivative and may branch on the data.
     """
 
     multiple_results = True
@@ -40,118 +51,163 @@ class Kernel(core.Primitive):
         self,
         name: str,
         *,
-        ranks: Sequence[int],
+        ranks: Ranks,
         results: Callable[..., Sequence[ShapeDtypeStruct]],
         xla: Callable[..., Sequence[Array]],
         tuned: Mapping[str, dispatch.Implementation],
         xla_if_partitioned: bool = False,
-        xla_shortcut: Callable[..., Sequence[Array] | None] | None = None,
     ) -> None:
         super().__init__(name)
-        self.ranks, self.results, self.xla, self.tuned = tuple(ranks), results, xla, tuned
+        self.signature = Signature(ranks)
+        self.results = results
+        self.xla = xla
+        self.tuned = tuned
         self.xla_if_partitioned = xla_if_partitioned
-        self.xla_shortcut = xla_shortcut
-        self._tuned_jvp: Callable[..., Any] | None = None
+        self._tuned_jvp: Callable[..., WithTangents] | None = None
+        self._fold_vmap: Callable[..., WithAxes | None] | None = None
         self.def_impl(self._run_eagerly)
         self.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self, self._lower)
         batching.primitive_batchers[self] = self._batch
         ad.primitive_jvps[self] = self._jvp
 
-    def __call__(self, *operands: Array, backend: str | None, **params: Any) -> Sequence[Array]:
+    def __call__(self, *operands: Operand, backend: str | None, **params: Static) -> Sequence[Array]:
+        named = dict(zip(self.signature.ranks, operands, strict=True))
+        return self.call_by_name(self.signature.flatten(named), backend=backend, **params)
+
+    def call_by_name(self, arrays: Mapping[str, Array], *, backend: str | None, **params: Static) -> Sequence[Array]:
+        """Call the kernel on arrays under the names of its signature. One that is not named is absent."""
         dispatch.check_backend(backend)
-        operands = _as_arrays(operands)
-        bind = functools.partial(self.bind, backend=backend, **params)
-        return sharding.on_shards(bind, operands, len(self.batch_shape(operands)))
+        values = _as_arrays([arrays[name] for name in self.signature.array_ranks if name in arrays])
+        bind = functools.partial(self.bind, absent=self.signature.absent(arrays), backend=backend, **params)
+        return sharding.on_shards(bind, values, len(self.batch_shape(values)))
 
-    def batch_shape(self, operands: Sequence[Any]) -> tuple[int, ...]:
-        return np.broadcast_shapes(*(x.shape[: x.ndim - rank] for x, rank in zip(operands, self.ranks, strict=True)))
+    def define_jvp(self, rule: Callable[..., WithTangents]) -> None:
+        """`rule(arrays, tangents)` differentiates through other kernels. It gets two dicts, by the arrays' names.
 
-    def choose(self, operands: Sequence[Any], platform: str, backend: str | None, **params: Any) -> dispatch.Choice:
-        return dispatch.choose(self.name, self.tuned, operands, platform, backend, **params)
-
-    def define_jvp(self, rule: Callable[..., Any]) -> None:
-        """Differentiate through other kernels. Without a rule, JAX differentiates the XLA definition."""
+        Without a rule, JAX differentiates the XLA definition.
+        """
         self._tuned_jvp = rule
 
-    def define_batching(self, rule: Callable[..., Any]) -> None:
-        """`rule(operands, axes)` may fold a `vmap` into the kernel's own axes, or return None to add a batch axis."""
-        batching.primitive_batchers[self] = lambda *args, **params: (
-            rule(*args, **params) or self._batch(*args, **params)
-        )
+    def define_batching(self, rule: Callable[..., WithAxes | None]) -> None:
+        """`rule(axes, *operands)` may fold a `vmap` into the kernel's own axes, or return None to add a batch axis.
 
-    def define_transpose(self, rule: Callable[..., Sequence[Array | None]]) -> None:
-        """`rule(cotangents, *operands)` gives a cotangent, over the whole batch, for each undefined operand."""
+        `axes` has the axis of each array that is mapped, by name.
+        """
+        self._fold_vmap = rule
 
-        def transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Array | None]:
-            wide = rule([ad.instantiate_zeros(x) for x in cotangents], *operands, **params)
+    def define_transpose(self, rule: Callable[..., Mapping[str, Array]]) -> None:
+        """`rule(cotangents, *operands)` gives, by name, a cotangent over the whole batch for each undefined array."""
+
+        def transpose(
+            cotangents: Sequence[Array | ad.Zero], *values: Operand, absent: Absent, **params: Static
+        ) -> list[Array | None]:
+            arrays = self.signature.name(values, absent)
+            dense_cotangents = [ad.instantiate_zeros(x) for x in cotangents]
+            gradients = rule(dense_cotangents, *self.signature.nest(arrays), **params)
             return [
-                _sum_to(gradient, x.aval.shape) if gradient is not None and ad.is_undefined_primal(x) else None
-                for gradient, x in zip(wide, operands, strict=True)
+                _sum_to(gradients[name], x.aval.shape) if name in gradients and ad.is_undefined_primal(x) else None
+                for name, x in arrays.items()
             ]
 
         ad.primitive_transposes[self] = transpose
 
-    def definition(self, *operands: Array, **params: Any) -> list[Array]:
+    def batch_shape(self, values: Sequence[Abstract]) -> tuple[int, ...]:
+        first_rank = next(iter(self.signature.array_ranks.values()))
+        batch_rank = values[0].ndim - first_rank
+        return np.broadcast_shapes(*(x.shape[:batch_rank] for x in values))
+
+    def choose(
+        self, values: Sequence[Abstract], platform: str, backend: str | None, absent: Absent = (), **params: Static
+    ) -> dispatch.Choice:
+        operands = self.signature.unflatten(values, absent)
+        return dispatch.choose(self.name, self.tuned, operands, platform, backend, **params)
+
+    def definition(self, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
         """The XLA definition over the whole batch."""
+        operands = self.signature.unflatten(_as_arrays(values), absent)
         one_example = functools.partial(self.xla, **params)
-        return list(over_batch(one_example, self.batch_shape(operands), *_as_arrays(operands)))
+        return list(over_batch(one_example, self.batch_shape(values), *operands))
 
-    def _run_eagerly(self, *operands: Array, **params: Any) -> Sequence[Array]:
+    def run_on(self, backend: str, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
+        """One backend's implementation over the whole batch."""
+        if backend == "xla":
+            return self.definition(*values, absent=absent, **params)
+        operands = self.signature.unflatten(values, absent)
+        return jax.tree.leaves(self.tuned[backend].load()(*operands, batch=self.batch_shape(values), **params))
+
+    def definition_jvp(
+        self, values: Sequence[Array], tangents: Sequence[Array | ad.Zero], **params: Static
+    ) -> WithTangents:
+        """The definition's results and their tangents."""
+        nonzero = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+        variables = {i: values[i] for i in nonzero}
+
+        def function(variables: dict[int, Array]) -> list[Array]:
+            merged = [variables.get(i, x) for i, x in enumerate(values)]
+            return self.definition(*merged, **params)
+
+        return jax.jvp(function, (variables,), (nonzero,))
+
+    def _run_eagerly(self, *values: Array, **params: Static) -> Sequence[Array]:
         with jax.disable_jit(False):
-            return _bind_compiled(self, tuple(params.items()), *operands)
+            return _bind_compiled(self, tuple(params.items()), *values)
 
-    def _abstract_eval(self, *operands: ShapedArray, backend: str | None, **params: Any) -> list[ShapedArray]:
-        batch, first = self.batch_shape(operands), operands[0]
-        example = [ShapeDtypeStruct(x.shape[len(batch) :], x.dtype) for x in operands]
-        whole = first.sharding.update(spec=jax.P())
+    def _abstract_eval(
+        self, *values: ShapedArray, absent: Absent, backend: str | None, **params: Static
+    ) -> list[ShapedArray]:
+        batch = self.batch_shape(values)
+        example = [ShapeDtypeStruct(x.shape[len(batch) :], x.dtype) for x in values]
+        results = self.results(*self.signature.unflatten(example, absent), **params)
+        first = values[0]
+        unsharded = first.sharding.update(spec=jax.P())
         return [
-            first.update(shape=batch + x.shape, dtype=x.dtype, weak_type=False, sharding=whole)
-            for x in self.results(*example, **params)
+            first.update(shape=batch + x.shape, dtype=x.dtype, weak_type=False, sharding=unsharded) for x in results
         ]
 
-    def _lower(self, ctx: mlir.LoweringRuleContext, *values: Any, backend: str | None, **params: Any) -> Any:
+    def _lower(
+        self, ctx: mlir.LoweringRuleContext, *values: mlir.ir.Value, backend: str | None, **params: Static
+    ) -> Sequence[mlir.ir.Value]:
         platform = "+".join(ctx.platforms or ctx.module_context.platforms)
         if backend is None and self.xla_if_partitioned and sharding.is_partitioned(ctx):
             backend = "xla"
-        name = self.choose(ctx.avals_in, platform, backend, **params).backend
-
-        def function(*operands: Array) -> Sequence[Array]:
-            batch = self.batch_shape(operands)
-            if name != "xla":
-                return self.tuned[name].load()(*operands, batch=batch, **params)
-            results = None
-            if self.xla_shortcut and not sharding.is_partitioned(ctx):
-                results = self.xla_shortcut(*operands, batch=batch, **params)
-            return results or self.definition(*operands, **params)
-
-        if name in ("xla", "cpu"):
+        avals = sharding.shaped(ctx.avals_in)
+        chosen = self.choose(avals, platform, backend, **params).backend
+        function = functools.partial(self.run_on, chosen, **params)
+        if chosen in ("xla", "cpu"):
             return mlir.lower_fun(function)(ctx, *values)
-        return sharding.lower_for_fixed_shapes(function, self.batch_shape(ctx.avals_in), ctx, *values)
+        return sharding.lower_for_fixed_shapes(function, self.batch_shape(avals), ctx, *values)
 
-    def _batch(self, operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> Any:
-        operands = _as_arrays(operands)
-        moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
-        results = self(*moved, **params)
+    def _batch(
+        self, values: Sequence[Array], axes: Sequence[int | None], *, absent: Absent, **params: Static
+    ) -> WithAxes:
+        arrays = self.signature.name(_as_arrays(values), absent)
+        mapped = {name: axis for name, axis in zip(arrays, axes, strict=True) if axis is not None}
+        if self._fold_vmap is not None:
+            folded = self._fold_vmap(mapped, *self.signature.nest(arrays), **params)
+            if folded is not None:
+                return folded
+        batched = {name: jnp.moveaxis(x, mapped[name], 0) if name in mapped else x[None] for name, x in arrays.items()}
+        results = self.call_by_name(batched, **params)
         return results, [0] * len(results)
 
-    def _jvp(self, operands: Sequence[Array], tangents: Sequence[Any], *, backend: str | None, **params: Any) -> Any:
-        if self._tuned_jvp and backend != "xla":
-            return self._tuned_jvp(_as_arrays(operands), tangents, backend=backend, **params)
-        return self.definition_jvp(operands, tangents, **params)
-
-    def definition_jvp(self, operands: Sequence[Array], tangents: Sequence[Any], **params: Any) -> Any:
-        """The definition's results and their tangents."""
-        moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-
-        def function(moved: dict[int, Array]) -> list[Array]:
-            return self.definition(*(moved.get(i, x) for i, x in enumerate(operands)), **params)
-
-        return jax.jvp(function, ({i: operands[i] for i in moving},), (moving,))
+    def _jvp(
+        self,
+        values: Sequence[Array],
+        tangents: Sequence[Array | ad.Zero],
+        *,
+        absent: Absent,
+        backend: str | None,
+        **params: Static,
+    ) -> WithTangents:
+        if self._tuned_jvp is None or backend == "xla":
+            return self.definition_jvp(values, tangents, absent=absent, **params)
+        arrays = self.signature.name(_as_arrays(values), absent)
+        return self._tuned_jvp(arrays, self.signature.name(tangents, absent), backend=backend, **params)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _bind_compiled(kernel: Kernel, params: tuple[tuple[str, Any], ...], *operands: Array) -> Sequence[Array]:
+def _bind_compiled(kernel: Kernel, params: tuple[tuple[str, Static], ...], *operands: Array) -> Sequence[Array]:
     return kernel.bind(*operands, **dict(params))
 
 
@@ -165,7 +221,7 @@ def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:
     return x.sum(shared, keepdims=True) if shared else x
 
 
-def which_backend(function: Callable[..., Any], *args: Any, platform: str | None = None) -> list[dispatch.Choice]:
+def which_backend(function: Callable[..., object], *args: object, platform: str | None = None) -> list[dispatch.Choice]:
     """List the kernel calls in `function(*args)` with the backend that each gets, without running any.
 
     `platform` is "cpu", "cuda" or "tpu", by default that of JAX's default device.
@@ -175,7 +231,7 @@ def which_backend(function: Callable[..., Any], *args: Any, platform: str | None
     def walk(jaxpr: core.Jaxpr) -> Iterator[dispatch.Choice]:
         for equation in jaxpr.eqns:
             if isinstance(equation.primitive, Kernel):
-                operands = [x.aval for x in equation.invars]
+                operands = sharding.shaped([x.aval for x in equation.invars])
                 yield equation.primitive.choose(operands, platform, **equation.params)
             for inner in core.jaxprs_in_params(equation.params):
                 yield from walk(inner)

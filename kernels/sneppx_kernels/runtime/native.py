@@ -1,13 +1,17 @@
 """Raw memory, atomics and C calls for compiled code. An address is an int64."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
 from numba.extending import intrinsic
+
+Intrinsic: TypeAlias = Callable[..., Any]
+"""A function that only compiled code can call."""
 
 WORD = 8
 I32, I64 = ir.IntType(32), ir.IntType(64)
@@ -17,14 +21,15 @@ def pointer(builder: ir.IRBuilder, address: ir.Value, element: ir.Type = I64) ->
     return builder.inttoptr(address, element.as_pointer())
 
 
-def _on_words(result: types.Type) -> Callable[[Callable[..., Any]], Any]:
+def _on_words(result: types.Type) -> Callable[[Callable[..., ir.Value | None]], Intrinsic]:
     """Make `emit(builder, *words)` callable from compiled code, with any number of integer arguments."""
 
-    def decorate(emit: Callable[..., Any]) -> Any:
-        def typer(_: Any, *words: types.Type) -> Any:
-            def lower(context: Any, builder: ir.IRBuilder, _: Any, args: Sequence[ir.Value]) -> ir.Value:
-                values = zip(cgutils.unpack_tuple(builder, args[0]), words, strict=True)
-                value = emit(builder, *(context.cast(builder, v, t, types.int64) for v, t in values))
+    def decorate(emit: Callable[..., ir.Value | None]) -> Intrinsic:
+        def typer(_: object, *words: types.Type) -> tuple[object, ...]:
+            def lower(context: BaseContext, builder: ir.IRBuilder, _: object, args: Sequence[ir.Value]) -> ir.Value:
+                given = zip(cgutils.unpack_tuple(builder, args[0]), words, strict=True)
+                as_int64 = [context.cast(builder, word, kind, types.int64) for word, kind in given]
+                value = emit(builder, *as_int64)
                 return context.get_dummy_value() if result is types.none else value
 
             return result(types.StarArgTuple.from_types(words)), lower
@@ -42,11 +47,6 @@ def read(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
 @_on_words(types.int32)
 def read32(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
     return builder.load(pointer(builder, address, I32))
-
-
-@_on_words(types.int64)
-def read8(builder: ir.IRBuilder, address: ir.Value) -> ir.Value:
-    return builder.zext(builder.load(pointer(builder, address, ir.IntType(8))), I64)
 
 
 @_on_words(types.none)
@@ -91,7 +91,7 @@ def call_xla(builder: ir.IRBuilder, function: ir.Value, *fields: ir.Value) -> ir
     return _call(builder, function, builder.ptrtoint(cgutils.alloca_once_value(builder, struct), I64))
 
 
-def symbol(name: str) -> Any:
+def symbol(name: str) -> Intrinsic:
     """A compiled function that returns the address of the C function `name`, which the linker supplies."""
     if not llvm.address_of_symbol(name):
         llvm.add_symbol(name, 1)  # Numba links its own copy of the code, which never runs.
@@ -103,7 +103,7 @@ def symbol(name: str) -> Any:
     return address
 
 
-def c_function(name: str, arity: int) -> Any:
+def c_function(name: str, arity: int) -> Intrinsic:
     """The C library's function `name`, for integer or pointer arguments."""
 
     @_on_words(types.int64)
@@ -114,7 +114,7 @@ def c_function(name: str, arity: int) -> Any:
     return function
 
 
-def c_string(text: str) -> Any:
+def c_string(text: str) -> Intrinsic:
     """A compiled function that returns the address of `text`."""
 
     @_on_words(types.int64)

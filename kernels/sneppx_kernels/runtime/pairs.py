@@ -20,13 +20,15 @@ def _bits(emit: Emitter, x: ir.Value) -> ir.Value:
 
 @operation(lambda first, second: first)
 def _joined(emit: Emitter, first: ir.Value, second: ir.Value) -> ir.Value:
-    low, high = _bits(emit, first), _bits(emit, second)
+    low = _bits(emit, first)
+    high = _bits(emit, second)
     return emit.builder.bitcast(emit.builder.or_(emit.builder.lshr(low, low.type(16)), high), first.type)
 
 
 @operation(lambda x: Vector(x.lanes // 2))
 def _halved(emit: Emitter, x: ir.Value) -> ir.Value:
-    bits, lanes = _bits(emit, x), x.type.count
+    bits = _bits(emit, x)
+    lanes = x.type.count
     halves = emit.builder.trunc(emit.builder.lshr(bits, bits.type(16)), ir.VectorType(ir.IntType(16), lanes))
     return emit.builder.bitcast(halves, Vector(lanes // 2).llvm)
 

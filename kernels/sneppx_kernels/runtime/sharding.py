@@ -10,6 +10,14 @@ from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+MeshAxes = str | tuple[str, ...] | None
+"""One entry of a `PartitionSpec`."""
+
+
+def shaped(avals: Sequence[object] | None) -> Sequence[ShapedArray]:
+    """A kernel's abstract values are all arrays, which JAX's annotations leave open."""
+    return cast(Sequence[ShapedArray], avals)
+
 
 def is_partitioned(ctx: mlir.LoweringRuleContext) -> bool:
     """Whether XLA will still divide the program that is being lowered among devices."""
@@ -29,21 +37,25 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
 
 def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, Any]:
     """The attributes that let XLA's partitioner cut a custom call along its batch axes, and no others."""
-    sides: Any = ctx.avals_in, ctx.avals_out
-    sizes = list(sides[1][0].shape[:batch_rank])
+    # Shardy describes an operation as an einsum does: axes that are cut alike share a named factor.
+    sizes = list(shaped(ctx.avals_out)[0].shape[:batch_rank])
 
     def factor(number: int) -> str:
+        """Shardy's names run from i to z, and go on with z_1."""
         return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
 
-    def mapping(shape: Sequence[int]) -> str:
-        numbers = []
-        for axis, size in enumerate(shape):
-            follows_batch = axis < batch_rank and size == sizes[axis]
-            numbers.append(axis if follows_batch else len(sizes))
-            sizes.extend([] if follows_batch else [size])
-        return f"[{', '.join(map(factor, numbers))}]"
+    def factors_of(x: ShapedArray) -> str:
+        names = []
+        for axis, size in enumerate(x.shape):
+            if axis < batch_rank and size == sizes[axis]:
+                names.append(factor(axis))
+            else:
+                names.append(factor(len(sizes)))
+                sizes.append(size)
+        return f"[{', '.join(names)}]"
 
-    operands, results = (", ".join(mapping(x.shape) for x in avals) for avals in sides)
+    operands = ", ".join(factors_of(x) for x in shaped(ctx.avals_in))
+    results = ", ".join(factors_of(x) for x in shaped(ctx.avals_out))
     factors = ", ".join(f"{factor(number)}={size}" for number, size in enumerate(sizes))
     rule = f"#sdy.op_sharding_rule<({operands})->({results}) {{{factors}}}, custom>"
     frontend: dict[str, Any] = {"num_batch_dims": mlir.ir.StringAttr.get(str(batch_rank))}
@@ -54,9 +66,12 @@ def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str
 
 
 def lower_for_fixed_shapes(
-    function: Callable[..., Any], batch: Sequence[int], ctx: mlir.LoweringRuleContext, *values: Any
-) -> Any:
-    """Lower a function whose custom calls XLA cannot cut, by dealing its batch out to the devices beforehand.
+    function: Callable[..., Sequence[Array]],
+    batch: Sequence[int],
+    ctx: mlir.LoweringRuleContext,
+    *values: mlir.ir.Value,
+) -> Sequence[mlir.ir.Value]:
+    """Lower a function whose custom calls XLA cannot cut, by sharding its batch over the devices beforehand.
 
     The operands' shardings are not known yet, so each free axis of the mesh takes the first batch axis that it
     divides. That moves no data if the batch is sharded in the mesh's order.
@@ -65,7 +80,7 @@ def lower_for_fixed_shapes(
     supplies only if it met that call in the jaxpr.
     """
     # The libraries behind such calls do not track which manual axes a value varies over.
-    ctx = ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in cast(Any, ctx.avals_in)])
+    ctx = ctx.replace(avals_in=[ShapedArray(x.shape, x.dtype) for x in shaped(ctx.avals_in)])
     context: Any = ctx.module_context.axis_context
     in_shard_map = isinstance(context, mlir.SPMDAxisContext)
     if in_shard_map and not is_partitioned(ctx):
@@ -75,21 +90,30 @@ def lower_for_fixed_shapes(
         mesh = context.abstract_mesh or AbstractMesh((context.num_devices,), ("devices",))
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
     mesh = mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))
-    left, dealt = list(batch), [cast(tuple[str, ...], ())] * len(batch)
+    shard_shape = list(batch)
+    batch_spec: list[tuple[str, ...]] = [() for _ in batch]
     for name in free:
-        axis = next((axis for axis, size in enumerate(left) if size > 1 and size % mesh.shape[name] == 0), None)
-        if axis is not None:
-            left[axis], dealt[axis] = left[axis] // mesh.shape[name], (*dealt[axis], name)
+        for axis, size in enumerate(shard_shape):
+            if size > 1 and size % mesh.shape[name] == 0:
+                shard_shape[axis] //= mesh.shape[name]
+                batch_spec[axis] += (name,)
+                break
 
-    def on_devices(*operands: Array) -> Any:
-        specs: dict[str, Any] = {"in_specs": _batch_specs(dealt, operands), "out_specs": PartitionSpec(*dealt)}
+    def on_devices(*operands: Array) -> Sequence[Array]:
         with jax.sharding.use_abstract_mesh(mesh):
-            return jax.shard_map(function, axis_names=set(free), check_vma=False, **specs)(*operands)
+            on_each = jax.shard_map(
+                function,
+                in_specs=_batch_specs(batch_spec, operands),
+                out_specs=PartitionSpec(*batch_spec),
+                axis_names=set(free),
+                check_vma=False,
+            )
+            return on_each(*operands)
 
     return mlir.lower_fun(on_devices)(ctx, *values)
 
 
-def _batch_specs(batch: Sequence[Any], operands: Sequence[Array]) -> tuple[PartitionSpec, ...]:
+def _batch_specs(batch: Sequence[MeshAxes], operands: Sequence[Array]) -> tuple[PartitionSpec, ...]:
     """Each operand's batch axes over these mesh axes, except those that it shares."""
     return tuple(
         PartitionSpec(*(axes if size > 1 else None for axes, size in zip(batch, x.shape, strict=False)))
@@ -118,18 +142,26 @@ def possible_shards(x: Array, axis: int = 0) -> int:
     return math.gcd(x.shape[axis], math.prod(mesh.shape[name] for name in names)) if x.size else 1
 
 
-def on_shards(function: Callable[..., Any], operands: Sequence[Array], batch_rank: int) -> Any:
+def _varying_alike(operands: Sequence[Array]) -> list[Array]:
+    """Inside `shard_map`, mark every operand as varying over each mesh axis that any of them varies over."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    all_axes = frozenset().union(*varying)
+    marked = []
+    for x, axes in zip(operands, varying, strict=True):
+        missing = tuple(all_axes - axes)
+        marked.append(jax.lax.pcast(x, missing, to="varying") if missing else x)
+    return marked
+
+
+def on_shards(function: Callable[..., Sequence[Array]], operands: Sequence[Array], batch_rank: int) -> Sequence[Array]:
     """Call `function` on operands that are not explicitly sharded and that vary over the same manual axes."""
     sharded = [jax.typeof(x).sharding for x in operands if is_explicit(x)]
     if not sharded:
-        varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-        missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
-        return function(
-            *(jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(operands, missing, strict=True))
-        )
+        return function(*_varying_alike(operands))
 
     mesh = sharded[0].mesh
-    batch = max((s.spec[:batch_rank] for s in sharded), key=lambda spec: sum(map(bool, spec)))
+    batch_specs = [sharding.spec[:batch_rank] for sharding in sharded]
+    batch = max(batch_specs, key=lambda spec: sum(map(bool, spec)))  # The one that shards the most axes.
     specs = _batch_specs(batch, operands)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.shard_map(

@@ -9,30 +9,38 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import lower_builtin, type_callable
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.target import inlined
 from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation
 
+Lanes: TypeAlias = Any
+"""A vector, as compiled code sees it."""
+
 Index = Sequence[ir.Value]
 
 
-def _either_vector(x: types.Type, y: types.Type) -> Any:
+def _either_vector(x: types.Type, y: types.Type) -> Vector:
     return x if isinstance(x, Vector) else y
 
 
-def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: types.Type | None = None) -> None:
-    def typer(x: Any, y: Any) -> Vector | None:
+def _binary(
+    functions: Sequence[Callable[..., object]], write: Callable[..., ir.Value], dtype: types.Type | None = None
+) -> None:
+    def typer(x: types.Type, y: types.Type) -> Vector | None:
         kind = _either_vector(x, y)
         return Vector(kind.lanes, dtype or kind.dtype) if isinstance(kind, Vector) else None
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
-        emit, kind = Emitter(context, builder, signature.args), _either_vector(*signature.args)
+    def lower(context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]) -> ir.Value:
+        emit = Emitter(context, builder, signature.args)
+        kind = _either_vector(*signature.args)
         return write(builder, *(emit.as_vector(*pair, kind) for pair in zip(args, signature.args, strict=True)))
 
     for function in functions:
@@ -42,9 +50,12 @@ def _binary(functions: Sequence[Any], write: Callable[..., ir.Value], dtype: typ
 
 
 def _compare(symbol: str) -> Callable[..., ir.Value]:
-    return lambda builder, x, y: (
-        builder.icmp_signed if isinstance(x.type.element, ir.IntType) else builder.fcmp_ordered
-    )(symbol, x, y)
+    def write(builder: ir.IRBuilder, x: ir.Value, y: ir.Value) -> ir.Value:
+        if isinstance(x.type.element, ir.IntType):
+            return builder.icmp_signed(symbol, x, y)
+        return builder.fcmp_ordered(symbol, x, y)
+
+    return write
 
 
 _FUSABLE = ("contract",)  # x * y + z may round once; nothing is reordered.
@@ -78,7 +89,8 @@ def where(emit: Emitter, condition: ir.Value, x: ir.Value, y: ir.Value) -> ir.Va
 
 
 def _by_halves(emit: Emitter, combine: Callable[..., ir.Value], x: ir.Value) -> ir.Value:
-    while (half := x.type.count // 2) > 0:
+    while x.type.count > 1:
+        half = x.type.count // 2
         x = combine(emit.shuffle(x, x, range(half)), emit.shuffle(x, x, range(half, 2 * half)))
     return emit.builder.extract_element(x, I32(0))
 
@@ -110,7 +122,9 @@ def store(_: Emitter, array: Memory, index: Index, value: ir.Value) -> None:
     array.store(index, value)
 
 
-def _within(emit: Emitter, array: Memory, index: Index, lanes: int, access: Callable[..., list[ir.Value]]) -> Any:
+def _within(
+    emit: Emitter, array: Memory, index: Index, lanes: int, access: Callable[..., list[ir.Value]]
+) -> list[ir.Value]:
     room = emit.builder.sub(array.shape[-1], index[-1])
     fits = emit.builder.icmp_signed(">=", room, I64(lanes))
     return emit.either(fits, lambda whole: access(None if whole else emit.first_lanes(room, lanes)))
@@ -127,7 +141,8 @@ def load_padded(emit: Emitter, array: Memory, index: Index, filler: ir.Value, la
     """Like `load_within`, with another value than zero past the end."""
 
     def access(mask: ir.Value | None) -> list[ir.Value]:
-        value, rest = array.load(index, lanes, mask), emit.as_vector(filler, emit.kinds[2], Vector(lanes))
+        value = array.load(index, lanes, mask)
+        rest = emit.as_vector(filler, emit.kinds[2], Vector(lanes))
         return [value if mask is None else emit.builder.select(mask, value, rest)]
 
     return _within(emit, array, index, lanes, access)[0]
@@ -186,7 +201,7 @@ _ROUNDER = 1.5 * 2**23 + 127  # Adding this leaves round(x) + 127, a biased expo
 
 
 @inlined
-def exp(x: Any) -> Any:
+def exp(x: Lanes) -> Lanes:
     """e ** x for x below 88, as 2 ** n times a minimax polynomial for 2 ** f. Exactly 0 from -88 down."""
     x = maximum(-88.0, x)
     n = multiply_add(x, _LOG2_E, _ROUNDER)

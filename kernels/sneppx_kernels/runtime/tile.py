@@ -4,12 +4,11 @@ Tiles may hang over a matrix's last row or column. What lies outside is never re
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from llvmlite import ir
 from numba import types
 
-from sneppx_kernels.runtime.native import I64
+from sneppx_kernels.runtime.native import I64, Intrinsic
 from sneppx_kernels.runtime.vector import F32, Emitter, Memory, Vector, nothing, operation
 
 Tile = list[ir.Value]
@@ -22,11 +21,18 @@ def _rows(emit: Emitter, matrix: Memory, i: ir.Value, count: int) -> list[ir.Val
 
 
 def _each_row(
-    emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, rows: int, lanes: int, access: Callable[..., Any]
+    emit: Emitter,
+    matrix: Memory,
+    i: ir.Value,
+    j: ir.Value,
+    rows: int,
+    lanes: int,
+    access: Callable[..., ir.Value | None],
 ) -> Tile:
     """Call `access(r, index, mask)` for every row of a tile. Only tiles on an edge get masks."""
     builder = emit.builder
-    height, width = builder.sub(matrix.shape[0], i), builder.sub(matrix.shape[1], j)
+    height = builder.sub(matrix.shape[0], i)
+    width = builder.sub(matrix.shape[1], j)
 
     def mask(r: int) -> ir.Value:
         return emit.first_lanes(builder.select(builder.icmp_signed(">", height, I64(r)), width, I64(0)), lanes)
@@ -55,13 +61,31 @@ def store_tile(emit: Emitter, matrix: Memory, i: ir.Value, j: ir.Value, tile: Ti
     _each_row(emit, matrix, i, j, len(tile), tile[0].type.count, lambda r, at, mask: matrix.store(at, tile[r], mask))
 
 
-def outer_adder(multiply_add: Callable[..., ir.Value]) -> Any:
+def _column(emit: Emitter, matrix: Memory | list[Memory], i: ir.Value, j: ir.Value, rows: int) -> list[ir.Value]:
+    """`matrix[i : i + rows, j]`, for a float32 matrix with any strides or for a `matrix.Gathered`."""
+    builder = emit.builder
+    if isinstance(matrix, Memory):
+        return [builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, rows)]
+    source, row_offsets, column_offsets = matrix
+    column_offset = builder.load(column_offsets.address([j], I64))
+    column = []
+    for r in _rows(emit, row_offsets, i, rows):
+        row_start = source.address([builder.load(row_offsets.address([r], I64))], F32)
+        # Through an integer, so that LLVM keeps each row's start in a register and does not regroup the sum.
+        row_start = builder.inttoptr(builder.ptrtoint(row_start, I64), F32.as_pointer())
+        column.append(builder.load(builder.gep(row_start, [column_offset])))
+    return column
+
+
+def outer_adder(multiply_add: Callable[..., ir.Value]) -> Intrinsic:
     """Make `add_outer`, given the way to emit `x * y + z`."""
 
     @operation(lambda tile, *_: tile)
-    def add_outer(emit: Emitter, tile: Tile, matrix: Memory, i: ir.Value, j: ir.Value, row: ir.Value) -> Tile:
-        """`tile + outer(matrix[i:, j], row)`, for a float32 matrix with any strides."""
-        column = [emit.builder.load(matrix.address((r, j), F32)) for r in _rows(emit, matrix, i, len(tile))]
+    def add_outer(
+        emit: Emitter, tile: Tile, matrix: Memory | list[Memory], i: ir.Value, j: ir.Value, row: ir.Value
+    ) -> Tile:
+        """`tile + outer(matrix[i:, j], row)`."""
+        column = _column(emit, matrix, i, j, len(tile))
         pairs = zip(column, tile, strict=True)
         return [multiply_add(emit, emit.splat(x, row.type.count), row, sum_) for x, sum_ in pairs]
 
@@ -71,13 +95,17 @@ def outer_adder(multiply_add: Callable[..., ir.Value]) -> Any:
 @operation(lambda tile: tile)
 def transposed(emit: Emitter, tile: Tile) -> Tile:
     """A square tile's transpose: swap the off-diagonal blocks of size 1, then 2, 4 and so on."""
-    tile, size, step = list(tile), len(tile), 1
+    tile = list(tile)
+    size = len(tile)
+    step = 1
     while step < size:
         upper = [size + lane - step if lane & step else lane for lane in range(size)]
         lower = [size + lane if lane & step else lane + step for lane in range(size)]
         for r in range(size):
             if not r & step:
-                x, y = tile[r], tile[r + step]
-                tile[r], tile[r + step] = emit.shuffle(x, y, upper), emit.shuffle(x, y, lower)
+                x = tile[r]
+                y = tile[r + step]
+                tile[r] = emit.shuffle(x, y, upper)
+                tile[r + step] = emit.shuffle(x, y, lower)
         step *= 2
     return tile

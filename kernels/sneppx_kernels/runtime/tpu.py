@@ -1,13 +1,16 @@
 """What Pallas kernels for TPUs share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
+
+Ref: TypeAlias = Any
+"""A kernel's reference to a block of memory, which it reads and writes by indexing."""
 
 SUBLANES, LANES = 8, 128
 """The shape of a register, of which the last two axes of a block must be multiples."""
@@ -37,11 +40,12 @@ def launch(
     ordered: int,
     scalars: Sequence[Array],
     operands: Sequence[tuple[Array, pl.BlockSpec]],
-    results: Sequence[tuple[Any, pl.BlockSpec]],
+    results: Sequence[tuple[ShapeDtypeStruct, pl.BlockSpec]],
     scratch: Sequence[tuple[int, ...]] = (),
 ) -> list[Array]:
     """Run `kernel(*scalars, *operands, *results, *scratch)`. The last `ordered` axes of the grid run in order."""
-    (arrays, in_specs), (shapes, out_specs) = zip(*operands, strict=True), zip(*results, strict=True)
+    arrays, in_specs = zip(*operands, strict=True)
+    shapes, out_specs = zip(*results, strict=True)
     semantics: Any = ("parallel",) * (len(grid) - ordered) + ("arbitrary",) * ordered
     call = pl.pallas_call(
         kernel,

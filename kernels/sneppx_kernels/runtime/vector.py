@@ -7,10 +7,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
 
 from sneppx_kernels.runtime.arguments import BFLOAT16, FLOAT16
-from sneppx_kernels.runtime.native import I32, I64
+from sneppx_kernels.runtime.native import I32, I64, Intrinsic
 
 F32 = ir.FloatType()
 _LANE = {types.float32: F32, types.float64: ir.DoubleType(), types.int32: I32, types.boolean: ir.IntType(1)}
@@ -21,13 +23,14 @@ _STORED = {**_LANE, types.boolean: I8, types.int8: I8, BFLOAT16: ir.IntType(16),
 class Vector(types.Type):
     def __init__(self, lanes: int, dtype: types.Type = types.float32) -> None:
         super().__init__(f"Vector({lanes}, {dtype})")
-        self.lanes, self.dtype = lanes, dtype
+        self.lanes = lanes
+        self.dtype = dtype
         self.llvm = ir.VectorType(_LANE[dtype], lanes)
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: Vector) -> None:
+    def __init__(self, manager: object, kind: Vector) -> None:
         super().__init__(manager, kind, kind.llvm)
 
 
@@ -42,8 +45,10 @@ def _suffix(kind: ir.VectorType) -> str:
 class Emitter:
     """Writes the vector instructions of one operation."""
 
-    def __init__(self, context: Any, builder: ir.IRBuilder, kinds: Sequence[types.Type]) -> None:
-        self.context, self.builder, self.kinds = context, builder, kinds
+    def __init__(self, context: BaseContext, builder: ir.IRBuilder, kinds: Sequence[types.Type]) -> None:
+        self.context = context
+        self.builder = builder
+        self.kinds = kinds
 
     def llvm(self, name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
         signature = ir.FunctionType(result, [x.type for x in args])
@@ -58,15 +63,20 @@ class Emitter:
 
     def by_registers(self, name: str, lanes: int, *args: ir.Value) -> ir.Value:
         """A processor's own intrinsic, whose result is like its first argument, on each `lanes` of wider vectors."""
-        kind, starts = ir.VectorType(args[0].type.element, lanes), range(0, args[0].type.count, lanes)
-        parts = [self.llvm(name, kind, *(self.shuffle(x, x, range(i, i + lanes)) for x in args)) for i in starts]
+        kind = ir.VectorType(args[0].type.element, lanes)
+        starts = range(0, args[0].type.count, lanes)
+        parts = []
+        for start in starts:
+            registers = [self.shuffle(x, x, range(start, start + lanes)) for x in args]
+            parts.append(self.llvm(name, kind, *registers))
         while len(parts) > 1:
             parts = [self.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
 
     def bfloat16_bits(self, value: ir.Value) -> ir.Value:
         """Round to nearest, ties to even; NaN stays NaN."""
-        builder, words = self.builder, ir.VectorType(I32, value.type.count)
+        builder = self.builder
+        words = ir.VectorType(I32, value.type.count)
         bits = builder.bitcast(value, words)
         odd = builder.and_(builder.lshr(bits, words(16)), words(1))
         rounded = builder.lshr(builder.add(bits, builder.add(odd, words(0x7FFF))), words(16))
@@ -111,7 +121,9 @@ class Memory:
     """An array, as an `Emitter` sees it."""
 
     def __init__(self, emit: Emitter, kind: types.Array, value: ir.Value) -> None:
-        self.emit, self.builder, self.dtype = emit, emit.builder, kind.dtype
+        self.emit = emit
+        self.builder = emit.builder
+        self.dtype = kind.dtype
         array = emit.context.make_array(kind)(emit.context, emit.builder, value)
         self.data = self.builder.bitcast(array.data, ir.IntType(8).as_pointer())
         self.shape = cgutils.unpack_tuple(self.builder, array.shape)
@@ -124,13 +136,15 @@ class Memory:
         return self.builder.bitcast(address, kind.as_pointer())
 
     def load(self, index: Sequence[ir.Value], lanes: int, mask: ir.Value | None = None) -> ir.Value:
-        builder, kind = self.builder, ir.VectorType(_STORED[self.dtype], lanes)
+        builder = self.builder
+        kind = ir.VectorType(_STORED[self.dtype], lanes)
         address = self.address(index, kind)
         if mask is None:
             stored = builder.load(address, align=1)
         else:
             stored = self.emit.llvm(f"masked.load.{_suffix(kind)}.p0", kind, address, I32(1), mask, kind(None))
-        floats, words = ir.VectorType(F32, lanes), ir.VectorType(I32, lanes)
+        floats = ir.VectorType(F32, lanes)
+        words = ir.VectorType(I32, lanes)
         if self.dtype == BFLOAT16:
             return self.emit.from_bfloat16_bits(builder.zext(stored, words))
         if self.dtype == FLOAT16:
@@ -152,17 +166,18 @@ class Memory:
             self.emit.llvm(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, address, I32(1), mask)
 
 
-def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Any]:
+def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Intrinsic]:
     """Make `write(emitter, *arguments)` callable from compiled code; `result` maps argument types to its type.
 
     Arrays reach `write` as `Memory`, tuples as lists and integers as int64. Parameters called `lanes`, `rows`
     or `code_bits` must be compile-time constants, and reach both functions as Python ints.
     """
 
-    def decorate(write: Callable[..., Any]) -> Any:
-        constant = [name in ("lanes", "rows", "code_bits") for name in list(inspect.signature(write).parameters)[1:]]
+    def decorate(write: Callable[..., Any]) -> Intrinsic:
+        _emitter, *parameters = inspect.signature(write).parameters
+        constant = [name in ("lanes", "rows", "code_bits") for name in parameters]
 
-        def unpack(emit: Emitter, kind: Any, value: ir.Value) -> Any:
+        def unpack(emit: Emitter, kind: types.Type | int, value: ir.Value) -> object:
             if isinstance(kind, types.Array):
                 return Memory(emit, kind, value)
             if isinstance(kind, types.BaseTuple):
@@ -173,10 +188,12 @@ def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]
                 return emit.context.cast(emit.builder, value, kind, types.int64)
             return kind if isinstance(kind, int) else value
 
-        def typer(_: Any, *given: Any) -> Any:
+        def typer(_: object, *given: types.Type) -> tuple[object, ...]:
             kinds = [kind.literal_value if fixed else kind for kind, fixed in zip(given, constant, strict=True)]
 
-            def lower(context: Any, builder: ir.IRBuilder, signature: Any, args: Sequence[ir.Value]) -> ir.Value:
+            def lower(
+                context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
+            ) -> ir.Value:
                 emit = Emitter(context, builder, kinds)
                 values = zip(kinds, cgutils.unpack_tuple(builder, args[0]), strict=True)
                 value = write(emit, *(unpack(emit, *pair) for pair in values))
@@ -186,11 +203,12 @@ def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]
 
             return result(*kinds)(types.StarArgTuple.from_types(given)), lower
 
-        typer.__name__, typer.__doc__ = write.__name__, write.__doc__
+        typer.__name__ = write.__name__
+        typer.__doc__ = write.__doc__
         return intrinsic(prefer_literal=True)(typer)
 
     return decorate
 
 
-def nothing(*_: Any) -> types.Type:
+def nothing(*_: object) -> types.Type:
     return types.none

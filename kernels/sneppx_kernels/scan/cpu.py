@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 from math import ceil, prod
-from typing import Any
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import CORES, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load, load_within, store, store_within
+from sneppx_kernels.runtime.simd import Lanes, load, load_within, store, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "tangent", "unsupported"]
@@ -35,42 +34,54 @@ def _tasks(lanes: int) -> dict[str, Callable[..., None]]:
         return channels, STEPS if width > SMALL_ROW else 8 * STEPS
 
     @inlined
-    def before(h: np.ndarray, h0: np.ndarray, t: int, n: int) -> Any:
+    def before(h: np.ndarray, h0: np.ndarray, t: int, n: int) -> Lanes:
         return load_within(h, (t - 1, n), lanes) if t else load_within(h0, (n,), lanes)
 
     @inlined
-    def recur(task: int, x: Arrays, drive: Any, h0: np.ndarray, h: np.ndarray, state: np.ndarray) -> None:
-        """h[t] = x[0][t] * h[t - 1] + drive(x, t, ...)"""
+    def recur(
+        task: int,
+        a: np.ndarray,
+        drive: Callable[..., Lanes],
+        inputs: Tree,
+        h0: np.ndarray,
+        h: np.ndarray,
+        state: np.ndarray,
+    ) -> None:
+        """h[t] = a[t] * h[t - 1] + drive(inputs, t, ...)"""
         channels, steps = schedule(task, state, h.shape[1])
         for first in range(0, len(h), steps):
             for n in channels:
                 slot = (0, n - channels.start)
                 carry = load(state, slot, lanes) if first else load_within(h0, (n,), lanes)
                 for t in range(first, min(first + steps, len(h))):
-                    carry = load_within(x[0], (t, n), lanes) * carry + drive(x, t, n)
+                    carry = load_within(a, (t, n), lanes) * carry + drive(inputs, t, n)
                     store_within(h, (t, n), carry)
                 store(state, slot, carry)
 
     @inlined
-    def given(x: Arrays, t: int, n: int) -> Any:
-        return load_within(x[1], (t, n), lanes)
+    def given(b: np.ndarray, t: int, n: int) -> Lanes:
+        return load_within(b, (t, n), lanes)
 
     @inlined
-    def given_tangent(x: Arrays, t: int, n: int) -> Any:
-        _, _, h0, h, da, db, _ = x
+    def given_tangent(inputs: Arrays, t: int, n: int) -> Lanes:
+        h0, h, da, db = inputs
         return load_within(da, (t, n), lanes) * before(h, h0, t, n) + load_within(db, (t, n), lanes)
 
     @compiled
-    def forward(task: int, x: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
-        recur(task, x, given, x[2], results[0], state)
+    def forward(task: int, operands: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
+        a, b, h0 = operands
+        (h,) = results
+        recur(task, a, given, b, h0, h, state)
 
     @compiled
-    def tangent(task: int, x: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
-        recur(task, x, given_tangent, x[6], results[0], state)
+    def tangent(task: int, operands: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
+        a, _b, h0, h, da, db, dh0 = operands
+        (dh,) = results
+        recur(task, a, given_tangent, (h0, h, da, db), dh0, dh, state)
 
     @compiled
-    def backward(task: int, x: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
-        a, h0, h, dh = x
+    def backward(task: int, operands: Arrays, results: Arrays, state: np.ndarray, _: tuple[()]) -> None:
+        a, h0, h, dh = operands
         da, db, dh0 = results
         channels, steps = schedule(task, state, h.shape[1])
         fill(state, 0.0)
@@ -90,7 +101,7 @@ def _tasks(lanes: int) -> dict[str, Callable[..., None]]:
     return {"forward": forward, "tangent": tangent, "backward": backward}
 
 
-def _launch(name: str, batch: tuple[int, ...], operands: Any, like: Sequence[Array]) -> Any:
+def _launch(name: str, batch: tuple[int, ...], operands: tuple[Array, ...], like: Sequence[Array]) -> Sequence[Array]:
     time, width = like[0].shape[-2:]
     parts = CORES if 0 < prod(batch) < 4 * CORES and prod(batch) % CORES else 1
     channels = max(1, ceil(width / parts / 16)) * 16  # Whole cache lines, which threads should not share.
@@ -111,8 +122,10 @@ def forward(a: Array, b: Array, h0: Array, *, batch: tuple[int, ...]) -> Sequenc
     return _launch("forward", batch, (a, b, h0), like=[b])
 
 
-def tangent(*operands: Array, batch: tuple[int, ...]) -> Sequence[Array]:
-    return _launch("tangent", batch, operands, like=operands[:1])
+def tangent(
+    a: Array, b: Array, h0: Array, h: Array, da: Array, db: Array, dh0: Array, *, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    return _launch("tangent", batch, (a, b, h0, h, da, db, dh0), like=[a])
 
 
 def backward(a: Array, b: Array, h0: Array, h: Array, dh: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:

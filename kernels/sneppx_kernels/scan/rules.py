@@ -13,12 +13,12 @@ def _results(a: ShapeDtypeStruct, b: ShapeDtypeStruct, h0: ShapeDtypeStruct) -> 
 
 _forward = Kernel(
     "linear_scan",
-    ranks=(2, 2, 1),
+    ranks={"a": 2, "b": 2, "h0": 1},
     results=_results,
     xla=xla.forward,
     tuned={"cpu": Implementation("sneppx_kernels.scan.cpu", "forward")},
 )
-define_derivatives(_forward, variables=3, result_ranks=(2,))
+define_derivatives(_forward, differentiable=["a", "b", "h0"], result_ranks={"h": 2})
 
 
 def linear_scan(

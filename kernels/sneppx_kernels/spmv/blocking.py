@@ -14,7 +14,8 @@ def pack_blocks(row_ptrs: np.ndarray, col_indices: np.ndarray, limit: int) -> tu
             f"the {len(rows)} entries lie in {len(keys)} squares of {BLOCK} x {BLOCK}, which would store "
             f"{len(keys) * BLOCK**2} values, and the limit is {limit}; use backend='xla' for so scattered a matrix"
         )
-    row, column = rows % BLOCK, col_indices % BLOCK
+    row = rows % BLOCK
+    column = col_indices % BLOCK
     masks = np.zeros((len(keys), BLOCK // WORD, BLOCK), np.uint32)
     np.bitwise_or.at(masks, (square, row // WORD, column), (1 << row % WORD).astype(np.uint32))
     down, across = (part.astype(np.int32) for part in np.divmod(keys, 1 << 32))

@@ -13,7 +13,7 @@ from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, ints
 from sneppx_kernels.runtime.target import LANES
 from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_scatter, cpu_slices, cpu_walks
-from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Rows, Slices, Strategy, Tiles
+from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Layout, Rows, Slices, Strategy, Tiles
 from sneppx_kernels.spmv.sums import in_float64
 
 PART = 1 << 15
@@ -36,13 +36,16 @@ _FOR_VECTORS = {
 unsupported = functools.partial(bridge.unsupported, dtypes=("float32", "float64", "bfloat16", "float16"))
 
 
-def uncovered(*_: Any, layout: Any, **__: Any) -> str | None:
-    return "the matrix is laid out for a TPU" if layout is Blocks else None
+def uncovered(first: Array, x: Array, a: Layout, **_: object) -> str | None:
+    return "the matrix is laid out for a TPU" if isinstance(a, Blocks) else None
 
 
 class _Call:
-    def __init__(self, a: Any, x: Array, shape: tuple[int, int], batch: tuple[int, ...]) -> None:
-        self.a, self.batch, self.dtype, self.width = a, batch, x.dtype, x.shape[-1]
+    def __init__(self, a: Layout, x: Array, shape: tuple[int, int], batch: tuple[int, ...]) -> None:
+        self.a = a
+        self.batch = batch
+        self.dtype = x.dtype
+        self.width = x.shape[-1]
         work = (a.size + shape[0]) * ceil(self.width / 8)
         self.cost = (10 if isinstance(a, Diagonals) else 50) * work
         self.parts = a.bands.shape[-1] - 1 if isinstance(a, Tiles) else min(ceil(work / PART), 32 * CORES)
@@ -80,19 +83,19 @@ class _Call:
 def product(
     values: Array,
     x: Array,
-    *structure: Array,
-    layout: Any,
+    a: Layout,
+    *,
     shape: tuple[int, int],
     transposed: bool,
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
     is_vector = x.shape[-1] == 1
-    by_merge_path = layout is Rows and is_vector and strategy.cpu not in ("scalar_csr", "vector_csr")
+    by_merge_path = isinstance(a, Rows) and is_vector and strategy.cpu not in ("scalar_csr", "vector_csr")
     long_sums = strategy.has_long_sums(transposed)
 
     def multiply(values: Array, x: Array) -> Array:
-        call = _Call(layout(*structure), x, shape, batch)
+        call = _Call(a, x, shape, batch)
         result = (*batch, shape[transposed], call.width)
         if call.empty:
             y = jnp.zeros(result, x.dtype)
@@ -101,12 +104,12 @@ def product(
         elif by_merge_path:
             y = _merge_path(call, values, x, shape[0], long_sums)
         else:
-            name = str(strategy.cpu) if layout is Rows and is_vector else "multiply"
+            name = str(strategy.cpu) if isinstance(a, Rows) and is_vector else "multiply"
             y = call.launch(name, values, x, call.dense(shape[0]), in_runs=long_sums)
         return y.reshape(result)
 
     # Three tasks keep long sums accurate by themselves: a vector's precise scatter, the merge path and dense CSR.
-    is_accurate = is_vector if transposed else by_merge_path or (layout is Rows and not is_vector)
+    is_accurate = is_vector if transposed else by_merge_path or (isinstance(a, Rows) and not is_vector)
     return [in_float64(multiply, values, x) if long_sums and not is_accurate else multiply(values, x)]
 
 
@@ -141,10 +144,8 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
     return functools.reduce(jnp.add, jnp.unstack(y, axis=len(call.batch)))
 
 
-def sample(
-    y: Array, x: Array, *structure: Array, layout: Any, shape: tuple[int, int], batch: tuple[int, ...]
-) -> Sequence[Array]:
-    call = _Call(layout(*structure), x, shape, batch)
+def sample(y: Array, x: Array, a: Layout, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:
+    call = _Call(a, x, shape, batch)
     if call.empty:
         return [jnp.zeros((*batch, call.a.size), x.dtype)]
     return [call.launch("sample", call.flat(y), x, ShapeDtypeStruct((call.a.size,), x.dtype))]

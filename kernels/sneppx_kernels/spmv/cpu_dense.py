@@ -78,7 +78,8 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
         @inlined
         def sum_run(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, stop: int, j: int) -> Any:
             """The sums stay in registers: two of them, so that each addition need not wait for the last."""
-            even, odd = zeros(x, lanes), zeros(x, lanes)
+            even = zeros(x, lanes)
+            odd = zeros(x, lanes)
             prefetch_entries(values, columns, entry)
             while entry + 3 < stop:
                 prefetch_entries(values, columns, entry)
@@ -105,13 +106,15 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
 
         return sum_rows
 
-    sum_near_rows, sum_far_rows = row_summer(0), row_summer(min(2 * AHEAD, LINES_AHEAD * 16 // lanes))
+    sum_near_rows = row_summer(0)
+    sum_far_rows = row_summer(min(2 * AHEAD, LINES_AHEAD * 16 // lanes))
 
     @compiled
     def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
         a = operands[2]
         first, last = span(a, len(y), part, parts)
-        begin, end = max(item(a.row_ptrs, (first,)), 0), min(item(a.row_ptrs, (last,)), len(a.col_indices))
+        begin = max(item(a.row_ptrs, (first,)), 0)
+        end = min(item(a.row_ptrs, (last,)), len(a.col_indices))
         for j in range(0, y.shape[1], lanes):
             if large and is_scattered(a.col_indices, begin, end):
                 sum_far_rows(operands, y, first, last, j)

@@ -86,7 +86,9 @@ def _any_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, start: int,
 @inlined
 def share_of(a: Rows, part: int, parts: int) -> tuple[int, int, int, int]:
     """The rows that end in one part of the merge path, and its entries."""
-    first, last, entries = cut(a.row_ptrs, part, parts), cut(a.row_ptrs, part + 1, parts), len(a.col_indices)
+    first = cut(a.row_ptrs, part, parts)
+    last = cut(a.row_ptrs, part + 1, parts)
+    entries = len(a.col_indices)
     length = len(a.row_ptrs) - 1 + entries
     return first, last, max(length * part // parts - first, 0), min(length * (part + 1) // parts - last, entries)
 
@@ -97,14 +99,16 @@ def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int)
 
     A part finishes the rows that end in it, and leaves its sum for the row that runs on as a carry.
     """
-    (values, x, a), (y, carry_rows, carries) = operands, results
+    values, x, a = operands
+    y, carry_rows, carries = results
     first, last, begin, end = share_of(a, part, parts)
     for row in range(first, last):
         stop = min(item(a.row_ptrs, (row + 1,)), end)
         prefetch_entries(values, a.col_indices, begin)
         put(y, (row,), _any_dot(values, a.col_indices, x, begin, stop))
         begin = max(begin, stop)
-    carry_rows[part], carries[part] = last, _any_dot(values, a.col_indices, x, begin, end)
+    carry_rows[part] = last
+    carries[part] = _any_dot(values, a.col_indices, x, begin, end)
 
 
 @compiled

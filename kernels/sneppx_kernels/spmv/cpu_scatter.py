@@ -34,15 +34,18 @@ def _lay_out(terms: np.ndarray, operands: Any, row: int, begin: int, end: int) -
 
     Returns the row that is left open.
     """
-    (values, x, a), entry = operands, begin
+    values, x, a = operands
+    entry = begin
     while row < len(x):
-        stop, factor = item(a.row_ptrs, (row + 1,)), item(x, (row,))
+        stop = item(a.row_ptrs, (row + 1,))
+        factor = item(x, (row,))
         store(terms, (entry - begin,), factor * load_within(values, (entry,), LANES))
         for more in range(entry + LANES, min(stop, end), LANES):
             store(terms, (more - begin,), factor * load_within(values, (more,), LANES))
         if stop >= end:
             return row
-        row, entry = row + 1, max(entry, stop)
+        row = row + 1
+        entry = max(entry, stop)
     for rest in range(entry, end):
         put(terms, (rest - begin,), 0.0)
     return row
@@ -57,13 +60,15 @@ def _add(sums: np.ndarray, columns: np.ndarray, terms: np.ndarray, i: int) -> No
 
 @inlined
 def _scatter(sums: np.ndarray, share: int, shares: int, operands: Any, terms: np.ndarray) -> None:
-    values, a = operands[0], operands[2]
+    values = operands[0]
+    a = operands[2]
     if not is_scattered(a.col_indices, 0, len(values)):
         _by_walk(sums, share, shares, operands, terms)
         return
     row, _, first, last = share_of(a, share, shares)
     for begin in range(first, last, CHUNK):
-        count, columns = min(CHUNK, last - begin), a.col_indices[begin:]
+        count = min(CHUNK, last - begin)
+        columns = a.col_indices[begin:]
         row = _lay_out(terms, operands, row, begin, begin + count)
         far = sums.nbytes > CACHED_BYTES // 4 and count + AHEAD <= len(columns)
         for start in range(0, count - 7, 8):

@@ -24,7 +24,8 @@ from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 @inlined
 def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Any]:
     """A diagonal's first column, and the mask of its entries that lie inside the matrix."""
-    column, bits = item(a.columns, (diagonal,)), item(a.masks, (diagonal,))
+    column = item(a.columns, (diagonal,))
+    bits = item(a.masks, (diagonal,))
     if within(column, max(columns - SLICE + 1, 0)):
         return column, lanes_of(bits, SLICE)
     return column, lanes_of(bits & -1 << min(max(-column, 0), SLICE), SLICE) & first_lanes(columns - column, SLICE)
@@ -75,7 +76,8 @@ def slices_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts
     for row in range(low, high, SLICE):
         sums = zeros(x, SLICE)
         for step in range(*extent(a.starts, row // SLICE, len(a.columns))):
-            entry, column = step * SLICE, item(a.columns, (step,))
+            entry = step * SLICE
+            column = item(a.columns, (step,))
             prefetch_entries(values, a.offsets, entry)
             if within(column, len(x)):
                 terms = load(values, (entry,), SLICE) * gather(x[column:], a.offsets, entry, SLICE)

@@ -41,7 +41,8 @@ def extent(starts: np.ndarray, i: int, limit: int) -> tuple[int, int]:
 @inlined
 def cut(starts: np.ndarray, part: int, parts: int) -> int:
     """Where part `part` of the ranges begins, when each range weighs one more than its length."""
-    low, high = 0, len(starts) - 1
+    low = 0
+    high = len(starts) - 1
     goal = (high + item(starts, (high,))) * part // parts
     if part == 0 or part == parts:
         return high if part else 0
@@ -55,7 +56,8 @@ def cut(starts: np.ndarray, part: int, parts: int) -> int:
 def is_scattered(columns: np.ndarray, begin: int, end: int) -> bool:
     """Whether some of these entries have no follower in a neighbouring column, so that a prefetch would pay."""
     for sample in range(4):
-        entry, near = begin + (end - begin) * sample // 4, False
+        entry = begin + (end - begin) * sample // 4
+        near = False
         for later in range(entry + 1, min(entry + 32, end)):
             near |= abs(item(columns, (later,)) - item(columns, (entry,))) <= 2
         if not near:
@@ -100,7 +102,8 @@ def _walk_steps(offset: Callable[[Any, int], int]) -> Any:
         for first in range(low, high, SLICE):
             for step in range(*extent(a.starts, first // SLICE, len(a.columns))):
                 for lane in range(SLICE):
-                    entry, present = step * SLICE + lane, item(a.masks, (step,)) >> lane & 1 and first + lane < high
+                    entry = step * SLICE + lane
+                    present = item(a.masks, (step,)) >> lane & 1 and first + lane < high
                     column = item(a.columns, (step,)) + offset(a, entry) if present else -1
                     visit(work, entry, min(first + lane, high - 1), column, column + SLICE)
 
@@ -122,10 +125,8 @@ def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Any, work: An
         for tile in range(tiles):
             for entry in range(*extent(a.starts, band * tiles + tile, len(a.places))):
                 place = item(a.places, (entry,))
-                row, column = (
-                    first + (place & (1 << TILE_ROW_BITS) - 1),
-                    (tile << TILE_COLUMN_BITS) + (place >> TILE_ROW_BITS),
-                )
+                row = first + (place & (1 << TILE_ROW_BITS) - 1)
+                column = (tile << TILE_COLUMN_BITS) + (place >> TILE_ROW_BITS)
                 prefetch(a.places, (entry + STREAM_AHEAD,))
                 if within(row, rows):
                     visit(work, entry, row, column, column)

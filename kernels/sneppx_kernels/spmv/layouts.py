@@ -145,7 +145,9 @@ Layout = Rows | Columns | Diagonals | Slices | Tiles | Blocks
 
 def check_fit(values: Array, a: Layout, rows: int, columns: int) -> None:
     """Kernels check every index but trust lengths and dtypes, which swapping a matrix's leaves can change."""
-    steps, slices, bands = values.size // SLICE, -(-rows // SLICE), max(a[0].size - 1, 1)
+    steps = values.size // SLICE
+    slices = -(-rows // SLICE)
+    bands = max(a[0].size - 1, 1)
     tiles = bands * -(-columns >> TILE_COLUMN_BITS)
     in_slices = [(slices + 1, "int32"), (steps, "int32"), (steps, "uint16")]
     wanted = {

@@ -27,7 +27,8 @@ def _room(row_ptrs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.
 def _fill_diagonals(
     row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, a: Diagonals, slots: np.ndarray
 ) -> bool:
-    rows, count = len(row_ptrs) - 1, 0
+    rows = len(row_ptrs) - 1
+    count = 0
     after = np.zeros(columns + SLICE, np.int32)  # One more than the latest diagonal with each key.
     for first in range(0, rows, SLICE):
         start = a.starts[first // SLICE] = count
@@ -38,7 +39,8 @@ def _fill_diagonals(
                 if diagonal < start:
                     if count == len(a.columns):
                         return False
-                    diagonal, a.columns[count] = count, column
+                    diagonal = count
+                    a.columns[count] = column
                     count += 1
                     after[column + SLICE] = count
                 a.masks[np.uint64(diagonal)] |= 1 << lane
@@ -49,7 +51,8 @@ def _fill_diagonals(
 
 def pack_diagonals(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, steps: int) -> Packed | None:
     """None if the matrix needs more than `steps` diagonals."""
-    a, slots = Diagonals(*_room(row_ptrs, steps)), aligned_zeros(len(col_indices), np.int32)
+    a = Diagonals(*_room(row_ptrs, steps))
+    slots = aligned_zeros(len(col_indices), np.int32)
     if not _fill_diagonals(row_ptrs, col_indices, columns, a, slots):
         return None
     return Diagonals(a.starts, a.columns[: a.starts[-1]], a.masks[: a.starts[-1]]), slots
@@ -58,7 +61,9 @@ def pack_diagonals(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, 
 @_host
 def _fill_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Slices, slots: np.ndarray) -> bool:
     """A row whose next entry is out of a step's reach sits that step out."""
-    rows, step, wide = len(row_ptrs) - 1, 0, 0
+    rows = len(row_ptrs) - 1
+    step = 0
+    wide = 0
     for first in range(0, rows, SLICE):
         a.starts[first // SLICE] = step
         ends = row_ptrs[first + 1 : first + SLICE + 1]
@@ -104,7 +109,8 @@ def _fill_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Tiles, slots: 
     """A counting sort of each band, by column or, where the band is too sparse for that, by groups of columns."""
     tiles = (len(a.starts) - 1) // (len(a.bands) - 1)
     for band in range(len(a.bands) - 1):
-        begin, end = row_ptrs[a.bands[band]], row_ptrs[a.bands[band + 1]]
+        begin = row_ptrs[a.bands[band]]
+        end = row_ptrs[a.bands[band + 1]]
         mine = col_indices[begin:end]
         low, high, shift = (mine.min(), mine.max(), 0) if end > begin else (0, 0, 0)
         while (high - low) >> shift > (end - begin) // 2 and shift < TILE_COLUMN_BITS:
@@ -131,7 +137,8 @@ def _fill_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Tiles, slots: 
 
 
 def pack_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int) -> Packed:
-    rows, entries = len(row_ptrs) - 1, len(col_indices)
+    rows = len(row_ptrs) - 1
+    entries = len(col_indices)
     # A band ends at the row limit, or sooner where it would hold too much of the work to share out evenly.
     crowded = np.searchsorted(row_ptrs, np.arange(0, entries, max(entries // 16, 1 << 14), dtype=np.int32))
     bands = np.union1d(np.append(np.arange(0, rows, 1 << TILE_ROW_BITS), rows), crowded).astype(np.int32)

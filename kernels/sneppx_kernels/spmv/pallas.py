@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch, over_batch
 from sneppx_kernels.spmv import xla
-from sneppx_kernels.spmv.layouts import BLOCK, WORD, Blocks
+from sneppx_kernels.spmv.layouts import BLOCK, WORD, Blocks, Layout, Strategy
 
 PANEL = 256
 """The most dense columns in a step."""
@@ -23,11 +23,11 @@ PANEL = 256
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16", "float16"))
 
 
-def uncovered(_: Any, x: Any, *structure: Any, layout: Any, **__: Any) -> str | None:
-    if layout is not Blocks:
+def uncovered(first: Array, x: Array, a: Layout, **_: object) -> str | None:
+    if not isinstance(a, Blocks):
         return "it takes a matrix from A.optimize(backend='pallas')"
-    rank = x.ndim - 2
-    if 3 * (count := prod(common_batch(rank, *structure)) * structure[0].shape[-1]) > tpu.SCALAR_WORDS:
+    count = prod(common_batch(x.ndim - 2, a)) * a.rows.shape[-1]
+    if 3 * count > tpu.SCALAR_WORDS:
         return f"the places of {count} squares do not fit scalar memory; the limit is {tpu.SCALAR_WORDS // 3}"
     return dispatch.wrong_dtype(x.dtype, ["float32"])
 
@@ -58,7 +58,9 @@ def _squares(x: Array, height: int, batch: tuple[int, ...], square: Callable[...
 
 
 def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transposed: bool, batch: Any) -> Array:
-    count, size, width = a.rows.shape[-1], shape[transposed], x.shape[-1]
+    count = a.rows.shape[-1]
+    size = shape[transposed]
+    width = x.shape[-1]
     targets, sources = _places(a, shape, len(batch))[:: -1 if transposed else 1]
     # The squares that add to one block of the result must follow each other.
     order = lax.broadcasted_iota(jnp.int32, targets.shape, len(batch))
@@ -71,7 +73,8 @@ def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transp
     target, source, square = map(read, range(3))
 
     def kernel(targets: Any, _: Any, __: Any, values: Any, masks: Any, x: Any, y: Any) -> None:
-        n, step = pl.program_id(0), pl.program_id(2)
+        n = pl.program_id(0)
+        step = pl.program_id(2)
 
         @pl.when((step == 0) | (target(n, 0, step, targets) != target(n, 0, jnp.maximum(step - 1, 0), targets)))
         def start() -> None:
@@ -80,7 +83,9 @@ def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transp
         entries = jnp.where(_present(masks), values[...].astype(jnp.float32), 0)
         y[...] += tpu.product(x[...], entries, transpose_b=not transposed)
 
-    examples, rows, blocks = prod(batch), dense.rows.shape[1], -(-size // BLOCK)
+    examples = prod(batch)
+    rows = dense.rows.shape[1]
+    blocks = -(-size // BLOCK)
     x_spec = pl.BlockSpec((None, panel, BLOCK), lambda n, p, *rest: (dense.row(n), p, source(n, p, *rest)))
     y_spec = pl.BlockSpec((None, panel, BLOCK), lambda n, p, *rest: (n, p, target(n, p, *rest)))
     stored = values.astype(jnp.float32) if values.dtype == jnp.float16 else values  # The chip has no float16.
@@ -103,25 +108,28 @@ def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transp
 
 
 def product(
-    values: Array, x: Array, *structure: Array, shape: tuple[int, int], transposed: bool, batch: Any, **params: Any
+    values: Array,
+    x: Array,
+    a: Blocks,
+    *,
+    shape: tuple[int, int],
+    transposed: bool,
+    strategy: Strategy,
+    batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    a = Blocks(*structure)
     if 0 in (*batch, *shape, a.size, x.shape[-1]):
         return [jnp.zeros((*batch, shape[transposed], x.shape[-1]), x.dtype)]
-    definition = functools.partial(xla.product, shape=shape, transposed=transposed, **params)
+    definition = functools.partial(xla.product, shape=shape, transposed=transposed, strategy=strategy)
     # The matrix unit multiplies a square's zeros too, which would spread an infinity in x over rows without it.
     y = lax.cond(
         jnp.isfinite(x).all(),
         lambda: _multiply(values, x, a, shape, transposed, batch),
-        lambda: over_batch(definition, batch, values, x, *a)[0],
+        lambda: over_batch(definition, batch, values, x, a)[0],
     )
     return [y]
 
 
-def sample(
-    y: Array, x: Array, *structure: Array, layout: Any, shape: tuple[int, int], batch: tuple[int, ...]
-) -> Sequence[Array]:
-    a = Blocks(*structure)
+def sample(y: Array, x: Array, a: Blocks, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:
     if 0 in (*batch, *shape, a.size, x.shape[-1]):
         return [jnp.zeros((*batch, a.size), x.dtype)]
     count = a.rows.shape[-1]

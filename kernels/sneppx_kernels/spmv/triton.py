@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from sneppx_kernels.runtime import gpu
 from sneppx_kernels.runtime.batch import common_batch, over_batch
 from sneppx_kernels.spmv import triton_merge as merge
-from sneppx_kernels.spmv.layouts import Columns, Rows, Strategy
+from sneppx_kernels.spmv.layouts import Columns, Layout, Rows, Strategy
 from sneppx_kernels.spmv.sums import in_float64
 from sneppx_kernels.spmv.triton_products import Shape, spmv_rows, spmv_sample
 
@@ -27,8 +27,8 @@ SIZES = {75: Sizes(256, 2048, 512), 80: Sizes(512, 4096, 1024), 90: Sizes(512, 4
 unsupported = functools.partial(gpu.unsupported, dtypes=("float32", "float64", "bfloat16", "float16"))
 
 
-def uncovered(*operands: Any, shape: tuple[int, int], layout: Any, **_: Any) -> str | None:
-    if max(*shape, layout(*operands[2:]).size) > gpu.MAX_ELEMENTS:
+def uncovered(first: Array, x: Array, a: Layout, *, shape: tuple[int, int], **_: object) -> str | None:
+    if max(*shape, a.size) > gpu.MAX_ELEMENTS:
         return f"a matrix may have {gpu.MAX_ELEMENTS} rows, columns and entries"
     return None
 
@@ -36,21 +36,20 @@ def uncovered(*operands: Any, shape: tuple[int, int], layout: Any, **_: Any) -> 
 def product(
     values: Array,
     x: Array,
-    *structure: Array,
-    layout: Any,
+    a: Layout,
+    *,
     shape: tuple[int, int],
     transposed: bool,
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    a = layout(*structure)
     s = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
     if 0 in (*batch, *shape, s.entries, s.width):
         return [jnp.zeros((*batch, s.rows, s.width), x.dtype)]
     long_sums = strategy.has_long_sums(transposed)
-    if transposed or layout not in (Rows, Columns):
-        sort = functools.partial(_sorted_by_row, layout=layout, shape=shape, transposed=transposed)
-        values, a = over_batch(sort, common_batch(len(batch), values, *a), values, *a)
+    if transposed or not isinstance(a, Rows | Columns):
+        sort = functools.partial(_sorted_by_row, shape=shape, transposed=transposed)
+        values, a = over_batch(sort, common_batch(len(batch), values, a), values, a)
         strategy = Strategy(gpu="merge_path")
     if isinstance(a, Rows) and s.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
         return [_merge_path(values, x, a, s, batch)[..., None]]
@@ -62,13 +61,13 @@ def product(
     return [in_float64(by_rows, values, x) if long_sums else by_rows(values, x)]
 
 
-def _sorted_by_row(
-    values: Array, *structure: Array, layout: Any, shape: tuple[int, int], transposed: bool
-) -> tuple[Array, Rows]:
+def _sorted_by_row(values: Array, a: Layout, *, shape: tuple[int, int], transposed: bool) -> tuple[Array, Rows]:
     """Any layout, or its transpose, as CSR. Scattering with atomics would be faster, but would not repeat."""
-    rows, columns = layout(*structure).coordinates(shape[0])
+    rows, columns = a.coordinates(shape[0])
     real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
-    (rows, columns), count = ((columns, rows) if transposed else (rows, columns)), shape[transposed]
+    count = shape[transposed]
+    if transposed:
+        rows, columns = columns, rows
     rows, order = lax.sort_key_val(jnp.where(real, rows, count), jnp.arange(len(rows), dtype=jnp.int32))
     pointers = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled")
     return values[order], Rows(pointers.astype(jnp.int32), columns[order])
@@ -76,7 +75,8 @@ def _sorted_by_row(
 
 def _block(s: Shape) -> tuple[int, int]:
     """The entries and the dense columns that a task takes at a time."""
-    sizes, dense = SIZES[gpu.family()], gpu.power_of_two(s.width, high=64)
+    sizes = SIZES[gpu.family()]
+    dense = gpu.power_of_two(s.width, high=64)
     return min(sizes.vector, sizes.dense // dense), dense
 
 
@@ -133,13 +133,11 @@ def _merge_path(values: Array, x: Array, a: Rows, s: Shape, batch: tuple[int, ..
     return over_batch(lambda y, rows, sums: y.at[rows].add(sums, mode="drop"), batch, y, rows, sums)
 
 
-def sample(
-    y: Array, x: Array, *structure: Array, layout: Any, shape: tuple[int, int], batch: tuple[int, ...]
-) -> Sequence[Array]:
-    s = Shape(*shape, layout(*structure).size, x.shape[-1])
+def sample(y: Array, x: Array, a: Layout, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:
+    s = Shape(*shape, a.size, x.shape[-1])
     if 0 in (*batch, *shape, s.entries, s.width):
         return [jnp.zeros((*batch, s.entries), x.dtype)]
-    places = over_batch(lambda *a: layout(*a).coordinates(s.rows), common_batch(len(batch), *structure), *structure)
+    places = over_batch(lambda a: a.coordinates(s.rows), common_batch(len(batch), a), a)
     entries, dense = _block(s)
     return gpu.launch(
         spmv_sample,

@@ -22,13 +22,15 @@ def spmv_merge_split(
     task, pointers = locate((row_ptrs, first_rows), PLACES)
     row_ptrs, first_rows = pointers
     part = task * BLOCK + tl.arange(0, BLOCK)
-    low, high = tl.zeros([BLOCK], tl.int32), tl.full([BLOCK], S.rows, tl.int32)
+    low = tl.zeros([BLOCK], tl.int32)
+    high = tl.full([BLOCK], S.rows, tl.int32)
     for _ in range(S.row_bits):
         middle = low + (high - low) // 2
         ended = (middle < high) & (
             load_pointer(row_ptrs, middle + 1, S).to(tl.int64) + middle < part.to(tl.int64) * PART
         )
-        low, high = tl.where(ended, middle + 1, low), tl.where(ended, high, middle)
+        low = tl.where(ended, middle + 1, low)
+        high = tl.where(ended, high, middle)
     tl.store(first_rows + part, low, part <= PARTS)
 
 
@@ -40,7 +42,8 @@ def _add_within_row(sum_a: tl.tensor, starts_a: tl.tensor, sum_b: tl.tensor, sta
 @triton.jit
 def _row_ranges(row_ptrs: tl.tensor, row: tl.tensor, first: tl.tensor, count: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Which of the part's `count` entries belong to each row."""
-    begin, end = load_pointer(row_ptrs, row, S) - first, load_pointer(row_ptrs, row + 1, S) - first
+    begin = load_pointer(row_ptrs, row, S) - first
+    end = load_pointer(row_ptrs, row + 1, S) - first
     return tl.maximum(begin, 0), tl.minimum(end, count)
 
 
@@ -52,7 +55,8 @@ def spmv_merge(
     """Sum this part's share of each row. That of the row which it leaves unfinished is its carry."""
     part, pointers = locate((values, x, row_ptrs, col_indices, first_rows, y, carries), PLACES)
     values, x, row_ptrs, col_indices, first_rows, y, carries = pointers
-    first_row, open_row = tl.load(first_rows + part), tl.load(first_rows + part + 1)
+    first_row = tl.load(first_rows + part)
+    open_row = tl.load(first_rows + part + 1)
     first = tl.minimum(tl.maximum(part.to(tl.int64) * PART - first_row, 0), S.entries).to(tl.int32)
     count = tl.minimum(tl.minimum(PART - (open_row - first_row), PART), S.entries - first)
     place = tl.arange(0, PART)

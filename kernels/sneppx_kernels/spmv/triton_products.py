@@ -61,11 +61,14 @@ def spmv_rows(
     task, pointers = locate((values, x, row_ptrs, col_indices, y), PLACES)
     values, x, row_ptrs, col_indices, y = pointers
     panels = (S.width + DENSE - 1) // DENSE
-    first_row, first_column = task // panels * ROWS, task % panels * DENSE
+    first_row = task // panels * ROWS
+    first_column = task % panels * DENSE
     thread = tl.arange(0, ROWS * LANES)
-    row, lane = first_row + thread // LANES, thread % LANES
+    row = first_row + thread // LANES
+    lane = thread % LANES
     if ELL:
-        start, length = row, tl.where(row < S.rows, S.entries // S.rows, 0)
+        start = row
+        length = tl.where(row < S.rows, S.entries // S.rows, 0)
     else:
         start = load_pointer(row_ptrs, row, S)
         length = load_pointer(row_ptrs, row + 1, S) - start

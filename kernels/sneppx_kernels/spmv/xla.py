@@ -1,20 +1,18 @@
 """The definitions of the sparse products, for any layout, by way of each value's coordinates."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Shaped
 
-from sneppx_kernels.spmv.layouts import Strategy
+from sneppx_kernels.spmv.layouts import Layout, Strategy
 from sneppx_kernels.spmv.sums import sums_by_target
 
 ELEMENTS = 1 << 24
 """Dense columns are taken in groups, so that no temporary array is much larger than this or than the values."""
 
 
-def _entries(structure: tuple[Array, ...], layout: Any, shape: tuple[int, int]) -> tuple[Array, Array, Array]:
-    rows, columns = layout(*structure).coordinates(shape[0])
+def _entries(a: Layout, shape: tuple[int, int]) -> tuple[Array, Array, Array]:
+    rows, columns = a.coordinates(shape[0])
     real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
     return jnp.where(real, rows, 0), jnp.where(real, columns, 0), real
 
@@ -29,14 +27,14 @@ def _groups(x: Array, entries: int) -> Array:
 def product(
     values: Shaped[Array, " entries"],
     x: Shaped[Array, "inner width"],
-    *structure: Array,
-    layout: Any,
+    a: Layout,
+    *,
     shape: tuple[int, int],
     transposed: bool,
     strategy: Strategy,
 ) -> tuple[Shaped[Array, "outer width"]]:
     """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
-    rows, columns, real = _entries(structure, layout, shape)
+    rows, columns, real = _entries(a, shape)
     targets, sources, size = (columns, rows, shape[1]) if transposed else (rows, columns, shape[0])
     if 0 in (*shape, *x.shape, len(values)):
         return (jnp.zeros_like(x, shape=(size, x.shape[1])),)
@@ -53,12 +51,12 @@ def product(
 def sample(
     y: Shaped[Array, "rows width"],
     x: Shaped[Array, "columns width"],
-    *structure: Array,
-    layout: Any,
+    a: Layout,
+    *,
     shape: tuple[int, int],
 ) -> tuple[Shaped[Array, " entries"]]:
     """`y @ x.T` at the matrix's entries, and zero at its padding: the gradient in the values."""
-    rows, columns, real = _entries(structure, layout, shape)
+    rows, columns, real = _entries(a, shape)
     zeros = jnp.zeros_like(x, shape=real.shape)
     if 0 in (*shape, *x.shape):
         return (zeros,)

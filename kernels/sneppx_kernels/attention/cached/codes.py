@@ -26,7 +26,8 @@ def decode(codes: Codes, scales: Scales) -> Float[Array, "*batch dim"]:
 
 def encode(x: Float[Array, "*batch dim"]) -> tuple[Codes, Scales]:
     """A group gets cubic codes if they at least halve its error."""
-    x, dim = x.astype(jnp.float32), x.shape[-1]
+    x = x.astype(jnp.float32)
+    dim = x.shape[-1]
     linear_codes, linear_scales = round_to_int8(x)
     cubic_scales = -linear_scales / 127**2
     cubic_codes = jnp.rint(jnp.cbrt(x / _for_each_channel(cubic_scales, dim))).astype(jnp.int8)

@@ -1,16 +1,14 @@
 """Attention over a cache on NVIDIA GPUs: split-key decoding that reads one layer in place, floats or INT8."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 import triton
 import triton.language as tl
 from jax import Array
 
 from sneppx_kernels.attention import triton as attention
-from sneppx_kernels.attention.blocks import Operands
+from sneppx_kernels.attention.operands import Cache, Operands
 from sneppx_kernels.attention.triton_decode import share_of, split_keys, start_split, store_split
 from sneppx_kernels.attention.triton_steps import attend, load_keys, load_rows, scores_of, start_softmax
 from sneppx_kernels.quant_matmul import layout
@@ -21,11 +19,11 @@ GROUP = tl.constexpr(layout.GROUP)
 unsupported = attention.unsupported
 
 
-def uncovered(q: Any, k: Any, v: Any, keys: Any, values: Any, *_: Any, **__: Any) -> str | None:
-    for cache in (keys, values):
-        if cache.dtype != jnp.int8 and (reason := unsupported(cache.dtype)):
-            return reason
-    return attention.uncovered(q, keys, values)
+def uncovered(q: Array, k: Array, v: Array, cache: Cache, **_: object) -> str | None:
+    for stored in (cache.k, cache.v):
+        if stored.dtype != jnp.int8 and unsupported(stored.dtype):
+            return unsupported(stored.dtype)
+    return attention.uncovered(Operands(q, cache.k, cache.v))
 
 
 @triton.jit
@@ -76,15 +74,15 @@ def cached_attention(
     store_split(out, statistics, split, t, head, softmax, C)
 
 
-def forward(*operands: Array, scale: float, window: int | None, batch: tuple[int, ...]) -> Sequence[Array]:
-    q, _, v, keys, values = operands[:5]
+def forward(
+    q: Array, k: Array, v: Array, cache: Cache, *, scale: float, window: int | None, batch: tuple[int, ...]
+) -> Sequence[Array]:
     shape = *batch, *q.shape[-3:-1], v.shape[-1]
     if 0 in shape:
         return [jnp.zeros(shape, q.dtype)]
-    absent = np.zeros((0, 0, 0))
-    x = Operands(q, keys, values, band=absent, mask=absent, q_segments=absent, k_segments=absent)
-    layers, capacity = keys.shape[-4:-2]
+    layers, capacity = cache.k.shape[-4:-2]
     tokens = capacity + q.shape[-3]
-    return split_keys(cached_attention, x, operands, scale, batch, LAYERS=layers, WINDOW=min(window or tokens, tokens))[
-        :1
-    ]
+    reach = min(window or tokens, tokens)
+    shapes = Operands(q, cache.k, cache.v)
+    out, _ = split_keys(cached_attention, shapes, (q, k, v, *cache), scale, batch, LAYERS=layers, WINDOW=reach)
+    return [out]

@@ -1,0 +1,34 @@
+"""The new tokens, `q`, `k` and `v`, are [new, heads or kv_heads, dim] in one example. They follow the cached ones."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from sneppx_kernels.attention.cached import xla
+from sneppx_kernels.attention.operands import Cache
+from sneppx_kernels.runtime.batch import common_batch, over_batch
+from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.kernel import Kernel
+
+FEW_TOKENS = 8
+"""With more new tokens than this, copying the cache for the tiled attention kernel pays."""
+
+_forward = Kernel(
+    "cached_attention",
+    ranks={"q": 3, "k": 3, "v": 3, "cache": Cache(k=4, v=4, k_scales=4, v_scales=4, layer=0, length=0)},
+    results=lambda q, k, v, cache, **_: [ShapeDtypeStruct((*q.shape[:2], v.shape[2]), q.dtype)],
+    xla=xla.forward,
+    tuned={name: Implementation(f"sneppx_kernels.attention.cached.{name}", "forward") for name in ("cpu", "triton")},
+)
+
+
+def attention(
+    q: Array, k: Array, v: Array, cache: Cache, *, scale: float, window: int | None, backend: str | None
+) -> Array:
+    """Each array has one batch axis."""
+    if backend is None and q.shape[1] > FEW_TOKENS:
+        tiled = functools.partial(xla.forward, scale=scale, window=window, attention_backend=None)
+        return over_batch(tiled, common_batch(1, q, k, v, cache), *jax.tree.map(jnp.asarray, (q, k, v, cache)))[0]
+    return _forward(q, k, v, cache, scale=scale, window=window, backend=backend)[0]
