@@ -29,7 +29,8 @@ if TYPE_CHECKING:
         zoo,
     )
 
-__all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_" and part.name != "cli"]
+_INTERNAL = "cli", "rewrite"
+__all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_" and part.name not in _INTERNAL]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -10,13 +10,13 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from the rows above its own.
 LAYERS = [
-    "_checks _eager _jaxprs _numerics _options _safetensors _sharding _text _trees",
+    "_checks _eager _numerics _options _safetensors _sharding _text _trees",
     "_norms _parameters",
     "ops",
     "tensor",
     "autodiff",
     "optim",
-    "lm",
+    "lm rewrite",
     "photonic quant sparse",
     "graph layers _probes",
     "arc devices fm hss npe ser",

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -17,107 +18,141 @@ Norm = Literal["linf", "l2"]
 Bounds = tuple[ArrayLike, ArrayLike]
 
 NEWTON_STEPS = 4
-FARTHEST = 1e9
+MAX_RADII = 1e9
 """The longest `delta` for `project_l2`, in radii. Its square must stay in range."""
 
-_ROUNDING = 1 - 2**-20
+_ROUNDING_MARGIN = 1 - 2**-20
+"""Shrinks a projected step, so that rounding errors leave it inside the ball."""
 
 
-def check_examples(x: Any, bounds: Bounds | None) -> tuple[Array, Array] | None:
-    """Require a batch that lies within `bounds`. Returns them with the rank of `x`."""
+class Box(NamedTuple):
+    """Checked bounds, with the rank of the examples."""
+
+    low: Array
+    high: Array
+
+
+def check_examples(x: Array, bounds: Bounds | None) -> Box | None:
+    """Require a batch that lies within `bounds`."""
     check_array("x", x, "*batch features")
     if bounds is None:
         return None
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise TypeError(f"bounds must be a pair (low, high), got {bounds!r}")
-    low, high = (check_broadcast("bounds", widen(limit), x.shape, jnp.floating) for limit in bounds)
-    if known(outside=_outside(x, low, high)).get("outside"):
+    low = check_broadcast("bounds", widen(bounds[0]), x.shape, jnp.floating)
+    high = check_broadcast("bounds", widen(bounds[1]), x.shape, jnp.floating)
+    if known(outside=_any_outside(x, low, high)).get("outside"):
         raise ValueError(f"x must lie within bounds=({low.min()}, {high.max()}), but spans [{x.min()}, {x.max()}]")
-    return low, high
+    return Box(low, high)
 
 
 @jax.jit
-def _outside(x: Array, low: Array, high: Array) -> Array:
+def _any_outside(x: Array, low: Array, high: Array) -> Array:
     return ((x < low) | (x > high)).any()
 
 
 def per_example(values: Array, like: Array) -> Array:
     """One number for each example, shaped to broadcast against `like`."""
-    return values.reshape(len(like), *[1] * (like.ndim - 1))
+    chex.assert_shape(values, (len(like),))
+    feature_axes = (1,) * (like.ndim - 1)
+    return values.reshape(len(like), *feature_axes)
 
 
-def _total(x: Array) -> Array:
+def _sum_features(x: Array) -> Array:
     return x.sum(tuple(range(1, x.ndim)), keepdims=True)
 
 
-def polar(x: Array) -> tuple[Array, Array]:
+class Polar(NamedTuple):
+    length: Array  # Each example's L2 norm, shaped to broadcast against the examples.
+    direction: Array  # A unit vector for each example, or zeros.
+
+
+def polar(x: Array) -> Polar:
     """Each example's L2 norm and direction, even where its squares would underflow. NaN counts as 0."""
     x = jnp.nan_to_num(widen(x))
     largest = jnp.abs(x).max(tuple(range(1, x.ndim)), keepdims=True, initial=0)
-    # XLA multiplies by the reciprocal, which must not underflow.
-    unit = jnp.where(largest > 0, jnp.minimum(largest, jnp.finfo(x.dtype).max / 2**20), 1)
+    largest_divisor = jnp.finfo(x.dtype).max / 2**20  # XLA multiplies by the reciprocal, which must not underflow.
+    unit = jnp.where(largest > 0, jnp.minimum(largest, largest_divisor), 1)
     scaled = x / unit
-    length = jnp.sqrt(_total(scaled**2))
-    return unit * length, scaled / jnp.maximum(length, 1)
+    scaled_length = jnp.sqrt(_sum_features(scaled**2))
+    return Polar(length=unit * scaled_length, direction=scaled / jnp.maximum(scaled_length, 1))
 
 
-def displace(x: Array, delta: Array, bounds: tuple[Array, Array] | None) -> Array:
-    """`x + delta` within the bounds, in the dtype of `x` and rounded towards it."""
+def displace(x: Array, delta: Array, box: Box | None) -> Array:
+    """`x + delta` within the box, in the dtype of `x` and rounded towards it."""
     wanted = widen(x) + delta
-    if bounds is not None:
-        wanted = jnp.clip(wanted, *bounds)
+    if box is not None:
+        wanted = jnp.clip(wanted, box.low, box.high)
     point = wanted.astype(x.dtype)
-    info = jnp.finfo(x.dtype)
-    stored = jax.lax.reduce_precision(wanted, info.nexp, info.nmant)  # XLA would drop a conversion there and back.
-    too_far = jnp.abs(stored - x) > jnp.minimum(jnp.abs(delta), jnp.abs(wanted - x))
+
+    # This is `point` in the wider dtype. XLA would drop a conversion there and back.
+    precision = jnp.finfo(x.dtype)
+    stored = jax.lax.reduce_precision(wanted, precision.nexp, precision.nmant)
+    allowed = jnp.minimum(jnp.abs(delta), jnp.abs(wanted - x))
+    too_far = jnp.abs(stored - x) > allowed
     return jnp.where(too_far, jnp.nextafter(point, x), point)
 
 
 class Ball(NamedTuple):
-    start: Callable[[Array], Array]  # A key to a uniformly random point.
-    ascend: Callable[[Array, Array, Array], Array]  # A point, its gradient and a step size to the next point.
+    """The moves of an attack within a ball around each example."""
+
+    sample: Callable[[Array], Array]  # From a key to a uniformly random point.
+    ascend: Callable[[Array, Array, Array], Array]  # From a point, its gradient and a step size to the next point.
 
 
-def linf_ball(x: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Ball:
-    low, high = (displace(x, sign * eps, bounds) for sign in (-1, 1))
+def linf_ball(x: Array, eps: Array, box: Box | None) -> Ball:
+    low = displace(x, -eps, box)
+    high = displace(x, eps, box)
 
     def move(point: Array, delta: Array) -> Array:
         return jnp.clip((point + delta).astype(x.dtype), low, high)
 
-    return Ball(
-        lambda key: move(x, eps * (2 * draws.uniform(key, x.shape, backend=None) - 1).astype(eps.dtype)),
-        lambda point, gradient, size: move(point, jnp.where(gradient > 0, size, jnp.where(gradient < 0, -size, 0))),
-    )
+    def sample(key: Array) -> Array:
+        in_unit_ball = 2 * draws.uniform(key, x.shape, backend=None) - 1
+        return move(x, eps * in_unit_ball.astype(eps.dtype))
+
+    def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
+        # Unlike `step_size * sign(gradient)`, this is 0 where the gradient is NaN.
+        step = jnp.where(gradient > 0, step_size, jnp.where(gradient < 0, -step_size, 0))
+        return move(point, step)
+
+    return Ball(sample, ascend)
 
 
-def l2_ball(x: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Ball:
-    def start(key: Array) -> Array:
+def l2_ball(x: Array, eps: Array, box: Box | None) -> Ball:
+    def sample(key: Array) -> Array:
         # Dropping two coordinates of a point on a sphere leaves a uniform point of the ball.
-        size = math.prod(x.shape[1:])
-        _, point = polar(draws.normal(key, (len(x), size + 2), backend=None).astype(eps.dtype))
-        return project_l2(x, eps * point[:, :size].reshape(x.shape), eps, bounds)
+        features = math.prod(x.shape[1:])
+        normal = draws.normal(key, (len(x), features + 2), backend=None).astype(eps.dtype)
+        on_sphere = polar(normal).direction
+        in_unit_ball = on_sphere[:, :features].reshape(x.shape)
+        return project_l2(x, eps * in_unit_ball, eps, box)
 
-    def ascend(point: Array, gradient: Array, size: Array) -> Array:
-        step = jnp.minimum(size, FARTHEST * eps) * polar(gradient)[1]
-        return project_l2(x, widen(point) - x + step, eps, bounds)
+    def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
+        step = jnp.minimum(step_size, MAX_RADII * eps) * polar(gradient).direction
+        return project_l2(x, widen(point) - x + step, eps, box)
 
-    return Ball(start, ascend)
+    return Ball(sample, ascend)
 
 
-def project_l2(x: Array, delta: Array, eps: Array, bounds: tuple[Array, Array] | None) -> Array:
-    """The point of both ball and bounds nearest to `x + delta`: `delta` times some t <= 1, then clipped.
+def project_l2(x: Array, delta: Array, eps: Array, box: Box | None) -> Array:
+    """The point of both ball and box nearest to `x + delta`: `delta` times some t <= 1, then clipped.
 
-    Its squared length is concave in t ** 2, so Newton's method approaches `eps` from inside.
+    Its squared length is concave in t ** 2, so Newton's method approaches `eps` from inside. Lengths are in radii.
     """
+    chex.assert_equal_shape([x, delta])
     squares = (delta / eps) ** 2
-    t2 = 1 / jnp.maximum(_total(squares), 1)
-    if bounds is not None:
-        room = ((jnp.where(delta > 0, bounds[1], bounds[0]) - x) / eps) ** 2
+    t_squared = 1 / jnp.maximum(_sum_features(squares), 1)
+    if box is not None:
+        wall = jnp.where(delta > 0, box.high, box.low)
+        squared_room = ((wall - x) / eps) ** 2
         for _ in range(NEWTON_STEPS):
-            slack = 1 - _total(jnp.minimum(t2 * squares, room))
-            slope = _total(jnp.where(t2 * squares < room, squares, 0))
-            t2 = jnp.minimum(t2 + jnp.maximum(slack, 0) / jnp.maximum(slope, 1e-30), 1)
-    return displace(x, _ROUNDING * jnp.sqrt(t2) * delta, bounds)
+            slack = 1 - _sum_features(jnp.minimum(t_squared * squares, squared_room))
+            unclipped = t_squared * squares < squared_room
+            slope = _sum_features(jnp.where(unclipped, squares, 0))
+            newton_step = jnp.maximum(slack, 0) / jnp.maximum(slope, 1e-30)
+            t_squared = jnp.minimum(t_squared + newton_step, 1)
+    return displace(x, _ROUNDING_MARGIN * jnp.sqrt(t_squared) * delta, box)
 
 
 BALLS = {"linf": linf_ball, "l2": l2_ball}

@@ -7,6 +7,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +15,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._numerics import widen
-from sneppx_jax.arc._geometry import BALLS, Bounds, Norm, check_examples, per_example
-from sneppx_jax.arc._staging import stage
+from sneppx_jax.arc._geometry import BALLS, Bounds, Box, Norm, check_examples, per_example
+from sneppx_jax.rewrite.staging import stage
 
 Examples = Float[Array, "batch *features"]
 LossFn = Callable[[Examples], Float[Array, " batch"]]
+LossAndGradient = Callable[[Examples], tuple[Float[Array, " batch"], Examples]]
 
 
 def class_margins(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> Float[Array, "batch others"]:
@@ -33,9 +35,11 @@ def class_margins(logits: Float[Array, "batch classes"], labels: Int[Array, " ba
         if not known(valid=valid.all()).get("valid", True):
             raise ValueError(f"labels must be in [0, {classes}), got {labels[~valid][0]}")
     logits = widen(logits)
-    right = jnp.where(jnp.arange(classes)[None] == labels, logits, 0).sum(1, keepdims=True)
-    others = jnp.where(jnp.arange(classes - 1)[None] < labels, logits[:, :-1], logits[:, 1:])
-    return jnp.where(valid, others - right, jnp.nan)
+    is_label = jnp.arange(classes)[None] == labels
+    right = jnp.where(is_label, logits, 0).sum(1, keepdims=True)
+    before_label = jnp.arange(classes - 1)[None] < labels
+    wrong = jnp.where(before_label, logits[:, :-1], logits[:, 1:])
+    return jnp.where(valid, wrong - right, jnp.nan)
 
 
 def margin_loss(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
@@ -47,7 +51,8 @@ def fgsm(
     loss_fn: LossFn, x: Examples, *, eps: float | Array, norm: Norm = "linf", bounds: Bounds | None = None
 ) -> Examples:
     """One step of length `eps` up the gradient: along its sign for "linf", and along itself for "l2"."""
-    return _fgsm(*_prepare(loss_fn, x, eps, norm, bounds), norm=norm)
+    box = _check_attack(x, eps, norm, bounds)
+    return _fgsm(_stage_loss(loss_fn, x), x, eps, box, norm=norm)
 
 
 def pgd(
@@ -80,39 +85,59 @@ def pgd(
         check_range(0, open_low=True, **known(step_size=step_size))
     if restarts > 1 and key is None:
         raise ValueError(f"restarts={restarts} needs a key, or every start would be the same")
-    return _pgd(*_prepare(loss_fn, x, eps, norm, bounds), key, step_size, steps=steps, restarts=restarts, norm=norm)
+    box = _check_attack(x, eps, norm, bounds)
+    return _pgd(_stage_loss(loss_fn, x), x, eps, box, key, step_size, steps=steps, restarts=restarts, norm=norm)
 
 
 def with_gradient(loss_fn: LossFn, x: Examples) -> tuple[Float[Array, " batch"], Examples]:
+    """Each example's loss, and its gradient in that example."""
     losses, pullback = jax.vjp(loss_fn, x)
     check_array("loss_fn(x)", losses, "batch", batch=len(x))
-    return widen(losses), pullback(jnp.ones_like(losses))[0]
+    (gradient,) = pullback(jnp.ones_like(losses))
+    return widen(losses), gradient
 
 
-def _prepare(loss_fn: LossFn, x: Examples, eps: float | Array, norm: Norm, bounds: Bounds | None) -> tuple:
+def _check_attack(x: Examples, eps: float | Array, norm: Norm, bounds: Bounds | None) -> Box | None:
     check_range(0, open_low=True, **known(eps=eps))
     check_choice(BALLS, norm=norm)
-    limits = check_examples(x, bounds)
-    return stage(functools.partial(with_gradient, loss_fn), x), x, eps, limits
+    return check_examples(x, bounds)
+
+
+def _stage_loss(loss_fn: LossFn, x: Examples) -> LossAndGradient:
+    return stage(functools.partial(with_gradient, loss_fn), x)
 
 
 @functools.partial(jax.jit, static_argnames="norm")
-def _fgsm(probe: Callable, x: Array, eps: Array, bounds: tuple | None, *, norm: Norm) -> Array:
-    x, eps, bounds = jax.lax.stop_gradient((x, jnp.asarray(eps, widen(x).dtype), bounds))
-    return _unless_empty(BALLS[norm](x, eps, bounds).ascend(x, probe(x)[1], eps), x, eps)
+def _fgsm(loss_and_gradient: LossAndGradient, x: Array, eps: Array, box: Box | None, *, norm: Norm) -> Array:
+    eps = jnp.asarray(eps, widen(x).dtype)
+    x, eps, box = jax.lax.stop_gradient((x, eps, box))
+    ball = BALLS[norm](x, eps, box)
+    _, gradient = loss_and_gradient(x)
+    return _if_radius_is_positive(ball.ascend(x, gradient, eps), x, eps)
 
 
-def _unless_empty(attacked: Array, x: Array, eps: Array) -> Array:
+def _if_radius_is_positive(attacked: Array, x: Array, eps: Array) -> Array:
     """A traced radius cannot raise. At 0, where sweeps start, the ball is `x`; below that there is no right answer."""
     return jnp.where(eps > 0, attacked, jnp.where(eps == 0, x, jnp.nan))
 
 
+class _Best(NamedTuple):
+    """For each example, the highest loss so far and its point."""
+
+    loss: Float[Array, " batch"]
+    point: Examples
+
+    def or_higher(self, loss: Array, point: Array) -> "_Best":
+        higher = loss >= self.loss  # A saturated loss ties, and the later point has gone further. NaN never wins.
+        return _Best(jnp.where(higher, loss, self.loss), jnp.where(per_example(higher, point), point, self.point))
+
+
 @functools.partial(jax.jit, static_argnames=("steps", "restarts", "norm"))
 def _pgd(
-    probe: Callable,
+    loss_and_gradient: LossAndGradient,
     x: Array,
     eps: Array,
-    bounds: tuple | None,
+    box: Box | None,
     key: Array | None,
     step_size: Array | None,
     *,
@@ -120,28 +145,35 @@ def _pgd(
     restarts: int,
     norm: Norm,
 ) -> Array:
-    x, eps, bounds, step_size = jax.lax.stop_gradient((x, jnp.asarray(eps, widen(x).dtype), bounds, step_size))
-    ball = BALLS[norm](x, eps, bounds)
-    cosine = 1 + jnp.cos(jnp.pi * jnp.arange(steps, dtype=eps.dtype) / steps)
-    sizes = eps * cosine if step_size is None else jnp.full(steps, step_size, eps.dtype)
-
-    def keep(best: tuple[Array, Array], losses: Array, point: Array) -> tuple[Array, Array]:
-        better = losses >= best[0]  # A saturated loss ties, and the later point has gone further. NaN never wins.
-        return jnp.where(better, losses, best[0]), jnp.where(per_example(better, x), point, best[1])
-
-    def step(carry: tuple, size: Array) -> tuple[tuple, None]:
-        point, best = carry
-        losses, gradient = probe(point)
-        return (ball.ascend(point, gradient, size), keep(best, losses, point)), None
-
-    def climb(best: tuple, start: Array) -> tuple:
-        (point, best), _ = jax.lax.scan(step, (start, best), sizes)
-        return keep(best, probe(point)[0], point)
-
-    clean = jnp.full_like(jax.eval_shape(probe, x)[0], -jnp.inf), x
-    if key is None:
-        best = climb(clean, x)
+    eps = jnp.asarray(eps, widen(x).dtype)
+    x, eps, box, step_size = jax.lax.stop_gradient((x, eps, box, step_size))
+    ball = BALLS[norm](x, eps, box)
+    if step_size is None:
+        step_sizes = eps * (1 + jnp.cos(jnp.pi * jnp.arange(steps, dtype=eps.dtype) / steps))
     else:
-        keys, clean = jax.random.split(key, restarts), keep(clean, probe(x)[0], x)
-        best, _ = jax.lax.scan(lambda best, key: (climb(best, ball.start(key)), None), clean, keys)
-    return _unless_empty(best[1], x, eps)
+        step_sizes = jnp.full(steps, step_size, eps.dtype)
+
+    def visit(best: _Best, point: Array) -> _Best:
+        losses, _ = loss_and_gradient(point)
+        return best.or_higher(losses, point)
+
+    def step(carry: tuple[Array, _Best], size: Array) -> tuple[tuple[Array, _Best], None]:
+        point, best = carry
+        losses, gradient = loss_and_gradient(point)
+        next_point = ball.ascend(point, gradient, size)
+        return (next_point, best.or_higher(losses, point)), None
+
+    def climb(best: _Best, start: Array) -> _Best:
+        (last_point, best), _ = jax.lax.scan(step, (start, best), step_sizes)
+        return visit(best, last_point)
+
+    def restart(best: _Best, key: Array) -> tuple[_Best, None]:
+        return climb(best, ball.sample(key)), None
+
+    losses, _ = jax.eval_shape(loss_and_gradient, x)
+    best = _Best(jnp.full_like(losses, -jnp.inf), x)
+    if key is None:
+        best = climb(best, x)
+    else:
+        best, _ = jax.lax.scan(restart, visit(best, x), jax.random.split(key, restarts))
+    return _if_radius_is_positive(best.point, x, eps)

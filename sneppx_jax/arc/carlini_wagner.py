@@ -16,9 +16,9 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._checks import check_int, check_range, known
 from sneppx_jax._numerics import widen
-from sneppx_jax.arc._geometry import Bounds, check_examples, displace, per_example, polar
-from sneppx_jax.arc._staging import refusing_training_mode, stage
+from sneppx_jax.arc._geometry import Bounds, Box, check_examples, displace, per_example, polar
 from sneppx_jax.arc.attacks import Examples, with_gradient
+from sneppx_jax.rewrite.staging import refusing_training_mode, stage
 
 LEARNING_RATE = 0.2
 BISECTIONS = 14
@@ -26,12 +26,35 @@ OVERSHOOT = 1e-3
 """Go this share of the distance past the boundary, so that other arithmetic agrees about the side."""
 
 
-class _Best(NamedTuple):
-    distance: Array  # Infinite until an attack succeeds.
+class _Candidate(NamedTuple):
+    """A point for each example, and its distance from that example. The distance is infinite where the attack fails."""
+
+    distance: Array
     point: Array
 
-    def or_nearer(self, other: "_Best") -> "_Best":
-        return jax.tree.map(functools.partial(jnp.where, other.distance < self.distance), other, self)
+    @property
+    def succeeded(self) -> Array:
+        return self.distance < jnp.inf
+
+    def or_nearer(self, other: "_Candidate") -> "_Candidate":
+        return _select(other.distance < self.distance, other, self)
+
+
+def _select(condition: Array, if_true: _Candidate, if_false: _Candidate) -> _Candidate:
+    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+_Visit = Callable[[Array], tuple[_Candidate, Array]]
+"""Gives a point as a candidate, and the gradient of the loss there."""
+
+
+class _Search(NamedTuple):
+    """The state of the search for c. Each c is held as its reach: where both terms would balance on a linear loss."""
+
+    best: _Candidate
+    reach: Array  # The next to try.
+    too_low: Array  # The last that failed, or 0.
+    enough: Array  # The last that succeeded, or infinity.
 
 
 def cw(
@@ -54,78 +77,112 @@ def cw(
     """
     check_int(1, steps=steps, searches=searches)
     check_range(0, **known(confidence=confidence))
-    limits = check_examples(x, bounds)
+    box = check_examples(x, bounds)
     with refusing_training_mode():
-        shape = jax.eval_shape(lambda x: loss_fn(x), x).shape
+        # JAX caches traces by the function object, so it gets a new one.
+        loss_shape = jax.eval_shape(lambda x: loss_fn(x), x).shape
+    has_goals = len(loss_shape) == 2
 
-    def probe(point: Array, goal: Array) -> tuple[Array, Array]:
-        return with_gradient(lambda x: (loss_fn(x)[:, goal] if len(shape) == 2 else loss_fn(x)) - confidence, point)
+    def loss_and_gradient(point: Array, goal: Array) -> tuple[Array, Array]:
+        def excess_loss(point: Array) -> Array:
+            losses = loss_fn(point)
+            return (losses[:, goal] if has_goals else losses) - confidence
 
-    goals = jnp.arange(shape[1] if len(shape) == 2 else 1)
-    return _cw(stage(probe, x, jax.ShapeDtypeStruct((), goals.dtype)), x, goals, limits, steps, searches)
+        return with_gradient(excess_loss, point)
+
+    goals = jnp.arange(loss_shape[1] if has_goals else 1)
+    staged = stage(loss_and_gradient, x, jax.ShapeDtypeStruct((), goals.dtype))
+    return _cw(staged, x, goals, box, steps, searches)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "searches"))
-def _cw(probe: Callable, x: Array, goals: Array, bounds: tuple | None, steps: int, searches: int) -> Array:
-    x, bounds = jax.lax.stop_gradient((x, bounds))
-    nothing = _Best(jnp.full_like(polar(x)[0], jnp.inf), x)
+def _cw(
+    loss_and_gradient: Callable[[Array, Array], tuple[Array, Array]],
+    x: Array,
+    goals: Array,
+    box: Box | None,
+    steps: int,
+    searches: int,
+) -> Array:
+    x, box = jax.lax.stop_gradient((x, box))
 
-    def attack(best: _Best, goal: Array) -> tuple[_Best, None]:
-        def visit(point: Array) -> tuple[_Best, Array]:
-            losses, gradient = probe(point, goal)
-            distance = jnp.where(per_example(losses > 0, x), polar(widen(point) - x)[0], jnp.inf)
-            return _Best(distance, point), gradient
+    def attack(best: _Candidate, goal: Array) -> tuple[_Candidate, None]:
+        def visit(point: Array) -> tuple[_Candidate, Array]:
+            losses, gradient = loss_and_gradient(point, goal)
+            succeeded = per_example(losses > 0, x)
+            distance = polar(widen(point) - x).length
+            return _Candidate(jnp.where(succeeded, distance, jnp.inf), point), gradient
 
-        losses, gradient = probe(x, goal)
-        found = _search(visit, x, -per_example(losses, x), polar(gradient)[0], bounds, steps, searches)
-        return best.or_nearer(_tighten(visit, x, found, bounds)), None
+        losses, gradient = loss_and_gradient(x, goal)
+        gap = -per_example(losses, x)
+        slope = polar(gradient).length
+        found = _search(visit, x, gap, slope, box, steps, searches)
+        return best.or_nearer(_tighten(visit, x, found, box)), None
 
-    return jax.lax.scan(attack, nothing, goals)[0].point
+    failure = _Candidate(jnp.full_like(polar(x).length, jnp.inf), x)
+    best, _ = jax.lax.scan(attack, failure, goals)
+    return best.point
 
 
 def _search(
-    visit: Callable, x: Array, gap: Array, slope: Array, bounds: tuple | None, steps: int, searches: int
-) -> _Best:
-    """Descend for each c, measured as the distance `reach` at which the two terms would balance on a linear loss."""
+    visit: _Visit, x: Array, gap: Array, slope: Array, box: Box | None, steps: int, searches: int
+) -> _Candidate:
+    """The nearest success over several values of c. At `x`, the loss has this slope and is `gap` short of success."""
     rates = LEARNING_RATE / 2 * (1 + jnp.cos(jnp.pi * jnp.arange(steps, dtype=slope.dtype) / steps))
     slope = jnp.where(slope > 0, slope, 1)
     clean, _ = visit(x)
 
-    def search(carry: tuple, _: None) -> tuple[tuple, None]:
-        best, reach, too_low, enough = carry
+    def descend(reach: Array) -> _Candidate:
+        """Gradient descent for one value of c."""
 
-        def descend(carry: tuple[Array, _Best], rate: Array) -> tuple[tuple[Array, _Best], None]:
+        def step(carry: tuple[Array, _Candidate], rate: Array) -> tuple[tuple[Array, _Candidate], None]:
             delta, found = carry
-            here, gradient = visit(displace(x, delta, bounds))
-            pull = jnp.where(here.distance < jnp.inf, 0, jnp.nan_to_num(reach * (gradient / slope), posinf=0, neginf=0))
+            here, gradient = visit(displace(x, delta, box))
+            pull = jnp.nan_to_num(reach * (gradient / slope), posinf=0, neginf=0)
+            pull = jnp.where(here.succeeded, 0, pull)  # After a success, only the distance is left to minimise.
             delta += rate * (pull - delta)
-            if bounds is not None:
-                delta = jnp.clip(delta, bounds[0] - x, bounds[1] - x)
+            if box is not None:
+                delta = jnp.clip(delta, box.low - x, box.high - x)
             return (delta, found.or_nearer(here)), None
 
-        found = jax.lax.scan(descend, (jnp.zeros_like(widen(x)), clean), rates)[0][1]
-        succeeded = found.distance < jnp.inf
-        too_low, enough = jnp.where(succeeded, too_low, reach), jnp.where(succeeded, reach, enough)
-        between = jnp.where(too_low > 0, jnp.sqrt(too_low) * jnp.sqrt(enough), jnp.minimum(reach / 2, found.distance))
-        return (best.or_nearer(found), jnp.where(enough < jnp.inf, between, 10 * reach), too_low, enough), None
+        (_, found), _ = jax.lax.scan(step, (jnp.zeros_like(widen(x)), clean), rates)
+        return found
+
+    def try_next(search: _Search, _: None) -> tuple[_Search, None]:
+        found = descend(search.reach)
+        too_low = jnp.where(found.succeeded, search.too_low, search.reach)
+        enough = jnp.where(found.succeeded, search.reach, search.enough)
+
+        # Grow until one value succeeds, shrink until one fails, and then take the geometric mean of the two.
+        larger = 10 * search.reach
+        smaller = jnp.minimum(search.reach / 2, found.distance)
+        between = jnp.sqrt(too_low) * jnp.sqrt(enough)
+        reach = jnp.where(enough < jnp.inf, jnp.where(too_low > 0, between, smaller), larger)
+        return _Search(search.best.or_nearer(found), reach, too_low, enough), None
 
     # On the boundary itself the gap is 0, and any step that the dtype can hold will do.
-    reach = jnp.maximum(2 * gap / slope, 8 * jnp.finfo(x.dtype).eps * polar(x)[0] + 1e-30)
-    start = clean, reach, jnp.zeros_like(reach), jnp.full_like(reach, jnp.inf)
-    return jax.lax.scan(search, start, length=searches)[0][0]
+    smallest_step = 8 * jnp.finfo(x.dtype).eps * polar(x).length + 1e-30
+    reach = jnp.maximum(2 * gap / slope, smallest_step)
+    start = _Search(clean, reach, too_low=jnp.zeros_like(reach), enough=jnp.full_like(reach, jnp.inf))
+    search, _ = jax.lax.scan(try_next, start, length=searches)
+    return search.best
 
 
-def _tighten(visit: Callable, x: Array, found: _Best, bounds: tuple | None) -> _Best:
+def _tighten(visit: _Visit, x: Array, found: _Candidate, box: Box | None) -> _Candidate:
     """Bisect the line from `x` to each success for the boundary."""
 
-    def along(share: Array) -> _Best:
-        return visit(displace(x, share * (widen(found.point) - x), bounds))[0]
+    def candidate_at(fraction: Array) -> _Candidate:
+        delta = fraction * (widen(found.point) - x)
+        candidate, _ = visit(displace(x, delta, box))
+        return candidate
 
     def halve(_: Array, interval: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (interval[0] + interval[1]) / 2
-        succeeded = along(middle).distance < jnp.inf
-        return jnp.where(succeeded, interval[0], middle), jnp.where(succeeded, middle, interval[1])
+        failing, succeeding = interval
+        middle = (failing + succeeding) / 2
+        succeeded = candidate_at(middle).succeeded
+        return jnp.where(succeeded, failing, middle), jnp.where(succeeded, middle, succeeding)
 
-    _, share = jax.lax.fori_loop(0, BISECTIONS, halve, (jnp.zeros_like(found.distance), jnp.ones_like(found.distance)))
-    tight = along(share * (1 + OVERSHOOT))
-    return jax.tree.map(functools.partial(jnp.where, tight.distance < jnp.inf), tight, found)
+    whole_line = jnp.zeros_like(found.distance), jnp.ones_like(found.distance)
+    _, fraction = jax.lax.fori_loop(0, BISECTIONS, halve, whole_line)
+    tight = candidate_at(fraction * (1 + OVERSHOOT))
+    return _select(tight.succeeded, tight, found)

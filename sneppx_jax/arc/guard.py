@@ -10,6 +10,7 @@ import functools
 import math
 from typing import NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,7 +34,10 @@ MIN_SPREAD, MAX_SPREAD = 1e-12, 1e15
 """The covariance holds squares, so the widest feature must vary by an amount between these."""
 
 MOMENTUM = 0.95
-THRESHOLD_STEP = 0.01
+"""The share of the old moments in their moving averages."""
+
+THRESHOLD_STEP, MAX_THRESHOLD_STEP = 0.01, 0.25
+"""How far an update moves the logarithm of the threshold: if twice the wanted share is flagged, and at most."""
 
 
 class Guard(NamedTuple):
@@ -53,39 +57,40 @@ class Guard(NamedTuple):
         """
         *batch, dim = check_array("clean", clean, "*batch dim")
         check_range(0, 1, open_low=True, false_positive_rate=false_positive_rate)
-        rows, needed = math.prod(batch), 2 * max(math.ceil(1 / false_positive_rate) - 1, 2)
+        rows = math.prod(batch)
+        held_out_needed = max(math.ceil(1 / false_positive_rate) - 1, 2)
+        needed = 2 * held_out_needed
         if rows < needed:
             raise ValueError(f"false_positive_rate={false_positive_rate} needs {needed} clean rows, got {rows}")
-        if not known(finite=jnp.isfinite(clean).all()).get("finite", True):
-            raise ValueError("clean must be finite, but has NaN or infinite values")
-        spread = jnp.ptp(widen(clean).reshape(rows, dim), 0)
-        widest = known(widest=spread.max()).get("widest", 0)
-        if widest and not MIN_SPREAD <= widest <= MAX_SPREAD:
-            raise ValueError(
-                f"clean must vary by {MIN_SPREAD:g} to {MAX_SPREAD:g}, but varies by {widest:g}; rescale it"
-            )
+        _check_values(clean)
         flagged = max(1, math.floor((rows // 2 + 1) * false_positive_rate))
         order = np.random.RandomState(0).permutation(rows)  # Rows may come sorted, or with their kinds in turn.
         return cls(*_calibrate(clean.reshape(rows, dim), order, flagged))
 
     @classmethod
     def from_moments(cls, mean: Float[Array, " dim"], covariance: Float[Array, "dim dim"], threshold: Array) -> Self:
-        variances, eye = jnp.diag(covariance), jnp.eye(len(mean), dtype=mean.dtype)
-        scale = jax.lax.rsqrt(jnp.where(variances > 0, variances, VARIANCE_FLOOR * variances.mean() + 1e-30))
-        factor = jnp.linalg.cholesky(jnp.where(eye > 0, 1 + RIDGE, scale[:, None] * covariance * scale[None]))
-        whitener = scale[:, None] * jax.scipy.linalg.solve_triangular(factor, eye, lower=True).T
+        """The guard for data with this mean and covariance."""
+        variances = jnp.diag(covariance)
+        floor = VARIANCE_FLOOR * variances.mean() + 1e-30
+        inverse_std = jax.lax.rsqrt(jnp.where(variances > 0, variances, floor))
+        correlations = inverse_std[:, None] * covariance * inverse_std[None]
+        identity = jnp.eye(len(mean), dtype=mean.dtype)
+        cholesky = jnp.linalg.cholesky(jnp.where(identity > 0, 1 + RIDGE, correlations))
+        inverse_cholesky = jax.scipy.linalg.solve_triangular(cholesky, identity, lower=True)
+        whitener = inverse_std[:, None] * inverse_cholesky.T
         return cls(mean, covariance, whitener, jnp.asarray(threshold, mean.dtype))
 
     def score(self, x: Rows, backend: BackendName | None = None) -> Float[Array, " *batch"]:
         """Each row's Mahalanobis distance; infinite for a row that is not finite."""
-        return self._measure(x, backend)[0]
+        distance, _ = self._distance_and_offset(x, backend)
+        return distance
 
     def project(self, x: Rows, backend: BackendName | None = None) -> tuple[Rows, Bool[Array, " *batch"]]:
         """`x` with the rows beyond the threshold moved straight back to it, and which those were.
 
         The gradient is the true one, so attacks see through it. A row that is not finite becomes the mean.
         """
-        distance, offset = self._measure(x, backend)
+        distance, offset = self._distance_and_offset(x, backend)
         mean, threshold = jax.lax.stop_gradient((self.mean, self.threshold))
         flagged = distance > threshold
         shrink = threshold / jnp.where(flagged, distance, 1)
@@ -104,19 +109,26 @@ class Guard(NamedTuple):
         The moments are moving averages. The threshold rises when too many of these unseen rows are flagged and falls
         when too few are, so it settles at the rate for any batch size.
         """
-        distance, offset = (x.reshape(-1, *x.shape[clean.ndim - 1 :]) for x in self._measure(clean, backend))
+        distance, offset = self._distance_and_offset(clean, backend)
+        distance = distance.reshape(-1)
+        offset = offset.reshape(-1, len(self.mean))
         in_range = jnp.isfinite(distance) & (jnp.abs(offset) < MAX_SPREAD).all(1)
-        real = in_range & (True if mask is None else mask.ravel())
-        count, offset = jnp.maximum(real.sum(), 1), jnp.where(real[:, None], offset, 0)
-        rate = (1 - MOMENTUM) * real.any()
-        shift = rate * offset.sum(0) / count
-        products = ops.linear(offset.T, offset, backend=backend) / count
-        spread = (1 - rate) * self.covariance + rate * products - jnp.outer(shift, shift)
-        excess = (real & (distance > self.threshold)).sum() / count / false_positive_rate - real.any()
-        threshold = self.threshold * jnp.exp(jnp.minimum(THRESHOLD_STEP * excess, 0.25))
-        return self.from_moments(self.mean + shift, spread, threshold)
+        usable = in_range if mask is None else in_range & mask.ravel()
+        count = jnp.maximum(usable.sum(), 1)
+        offset = jnp.where(usable[:, None], offset, 0)
 
-    def _measure(self, x: Rows, backend: BackendName | None) -> tuple[Array, Array]:
+        rate = (1 - MOMENTUM) * usable.any()  # Without a usable row, nothing changes.
+        shift = rate * offset.sum(0) / count
+        second_moment = ops.linear(offset.T, offset, backend=backend) / count
+        covariance = (1 - rate) * self.covariance + rate * second_moment - jnp.outer(shift, shift)
+
+        flagged_share = (usable & (distance > self.threshold)).sum() / count
+        excess = flagged_share / false_positive_rate - usable.any()
+        threshold = self.threshold * jnp.exp(jnp.minimum(THRESHOLD_STEP * excess, MAX_THRESHOLD_STEP))
+        return self.from_moments(self.mean + shift, covariance, threshold)
+
+    def _distance_and_offset(self, x: Rows, backend: BackendName | None) -> tuple[Float[Array, " *batch"], Rows]:
+        """Each row's Mahalanobis distance and `x - mean`. For a row that is not finite they are infinity and zeros."""
         check_array("x", x, "*batch dim", dim=len(self.mean))
         mean, whitener = jax.lax.stop_gradient((self.mean, self.whitener))
         offset = x.astype(mean.dtype) - jnp.broadcast_to(mean, x.shape)
@@ -126,11 +138,25 @@ class Guard(NamedTuple):
         return jnp.where(finite & ~jnp.isnan(distance), distance, jnp.inf), offset
 
 
+def _check_values(clean: Rows) -> None:
+    """Require finite rows whose covariance float32 can hold. Traced rows cannot be checked."""
+    if not known(finite=jnp.isfinite(clean).all()).get("finite", True):
+        raise ValueError("clean must be finite, but has NaN or infinite values")
+    spreads = jnp.ptp(widen(clean).reshape(-1, clean.shape[-1]), 0)
+    widest = known(widest=spreads.max()).get("widest", 0)
+    if widest and not MIN_SPREAD <= widest <= MAX_SPREAD:
+        raise ValueError(f"clean must vary by {MIN_SPREAD:g} to {MAX_SPREAD:g}, but varies by {widest:g}; rescale it")
+
+
 @functools.partial(jax.jit, static_argnames="flagged")
 def _calibrate(clean: Float[Array, "rows dim"], order: Int[Array, " rows"], flagged: int) -> Guard:
-    fitted, held_out = widen(clean[order[::2]]), clean[order[1::2]]
+    """Fit to every second row in this order, with a threshold that `flagged` of the others reach."""
+    chex.assert_shape(order, (len(clean),))
+    fitted = widen(clean[order[::2]])
+    held_out = clean[order[1::2]]
     mean = fitted[0] + (fitted - fitted[:1]).mean(0)  # Exact for a constant feature.
     offset = fitted - mean[None]
     covariance = jnp.matmul(offset.T, offset, precision="highest") / (len(fitted) - 1)
     guard = Guard.from_moments(mean, covariance, jnp.array(jnp.inf))
-    return guard._replace(threshold=jnp.sort(guard.score(held_out))[-flagged])
+    distances = jnp.sort(guard.score(held_out))
+    return guard._replace(threshold=distances[-flagged])

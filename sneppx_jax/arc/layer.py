@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -20,12 +21,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._norms import scaled_norm
 from sneppx_jax._numerics import widen
+from sneppx_jax._options import Options
 from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax.arc._geometry import FARTHEST, Bounds, check_examples, polar, project_l2
+from sneppx_jax.arc._geometry import MAX_RADII, Bounds, check_examples, polar, project_l2
 from sneppx_jax.arc.attacks import fgsm, margin_loss, pgd
 from sneppx_jax.arc.carlini_wagner import cw
 from sneppx_jax.arc.guard import Guard
-from sneppx_jax.arc.training import follow
+from sneppx_jax.arc.training import with_gradient_of
 from sneppx_jax.layers import Linear
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -33,9 +35,12 @@ AttackType = Literal["fgsm", "pgd", "cw"]
 Inputs = Float[Array, "*batch input_dim"]
 Outputs = Float[Array, "*batch output_dim"]
 
+AttackOption = Any
+"""A keyword argument for `fgsm`, `pgd` or `cw`, which checks it."""
+
 
 @dataclass(frozen=True, kw_only=True)
-class ARCOptions:
+class ARCOptions(Options):
     """How an ARC layer works, apart from its sizes and its verifier."""
 
     hidden_dim: int | None = None
@@ -90,7 +95,8 @@ class ARC(nnx.Module):
 
     @automatically_sharded
     def __call__(self, x: Inputs, guard: Guard | None = None, *, backend: BackendName | None = None) -> Outputs:
-        return self.unguarded(_calibrated(guard).project(x, backend)[0], backend)
+        guarded, _ = _check_guard(guard).project(x, backend)
+        return self.unguarded(guarded, backend)
 
     def unguarded(self, x: Inputs, backend: BackendName | None = None) -> Outputs:
         """The network alone."""
@@ -107,16 +113,22 @@ class ARC(nnx.Module):
         backend: BackendName | None = None,
     ) -> tuple[Outputs, Metrics]:
         """The output and the four metrics."""
-        guarded, flagged = _calibrated(guard).project(x, backend)
-        y, scores = self.unguarded(guarded, backend), self.verify_score(x, guard, key=key, backend=backend)
+        guarded, flagged = _check_guard(guard).project(x, backend)
+        y = self.unguarded(guarded, backend)
+        verify_scores = self.verify_score(x, guard, key=key, backend=backend)
         norm, scale = scaled_norm([y])
-        rms = norm / math.sqrt(y.size) / scale
-        return y, Metrics(flagged.mean(), scores.mean(), (guarded != x).mean(), rms)
+        metrics = Metrics(
+            flagged=flagged.mean(),
+            verify_score=verify_scores.mean(),
+            changed=(guarded != x).mean(),
+            output_rms=norm / math.sqrt(y.size) / scale,
+        )
+        return y, metrics
 
     @automatically_sharded
     def guard_score(self, x: Inputs, guard: Guard | None = None) -> Float[Array, " *batch"]:
         """Each row's Mahalanobis distance from the clean data."""
-        return _calibrated(guard).score(x)
+        return _check_guard(guard).score(x)
 
     @automatically_sharded
     def verify_score(
@@ -131,14 +143,18 @@ class ARC(nnx.Module):
 
         All rows get the same draws, which without a `key` are fixed, so no row's score depends on the batch.
         """
-        y, config = self(x, guard, backend=backend), self.config
-        spread = config.verify_noise * jnp.sqrt(jnp.diag(_calibrated(guard).covariance))
+        config = self.config
+        y = self(x, guard, backend=backend)
+
         key = jax.random.key(0) if key is None else key
-        noise = spread[None] * jax.random.normal(key, (config.verify_samples, config.input_dim))
-        noisy = x[..., None, :] + jnp.expand_dims(noise, range(x.ndim - 1)).astype(x.dtype)
-        mean = widen(self(noisy, guard, backend=backend)).mean(-2)
-        a, b = (polar(rows.reshape(-1, y.shape[-1]))[1] for rows in (y, mean))
-        return jnp.clip((1 + (a * b).sum(1)) / 2, 0, 1).reshape(x.shape[:-1])
+        noise_std = config.verify_noise * jnp.sqrt(jnp.diag(_check_guard(guard).covariance))
+        noise = noise_std[None] * jax.random.normal(key, (config.verify_samples, config.input_dim))
+        batch_axes = range(x.ndim - 1)
+        noisy = x[..., None, :] + jnp.expand_dims(noise, batch_axes).astype(x.dtype)
+        mean_output = widen(self(noisy, guard, backend=backend)).mean(-2)
+
+        cosines = _row_cosines(y, mean_output)
+        return jnp.clip((1 + cosines) / 2, 0, 1).reshape(x.shape[:-1])
 
     def simulate_attack(
         self,
@@ -149,7 +165,7 @@ class ARC(nnx.Module):
         eps: float,
         loss_fn: Callable[[Float[Array, "rows output_dim"]], Float[Array, " rows"]] | None = None,
         bounds: Bounds | None = None,
-        **options: Any,
+        **options: AttackOption,
     ) -> Inputs:
         """Attack each row through the guard.
 
@@ -163,27 +179,32 @@ class ARC(nnx.Module):
         check_range(0, open_low=True, **known(eps=eps))
         check_array("x", x, "*batch input_dim", input_dim=self.config.input_dim)
         rows = x.reshape(-1, x.shape[-1])
-        of_outputs = loss_fn or _change_prediction(self(rows, guard))
+        loss_of_outputs = loss_fn or _prediction_change_loss(self(rows, guard))
 
         def loss(rows: Array) -> Array:
-            return of_outputs(self(rows, guard))
+            return loss_of_outputs(self(rows, guard))
 
         if attack_type == "cw":
-            distance, direction = polar(widen(cw(loss, rows, bounds=bounds, **options)) - rows)
-            delta = jnp.minimum(distance, FARTHEST * eps) * direction
+            nearest = cw(loss, rows, bounds=bounds, **options)
+            distance, direction = polar(widen(nearest) - rows)
+            delta = jnp.minimum(distance, MAX_RADII * eps) * direction
             attacked = project_l2(rows, delta, widen(eps), check_examples(rows, bounds))
         elif attack_type == "pgd":
-            attacked = pgd(loss, rows, eps=eps, steps=options.pop("steps", 20), bounds=bounds, **options)
+            options.setdefault("steps", 20)
+            attacked = pgd(loss, rows, eps=eps, bounds=bounds, **options)
         else:
             attacked = fgsm(loss, rows, eps=eps, bounds=bounds, **options)
         return jax.lax.stop_gradient(attacked).reshape(x.shape)
 
-    def adversarial_outputs(self, x: Inputs, guard: Guard | None = None, **attack: Any) -> tuple[Outputs, Outputs]:
+    def adversarial_outputs(
+        self, x: Inputs, guard: Guard | None = None, **attack: AttackOption
+    ) -> tuple[Outputs, Outputs]:
         """The outputs for `x` and for `simulate_attack(x, guard, **attack)`. Both train the same weights."""
-        return self(x, guard), self(follow(self.simulate_attack(x, guard, **attack), x), guard)
+        attacked = self.simulate_attack(x, guard, **attack)
+        return self(x, guard), self(with_gradient_of(x, attacked), guard)
 
 
-def _calibrated(guard: Guard | None) -> Guard:
+def _check_guard(guard: Guard | None) -> Guard:
     if guard is None:
         raise ValueError("the guard is not calibrated: pass guard=layer.calibrate(clean_rows)")
     if not isinstance(guard, Guard):
@@ -191,7 +212,21 @@ def _calibrated(guard: Guard | None) -> Guard:
     return guard
 
 
-def _change_prediction(clean: Float[Array, "rows output_dim"]) -> Callable[[Array], Array]:
-    if clean.shape[1] == 1:
-        return lambda y: jnp.where(clean > 0, -y, y)[:, 0]
-    return lambda y: margin_loss(y, clean.argmax(1))
+def _row_cosines(a: Outputs, b: Outputs) -> Float[Array, " rows"]:
+    chex.assert_equal_shape([a, b])
+    width = a.shape[-1]
+    a_directions = polar(a.reshape(-1, width)).direction
+    b_directions = polar(b.reshape(-1, width)).direction
+    return (a_directions * b_directions).sum(1)
+
+
+def _prediction_change_loss(clean_logits: Float[Array, "rows output_dim"]) -> Callable[[Array], Array]:
+    """A loss that is positive where logits predict something else than the clean ones."""
+
+    def sign_changed(logits: Array) -> Array:
+        return jnp.where(clean_logits > 0, -logits, logits)[:, 0]
+
+    def largest_changed(logits: Array) -> Array:
+        return margin_loss(logits, clean_logits.argmax(1))
+
+    return sign_changed if clean_logits.shape[1] == 1 else largest_changed

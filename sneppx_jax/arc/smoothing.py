@@ -10,9 +10,11 @@ probability at least p, no change of L2 norm below sigma * ndtri(p) alters it.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,8 +24,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sneppx_jax._checks import check_array, check_int, check_range, known
 from sneppx_jax.arc._geometry import check_examples
-from sneppx_jax.arc._staging import stage
 from sneppx_jax.arc.attacks import Examples
+from sneppx_jax.rewrite.staging import stage
 from sneppx_kernels.draws.rules import normal
 
 ABSTAIN = -1
@@ -40,7 +42,11 @@ class Certificate(NamedTuple):
         """The share of examples that are right, and certified at each `radius`."""
         check_array("labels", labels, "batch", jnp.integer, batch=len(self.radius))
         right = (self.prediction == labels) & (self.prediction != ABSTAIN)
-        return jnp.vectorize(lambda r: (right & (self.radius >= r)).mean())(radius)
+
+        def accuracy_at(one_radius: Array) -> Array:
+            return (right & (self.radius >= one_radius)).mean()
+
+        return jnp.vectorize(accuracy_at)(radius)
 
 
 def certify(
@@ -75,38 +81,58 @@ def certify(
         _, classes = check_array("logits_fn(x)", logits, "batch classes", batch=len(x))
         if classes < 2:
             raise ValueError(f"logits_fn(x) must have at least two classes, got shape {logits.shape}")
-        return jax.nn.one_hot(jnp.where(jnp.isnan(logits).any(1), -1, logits.argmax(1)), classes, dtype=jnp.int32)
+        predictions = jnp.where(jnp.isnan(logits).any(1), ABSTAIN, logits.argmax(1))
+        return jax.nn.one_hot(predictions, classes, dtype=jnp.int32)
 
-    draws = max(1, batch_size // max(len(x), 1))
-    return _certify(stage(votes, x), x, sigma, key, _radii(samples, alpha), selection_samples, samples, draws)
+    draws_at_once = max(1, batch_size // max(len(x), 1))
+    radii = _radius_by_votes(samples, alpha)
+    return _certify(stage(votes, x), x, sigma, key, radii, selection_samples, samples, draws_at_once)
 
 
 @functools.lru_cache(maxsize=8)
-def _radii(samples: int, alpha: float) -> np.ndarray:
+def _radius_by_votes(samples: int, alpha: float) -> np.ndarray:
     """The radius in sigmas for each number of votes, from float64 and rounded down. It is 0 for too few."""
-    votes, radii = np.arange(samples // 2 + 1, samples + 1), np.zeros(samples + 1, np.float32)
-    radii[votes] = np.maximum(scipy.special.ndtri(scipy.special.betaincinv(votes, samples - votes + 1, alpha)), 0)
+    majorities = np.arange(samples // 2 + 1, samples + 1)
+    least_probabilities = scipy.special.betaincinv(majorities, samples - majorities + 1, alpha)  # Clopper-Pearson
+    radii = np.zeros(samples + 1, np.float32)
+    radii[majorities] = np.maximum(scipy.special.ndtri(least_probabilities), 0)
     return radii * np.float32(1 - 2**-21)
 
 
-@functools.partial(jax.jit, static_argnames=("selection_samples", "samples", "draws"))
+@functools.partial(jax.jit, static_argnames=("selection_samples", "samples", "draws_at_once"))
 def _certify(
-    votes: Callable, x: Array, sigma: Array, key: Array, radii: Array, selection_samples: int, samples: int, draws: int
+    votes: Callable[[Examples], Int[Array, "batch classes"]],
+    x: Array,
+    sigma: Array,
+    key: Array,
+    radius_by_votes: Array,
+    selection_samples: int,
+    samples: int,
+    draws_at_once: int,
 ) -> Certificate:
+    chex.assert_shape(radius_by_votes, (samples + 1,))
     x, sigma = jax.lax.stop_gradient((x, sigma))
 
-    def count(key: Array, total: int) -> Int[Array, "batch classes"]:
+    def count_votes(key: Array, draws: int) -> Int[Array, "batch classes"]:
+        chunk_size = min(draws_at_once, draws)
+
         def draw(number: Array) -> Array:
             noise = normal(jax.random.fold_in(key, number), x.shape, backend=None)
-            return (number < total) * votes((x + sigma * noise).astype(x.dtype))
+            noisy = (x + sigma * noise).astype(x.dtype)
+            counted = number < draws  # The last chunk may reach past the end.
+            return counted * votes(noisy)
 
-        def add(chunk: Array, counts: Array) -> Array:
-            return counts + jax.vmap(draw)(chunk * size + jnp.arange(size)).sum(0, dtype=jnp.int32)
+        def add_chunk(chunk: Array, counts: Array) -> Array:
+            numbers = chunk * chunk_size + jnp.arange(chunk_size)
+            return counts + jax.vmap(draw)(numbers).sum(0, dtype=jnp.int32)
 
-        size = min(draws, total)
-        return jax.lax.fori_loop(0, -(-total // size), add, jnp.zeros_like(jax.eval_shape(votes, x)))
+        no_votes = jnp.zeros_like(jax.eval_shape(votes, x))
+        return jax.lax.fori_loop(0, math.ceil(draws / chunk_size), add_chunk, no_votes)
 
-    first, second = jax.random.split(key)
-    chosen = count(first, selection_samples).argmax(1)
-    radius = sigma * radii[jnp.take_along_axis(count(second, samples), chosen[:, None], 1)[:, 0]]
-    return Certificate(jnp.where(radius > 0, chosen, ABSTAIN), jnp.where(radius > 0, radius, 0))
+    selection_key, estimation_key = jax.random.split(key)
+    chosen = count_votes(selection_key, selection_samples).argmax(1)
+    counts = count_votes(estimation_key, samples)
+    votes_for_chosen = jnp.take_along_axis(counts, chosen[:, None], 1)[:, 0]
+    radius = sigma * radius_by_votes[votes_for_chosen]
+    certified = radius > 0
+    return Certificate(jnp.where(certified, chosen, ABSTAIN), jnp.where(certified, radius, 0))

@@ -7,19 +7,27 @@
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict, Unpack
 
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from sneppx_jax._checks import check_range, known
+from sneppx_jax.arc._geometry import Bounds, Norm
 from sneppx_jax.arc.attacks import Examples, pgd
 
 Losses = Callable[..., Float[Array, " batch"]]
 
 
+class _PGDOptions(TypedDict, total=False):
+    norm: Norm
+    bounds: Bounds | None
+    step_size: float | None
+    restarts: int
+
+
 def adversarial_loss(
-    loss_fn: Losses, *, eps: float, steps: int = 7, clean_weight: float = 0.0, **options: Any
+    loss_fn: Losses, *, eps: float, steps: int = 7, clean_weight: float = 0.0, **options: Unpack[_PGDOptions]
 ) -> Losses:
     """Turn `loss_fn(params, x, *args)`, one loss for each example, into the same loss at the worst `x` that PGD finds.
 
@@ -33,19 +41,22 @@ def adversarial_loss(
     check_range(0, open_low=True, **known(eps=eps))
     check_range(0, 1, clean_weight=clean_weight)
 
-    def robust(params: Any, x: Examples, *args: Any, key: PRNGKeyArray | None = None) -> Float[Array, " batch"]:
+    def robust(params: PyTree, x: Examples, *args: PyTree, key: PRNGKeyArray | None = None) -> Float[Array, " batch"]:
         def loss_of_copy(x: Examples) -> Float[Array, " batch"]:
-            """The search must not advance a model's running statistics or its dropout masks."""
+            """The search runs on a copy of the model, so that its batch statistics and dropout masks do not advance."""
             params_copy, args_copy = jax.tree.map(lambda leaf: leaf, (params, args))
             return loss_fn(params_copy, x, *args_copy)
 
         worst = pgd(loss_of_copy, x, eps=eps, steps=steps, key=key, **options)
-        attacked = loss_fn(params, follow(worst, x), *args)
-        return (1 - clean_weight) * attacked + clean_weight * loss_fn(params, x, *args) if clean_weight else attacked
+        attacked_loss = loss_fn(params, with_gradient_of(x, worst), *args)
+        if not clean_weight:
+            return attacked_loss
+        clean_loss = loss_fn(params, x, *args)
+        return (1 - clean_weight) * attacked_loss + clean_weight * clean_loss
 
     return robust
 
 
-def follow(attacked: Examples, x: Examples) -> Examples:
-    """`attacked`, with the gradient of `x` plus a constant, so that whatever computed `x` still trains."""
+def with_gradient_of(x: Examples, attacked: Examples) -> Examples:
+    """`attacked`, differentiated as `x` plus a constant, so that whatever computed `x` still trains."""
     return attacked + (x - jax.lax.stop_gradient(x))

@@ -2,15 +2,21 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._trees import by_name
+
+Integer = int | np.ndarray | Array
+Number = float | np.ndarray | Array
+"""A setting of one device, or an array with that of each device in a batch. It may be traced."""
 
 MAX_BITS = 24
 """Converter codes are held in float32."""
@@ -29,9 +35,9 @@ class Tcos(NamedTuple):
     1.0
     """
 
-    cosines: Any = (1.0,)
-    sines: Any = ()
-    offset: Any = 0.0
+    cosines: Sequence[Number] = (1.0,)
+    sines: Sequence[Number] = ()
+    offset: Number = 0.0
 
     def __call__(self, phases: ArrayLike) -> Array:
         phases = jnp.asarray(phases)
@@ -45,27 +51,39 @@ class Tcos(NamedTuple):
     def fit(cls, phases: ArrayLike, responses: ArrayLike, harmonics: int = 5) -> Self:
         """The least-squares fit to measurements of tcos, with phases in radians and responses in [-1, 1]."""
         check_int(1, harmonics=harmonics)
-        u, y = np.asarray(phases, np.float64), np.asarray(responses, np.float64)
-        if u.ndim != 1 or u.shape != y.shape:
-            raise ValueError(f"phases and responses must be vectors of one length, got {u.shape} and {y.shape}")
-        if not (np.isfinite(u) & np.isfinite(y)).all():
+        phases = np.asarray(phases, np.float64)
+        responses = np.asarray(responses, np.float64)
+        if phases.ndim != 1 or phases.shape != responses.shape:
+            raise ValueError(
+                f"phases and responses must be vectors of one length, got {phases.shape} and {responses.shape}"
+            )
+        if not (np.isfinite(phases).all() and np.isfinite(responses).all()):
             raise ValueError("phases and responses must be finite")
-        angles = np.outer(u, np.arange(1, harmonics + 1))
-        design = np.column_stack([np.cos(angles), np.sin(angles), np.ones_like(u)])
-        solution, _, rank, _ = np.linalg.lstsq(design, y, rcond=1e-4)
+        angles = np.outer(phases, np.arange(1, harmonics + 1))
+        design = np.column_stack([np.cos(angles), np.sin(angles), np.ones_like(phases)])
+        solution, _, rank, _ = np.linalg.lstsq(design, responses, rcond=1e-4)
         if rank < len(solution):
             raise ValueError(f"{harmonics} harmonics need {len(solution)} or more phases spread over a whole period")
-        fitted = design @ solution
-        # Noise alone may carry the measurements beyond 1, and overshoot alone the fit.
-        largest = np.abs(y).max()
-        if largest > MAX_SERIES or min(largest, np.abs(fitted).max()) > MAX_MEASURED:
-            raise ValueError(f"responses must lie in [-1, 1], but span [{y.min():g}, {y.max():g}]; rescale them")
-        if np.var(y - fitted) > np.var(y) / 2 + 1e-12:
-            raise ValueError(
-                "the fit misses most of the responses' variance; give phases in radians, or more harmonics"
-            )
+        _check_fit(phases, responses, design @ solution)
         *amplitudes, offset = solution.tolist()
-        return cls(tuple(amplitudes[:harmonics]), tuple(amplitudes[harmonics:]), offset)
+        return cls(cosines=tuple(amplitudes[:harmonics]), sines=tuple(amplitudes[harmonics:]), offset=offset)
+
+
+def _check_fit(phases: np.ndarray, responses: np.ndarray, fitted: np.ndarray) -> None:
+    largest_measured = np.abs(responses).max()
+    largest_fitted = np.abs(fitted).max()
+    # Noise may carry the measurements beyond 1, and overshoot the fit. If both lie beyond it, the response does.
+    both_too_large = largest_measured > MAX_MEASURED and largest_fitted > MAX_MEASURED
+    if both_too_large or largest_measured > MAX_SERIES:
+        span = f"[{responses.min():g}, {responses.max():g}]"
+        raise ValueError(f"responses must lie in [-1, 1], but span {span}; rescale them")
+    # Evenly spaced degrees can alias to a harmonic that explains much of the variance, so they must fit closely.
+    may_be_degrees = np.ptp(phases) >= 180
+    tolerated_share = 0.05 if may_be_degrees else 0.5
+    if np.var(responses - fitted) > tolerated_share * np.var(responses) + 1e-12:
+        raise ValueError(
+            "the fit misses too much of the responses' variance; give phases in radians, or more harmonics"
+        )
 
 
 @jax.tree_util.register_pytree_node_class
@@ -86,13 +104,13 @@ class Device:
         tcos: The periodic response, if it is not a cosine.
     """
 
-    npu_id: Any = 0
-    dac_bits: Any = None
-    adc_bits: Any = None
-    noise_std: Any = 0.0
-    gain_std: Any = 0.0
-    input_range: Any = None
-    weight_range: Any = None
+    npu_id: Integer = 0
+    dac_bits: Integer | None = None
+    adc_bits: Integer | None = None
+    noise_std: Number = 0.0
+    gain_std: Number = 0.0
+    input_range: Number | None = None
+    weight_range: Number | None = None
     tcos: Tcos | None = None
 
     def __post_init__(self) -> None:
@@ -100,28 +118,54 @@ class Device:
             if not isinstance(self.tcos, Tcos):
                 raise TypeError(f"tcos must be a Tcos, such as Tcos.fit(phases, responses); got {self.tcos!r}")
             object.__setattr__(self, "tcos", Tcos(tuple(self.tcos.cosines), tuple(self.tcos.sines), self.tcos.offset))
-        fields = vars(self)
-        for name, value in fields.items():
-            for number in jax.tree.leaves(value) if name == "tcos" else [value]:
-                _check(name, number)
+        self._check_settings()
+        batch_shape = self._batch_shape()
         if self.tcos is not None:
             _check_response(self.tcos)
-        shapes = {name: np.shape(x) for name, value in fields.items() for x in jax.tree.leaves(value) if np.ndim(x)}
+        if batch_shape:  # Every setting gets that shape, so that `jax.vmap` can map over the device.
+            settings = vars(self)
+            settings.update(jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch_shape), settings))
+
+    def _check_settings(self) -> None:
+        for npu_id in _known_numbers(self.npu_id):
+            check_int(0, npu_id=npu_id)
+            check_range(0, 2**32, npu_id=npu_id)
+        for name, bits in self._known_optional("dac_bits", "adc_bits"):
+            check_int(2, **{name: bits})
+            check_range(0, MAX_BITS + 1, **{name: bits})
+        for noise_std in _known_numbers(self.noise_std):
+            check_range(0, noise_std=noise_std)
+        for gain_std in _known_numbers(self.gain_std):
+            check_range(0, 1, gain_std=gain_std)
+        for name, limit in self._known_optional("input_range", "weight_range"):
+            check_range(0, open_low=True, **{name: limit})
+
+    def _known_optional(self, *names: str) -> Iterator[tuple[str, float]]:
+        """The known numbers of those settings that are not None, each with the setting's name."""
+        for name in names:
+            setting = getattr(self, name)
+            if setting is not None:
+                for number in _known_numbers(setting):
+                    yield name, number
+
+    def _batch_shape(self) -> tuple[int, ...]:
+        """The shape of the settings that are arrays, or () for a single device."""
+        shapes = {name: np.shape(leaf) for name, leaf in by_name(vars(self)).items() if np.ndim(leaf)}
         if len(set(shapes.values())) > 1:
             raise ValueError(f"the arrays of a batch of devices must have one shape, got {shapes}")
-        for shape in set(shapes.values()):
-            fields.update(jax.tree.map(lambda x, shape=shape: jnp.broadcast_to(x, shape), fields))
+        return next(iter(shapes.values()), ())
 
-    def tree_flatten(self) -> tuple[tuple[Any, ...], None]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], None]:
         return tuple(vars(self).values()), None
 
     @classmethod
-    def tree_unflatten(cls, _: None, values: tuple[Any, ...]) -> Self:
+    def tree_unflatten(cls, _: None, settings: tuple[PyTree, ...]) -> Self:
         device = object.__new__(cls)  # JAX puts anything in the leaves, so they go unchecked.
-        vars(device).update(zip((field.name for field in dataclasses.fields(cls)), values, strict=True))
+        names = [field.name for field in dataclasses.fields(cls)]
+        vars(device).update(zip(names, settings, strict=True))
         return device
 
-    def replace(self, **changes: Any) -> Self:
+    def replace(self, **changes: PyTree) -> Self:
         return dataclasses.replace(self, **changes)
 
     @property
@@ -132,26 +176,27 @@ class Device:
 
 @jax.jit
 @functools.partial(jnp.vectorize, signature="(),()->()")
-def unit_gain(npu_id: Array, gain_std: Any) -> Array:
-    unit = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), npu_id)
-    return (1 + gain_std * jax.random.normal(unit, dtype=jnp.float32)).astype(jnp.float32)
+def unit_gain(npu_id: Array, gain_std: Number) -> Array:
+    unit_key = jax.random.fold_in(jax.random.key(0, impl="threefry2x32"), npu_id)
+    return (1 + gain_std * jax.random.normal(unit_key, dtype=jnp.float32)).astype(jnp.float32)
 
 
-def _check(name: str, value: Any) -> None:
-    if isinstance(value, jax.core.Tracer) or (value is None and name.endswith(("_bits", "_range"))):
-        return
-    for number in np.ravel(value).tolist() if hasattr(value, "dtype") else [value]:
-        if name == "npu_id" or name.endswith("_bits"):
-            check_int(0 if name == "npu_id" else 2, **{name: number})
-            check_range(0, 2**32 if name == "npu_id" else MAX_BITS + 1, **{name: number})
-        else:
-            low = -np.inf if name == "tcos" else 0
-            check_range(low, 1 if name == "gain_std" else np.inf, open_low=not name.endswith("_std"), **{name: number})
+def _known_numbers(setting: Number) -> list[float]:
+    """The numbers in a setting that can be checked, which for a traced one is none."""
+    if isinstance(setting, jax.core.Tracer):
+        return []
+    if hasattr(setting, "dtype"):
+        return np.ravel(setting).tolist()
+    return [setting]
 
 
 def _check_response(tcos: Tcos) -> None:
-    """Refuse a series that clipping would distort."""
-    if any(isinstance(number, jax.core.Tracer) for number in jax.tree.leaves(tcos)):
+    """Refuse a series that is not finite, or that clipping would distort."""
+    coefficients = jax.tree.leaves(tcos)
+    for coefficient in coefficients:
+        for number in _known_numbers(coefficient):
+            check_range(-np.inf, open_low=True, tcos=number)
+    if any(isinstance(coefficient, jax.core.Tracer) for coefficient in coefficients):
         return
     phases = np.linspace(0, 2 * np.pi, 256)
     series = np.multiply.outer(np.asarray(tcos.offset), np.ones_like(phases))

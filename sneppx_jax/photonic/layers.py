@@ -24,9 +24,12 @@ class PhotonicLinear(nnx.Module):
     def __call__(
         self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
     ) -> Float[Array, "*batch out"]:
-        check_array("x", x, "*batch in", **{"in": self.weights.shape[1]})
+        _, in_features = self.weights.shape
+        check_array("x", x, "*batch in", **{"in": in_features})
         y = emulation.matmul(x, self.weights[...], device=device, key=key)
-        return y if self.bias is None else y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
+        if self.bias is None:
+            return y
+        return y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
 
 
 class FourierLayer(nnx.Module):
@@ -38,8 +41,8 @@ class FourierLayer(nnx.Module):
     def __init__(self, in_features: int, out_features: int, grid_size: int, *, rngs: nnx.Rngs) -> None:
         check_int(1, in_features=in_features, out_features=out_features, grid_size=grid_size)
         shape = out_features, in_features, grid_size
-        spread = 1 / math.sqrt(in_features * grid_size)
-        self.amplitudes = nnx.Param(spread * jax.random.normal(rngs.params(), shape, jnp.float32))
+        std = 1 / math.sqrt(in_features * grid_size)
+        self.amplitudes = nnx.Param(std * jax.random.normal(rngs.params(), shape, jnp.float32))
         self.phases = nnx.Param(jax.random.uniform(rngs.params(), shape, jnp.float32, -math.pi, math.pi))
         self.bias = nnx.Param(jnp.zeros(out_features, jnp.float32))
 
@@ -49,9 +52,11 @@ class FourierLayer(nnx.Module):
         out_features, in_features, grid_size = self.phases.shape
         *batch, _ = check_array("x", x, "*batch in", **{"in": in_features})
         chip = emulation.prepare(device, key)
+
+        # The axes of the terms are [row, out, in, order].
         orders = jnp.arange(1, grid_size + 1, dtype=jnp.float32).reshape(1, 1, 1, -1)
         phases = orders * x.reshape(-1, 1, in_features, 1) + self.phases[...][None]
-        # bfloat16 has few digits for a large phase, so whole turns are taken off first.
+        # bfloat16 has few digits for a large phase, so whole periods are taken off first.
         phases -= math.tau * jnp.rint(phases / math.tau)
         amplitudes = jnp.broadcast_to(self.amplitudes[...], phases.shape)
         terms = emulation.periodic(phases.ravel(), amplitudes.ravel(), device.tcos, chip, None)

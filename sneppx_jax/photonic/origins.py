@@ -1,31 +1,41 @@
 """Where each value of a traced function comes from, and so which part it plays in a product.
 
-A jaxpr does not say which operand holds the weights, nor that one holds attention's shares of the other's tokens.
-The first decides which operand gets which range, and the second along which axis a range may be shared.
+A jaxpr does not say which operand holds a layer's weights, nor that one holds attention weights over the other's
+tokens. The first decides which operand gets which range, and the second along which axis a range may be shared.
 """
 
 import enum
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax import Array
 from jax.extend import core
+from jaxtyping import PyTree
 
-from sneppx_jax.photonic.products import AS_MATRICES
-from sneppx_jax.photonic.scopes import module_bases
-from sneppx_jax.photonic.survey import bodies
-from sneppx_kernels.runtime.kernel import Kernel
-
-LEFT, RIGHT = 0, 1
+from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES, dot_axes
+from sneppx_jax.rewrite.dataflow import operand_facts
+from sneppx_jax.rewrite.programs import Atom, Path, array_type, bodies, operand_types
+from sneppx_jax.rewrite.scopes import module_bases
+from sneppx_jax.rewrite.tracing import TracedCall
 
 _FEATURE_NAME = re.compile(r"xs?\d*|inputs?|features|images?|tokens|batch", re.IGNORECASE)
 _WEIGHT_NAME = re.compile(r"w[qkvo]?\d*|weights?|kernel|params", re.IGNORECASE)
-_EINSUM = re.compile(r"(?:^|[/(])([\w.]*),([\w.]*)(?:->([\w.]*))?\)*$")
-_CALLS = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call"}
+
+_EINSUM_SCOPE = re.compile(r"(?:^|[/(])([\w.]*),([\w.]*)(?:->([\w.]*))?\)*$")
+"""`jnp.einsum` runs under a scope that is named after its subscripts, such as "ij,jk->ik"."""
+
+
+class Side(enum.IntEnum):
+    """An operand of a product, as an index into its two."""
+
+    LEFT = 0
+    RIGHT = 1
 
 
 class Role(enum.IntEnum):
@@ -42,6 +52,7 @@ class Mark(enum.Flag):
     NONE = 0
     POSITION = enum.auto()  # An iota.
     MASK = enum.auto()  # A comparison of two positions, or a given mask.
+    STORED_MATRIX = enum.auto()  # A given matrix that is neither a mask nor features.
     DIFFERENCE = enum.auto()  # The last operation was a subtraction.
     EXPONENTIAL = enum.auto()
     SOFTMAX = enum.auto()  # The exponential of a difference, or an exponential divided by something.
@@ -50,30 +61,74 @@ class Mark(enum.Flag):
 class Origin(NamedTuple):
     role: Role = Role.UNKNOWN
     marks: Mark = Mark.NONE
+    is_literal: bool = False  # Made of numbers in the program, which leave the role of other operands as it is.
 
 
-LITERAL = Origin(Role.WEIGHTS)
-"""A number leaves the role of what it is combined with as it is."""
+_LITERAL = Origin(Role.WEIGHTS, is_literal=True)
 
 
-def declared_roles(arguments: dict[str, Any]) -> dict[int, Role]:
+def operand_origins(call: TracedCall) -> dict[Path, list[Origin]]:
+    """The origins of each equation's operands, by its path."""
+    roles = _declared_roles({"function": call.function, "arguments": call.arguments})
+    return operand_facts(call.program, _OriginAnalysis(roles))
+
+
+def _declared_roles(inputs: PyTree) -> dict[int, Role]:
     """The role of each array that a module holds or whose name gives it one, by the array's `id`."""
-    holders = (*module_bases(), nnx.Variable)
+    weight_holders = (*module_bases(), nnx.Variable)
+
+    def holds_weights(node: object) -> bool:
+        return isinstance(node, weight_holders)
+
     roles: dict[int, Role] = {}
-    for path, node in jax.tree.leaves_with_path(arguments, is_leaf=lambda node: isinstance(node, holders)):
+    for path, node in jax.tree.leaves_with_path(inputs, is_leaf=holds_weights):
         names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        if isinstance(node, holders) or any(map(_WEIGHT_NAME.fullmatch, names)):
-            roles |= {id(leaf): Role.WEIGHTS for leaf in jax.tree.leaves(node)}
+        if holds_weights(node) or any(map(_WEIGHT_NAME.fullmatch, names)):
+            for leaf in jax.tree.leaves(node):
+                roles[id(leaf)] = Role.WEIGHTS
         elif any(map(_FEATURE_NAME.fullmatch, names)):
             roles[id(node)] = Role.FEATURES
     return roles
 
 
-def _of_constant(value: Any, role: Role) -> Origin:
-    return Origin(role, Mark.MASK if role != Role.WEIGHTS and _is_mask(value) else Mark.NONE)
+@dataclass(frozen=True)
+class _OriginAnalysis:
+    """The rules of a `dataflow.Analysis` whose facts are origins."""
+
+    declared_roles: Mapping[int, Role]
+
+    def of_literal(self, literal: core.Literal) -> Origin:
+        return _LITERAL
+
+    def of_constant(self, value: Array) -> Origin:
+        role = self.declared_roles.get(id(value), Role.UNKNOWN)
+        if role != Role.WEIGHTS and _is_mask(value):
+            return Origin(role, Mark.MASK)
+        if role != Role.FEATURES and _is_matrix(np.shape(value)):
+            return Origin(role, Mark.STORED_MATRIX)
+        return Origin(role)
+
+    def of_results(self, equation: core.JaxprEqn, operands: Sequence[Origin]) -> list[Origin]:
+        if operands and all(origin.is_literal for origin in operands):
+            return [_LITERAL] * len(equation.outvars)
+        role = _lowest_role(operands)
+        return [Origin(role, _marks(equation, operands, result)) for result in equation.outvars]
+
+    def join(self, first: Origin, second: Origin) -> Origin:
+        if first.is_literal and second.is_literal:
+            return _LITERAL
+        return Origin(_lowest_role([first, second]), first.marks | second.marks)
 
 
-def _is_mask(value: Any) -> bool:
+def _lowest_role(origins: Sequence[Origin]) -> Role:
+    return min((origin.role for origin in origins if not origin.is_literal), default=Role.UNKNOWN)
+
+
+def _is_matrix(shape: Sequence[int]) -> bool:
+    return sum(size > 1 for size in shape) >= 2
+
+
+def _is_mask(value: Array) -> bool:
     """Whether an array is square, and boolean or triangular."""
     shape = np.shape(value)
     if len(shape) < 2 or shape[-1] != shape[-2] or shape[-1] < 2:
@@ -83,106 +138,110 @@ def _is_mask(value: Any) -> bool:
     if isinstance(value, jax.core.Tracer) or not getattr(value, "is_fully_addressable", True):
         return False
     matrices = np.asarray(value)
-    has_empty_corner = not (matrices[..., 0, -1].any() and matrices[..., -1, 0].any())
-    return has_empty_corner and np.triu(matrices, 1).any() != np.tril(matrices, -1).any()
+    if matrices[..., 0, -1].any() and matrices[..., -1, 0].any():  # Spares most matrices a full reading.
+        return False
+    has_upper_part = np.triu(matrices, 1).any()
+    has_lower_part = np.tril(matrices, -1).any()
+    return has_upper_part != has_lower_part
 
 
-def follow(
-    body: Any, arguments: Sequence[Origin], roles: Mapping[int, Role]
-) -> tuple[list[tuple[Origin, ...]], list[Origin]]:
-    """The origins of the operands of each equation in an open or closed jaxpr, and those of its results."""
-    jaxpr = getattr(body, "jaxpr", body)
-    constants = [_of_constant(value, roles.get(id(value), Role.UNKNOWN)) for value in getattr(body, "consts", ())]
-    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
-
-    def read(atoms: Sequence[Any]) -> tuple[Origin, ...]:
-        return tuple(LITERAL if isinstance(atom, core.Literal) else known[atom] for atom in atoms)
-
-    operands = []
-    for equation in jaxpr.eqns:
-        operands.append(read(equation.invars))
-        known.update(zip(equation.outvars, _results(equation, operands[-1]), strict=True))
-    return operands, list(read(jaxpr.outvars))
-
-
-def common_role(origins: Sequence[Origin]) -> Role:
-    return min((origin.role for origin in origins if origin is not LITERAL), default=Role.UNKNOWN)
-
-
-def _results(equation: core.JaxprEqn, operands: Sequence[Origin]) -> list[Origin]:
-    if equation.primitive.name in _CALLS or isinstance(equation.primitive, Kernel):
-        (body,) = bodies(equation)
-        return follow(body, operands, {})[1]
-    if operands and all(origin is LITERAL for origin in operands):
-        return [LITERAL] * len(equation.outvars)
-    return [Origin(common_role(operands), _marks(equation, operands, result)) for result in equation.outvars]
-
-
-def _marks(equation: core.JaxprEqn, operands: Sequence[Origin], result: Any) -> Mark:
+def _marks(equation: core.JaxprEqn, operands: Sequence[Origin], result: core.Var) -> Mark:
     name = equation.primitive.name
     if name == "iota":
         return Mark.POSITION
-    if name in AS_MATRICES or "axes" in equation.params or bodies(equation):  # A product, reduction or loop.
+    is_reduction = "axes" in equation.params
+    if name in PRODUCT_PRIMITIVES or is_reduction or bodies(equation):
         return Mark.NONE
+
     marks = Mark.NONE
     for atom, origin in zip(equation.invars, operands, strict=True):
-        marks |= origin.marks & (Mark.POSITION | Mark.MASK)
-        if _size(atom) == _size(result):  # What a softmax merely scales is no share itself.
+        marks |= origin.marks & (Mark.POSITION | Mark.MASK | Mark.STORED_MATRIX)
+        # A larger array that a softmax only scales, as a gate does, is no softmax itself.
+        if _size(atom) == _size(result):
             marks |= origin.marks & (Mark.EXPONENTIAL | Mark.SOFTMAX)
-    if name in ("lt", "le", "gt", "ge") and _compares_positions(operands, result):
-        marks |= Mark.MASK
-    if name == "sub":
+
+    if name in ("lt", "le", "gt", "ge"):
+        if _compares_positions(operands) and _is_matrix(array_type(result).shape):
+            marks |= Mark.MASK
+    elif name == "sub":
         marks |= Mark.DIFFERENCE
-    if name == "exp":
+    elif name in ("exp", "exp2"):
         marks |= Mark.SOFTMAX if Mark.DIFFERENCE in operands[0].marks else Mark.EXPONENTIAL
-    if name == "div" and Mark.EXPONENTIAL in operands[0].marks:
+    elif name == "div" and Mark.EXPONENTIAL in operands[0].marks:
         marks |= Mark.SOFTMAX
     return marks
 
 
-def _compares_positions(operands: Sequence[Origin], result: Any) -> bool:
-    is_matrix = sum(size > 1 for size in result.aval.shape) >= 2
-    return is_matrix and all(Mark.POSITION in origin.marks for origin in operands)
+def _compares_positions(operands: Sequence[Origin]) -> bool:
+    """Whether a comparison is like `i >= j` or like `i - j >= 0`, for positions i and j."""
+    computed = [origin for origin in operands if not origin.is_literal]
+    wanted = Mark.POSITION if len(computed) == 2 else Mark.POSITION | Mark.DIFFERENCE
+    return all(wanted in origin.marks for origin in computed)
 
 
-def _size(atom: Any) -> int:
-    return math.prod(getattr(atom.aval, "shape", ()))
+def _size(atom: Atom) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))  # A token has no shape.
 
 
-def features_side(equation: core.JaxprEqn, operands: Sequence[Origin]) -> int:
+def features_side(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Side:
     """The operand of a `dot_general` with the lower role, or else the one that was written first."""
+    left, right = operands
+    if left.role != right.role:
+        return Side.LEFT if left.role < right.role else Side.RIGHT
     scope = str(equation.source_info.name_stack).replace(" ", "")
-    left, right = (origin.role for origin in operands)
-    if left != right:
-        return LEFT if left < right else RIGHT
     if "transpose(" in scope:  # In a backward pass, the cotangent is on the left.
-        return LEFT
+        return Side.LEFT
     if scope.rstrip(")").endswith("eqx.nn.Linear"):  # It computes `weight @ x`.
-        return RIGHT
-    einsum = _EINSUM.search(scope.replace("...", "."))
-    return RIGHT if einsum and _einsum_swaps(*einsum.groups()) else LEFT
+        return Side.RIGHT
+    subscripts = _EINSUM_SCOPE.search(scope.replace("...", "."))
+    if subscripts and _einsum_swaps(*subscripts.groups()):
+        return Side.RIGHT
+    return Side.LEFT
 
 
 def _einsum_swaps(first: str, second: str, result: str | None) -> bool:
     """`jnp.einsum` exchanges its two operands, unless their product as written has the axes of the result."""
     both = first + second
-    if result is None:
-        result = "".join(sorted(axis for axis in set(both) if axis == "." or both.count(axis) == 1))
+    if result is None:  # It then has the ellipsis and the axes that occur once, in alphabetical order.
+        kept = {axis for axis in both if axis == "." or both.count(axis) == 1}
+        result = "".join(sorted(kept))
     batch = [axis for axis in result if axis in first and axis in second]
     free = [axis for axis in dict.fromkeys(both) if axis in result and axis not in batch]
     return batch + free != list(result)
 
 
-def shares_side(equation: core.JaxprEqn, operands: Sequence[Origin]) -> int | None:
-    """The operand of a `dot_general` that holds shares of the other's tokens, as softmax(q k) does for the values."""
-    if not all(map(_size, equation.invars)):
+class Attention(NamedTuple):
+    """A product in which one operand weights the tokens of the other, as softmax(q k) weights the values."""
+
+    weights_side: Side
+    value_width: int  # How many of a token's values belong to one example, and so may share a range.
+
+
+def find_attention(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Attention | None:
+    """Recognise a `dot_general` with a softmax or a mask in exactly one operand, and no weights in the other."""
+    if any(operand.size == 0 for operand in operand_types(equation)):
         return None
-    for mark in (Mark.SOFTMAX, Mark.MASK):
-        sides = [side for side in (LEFT, RIGHT) if mark in operands[side].marks]
-        if len(sides) == 1:
-            other = 1 - sides[0]
-            inner_axes = equation.params["dimension_numbers"][0][other]
-            # A masked matrix that meets the last axis is a layer's weights, and mixes channels.
-            mixes_channels = mark == Mark.MASK and equation.invars[other].aval.ndim - 1 in inner_axes  # type: ignore[attr-defined]
-            return None if mixes_channels or operands[other].role == Role.WEIGHTS else sides[0]
-    return None
+    softmax_side = _only_side_with(Mark.SOFTMAX, operands)
+    weights_side = _only_side_with(Mark.MASK, operands) if softmax_side is None else softmax_side
+    if weights_side is None:
+        return None
+    values_side = 1 - weights_side
+    if operands[values_side].role == Role.WEIGHTS:
+        return None
+
+    values = operand_types(equation)[values_side]
+    axes = dot_axes(equation.params["dimension_numbers"], values_side, values.ndim)
+    channel_axes = axes.free
+    if softmax_side is None and values.ndim - 1 in axes.inner:
+        if Mark.STORED_MATRIX in operands[weights_side].marks:
+            return None  # As in `x @ (w * mask)`: a masked layer, which mixes channels and not tokens.
+        channel_axes = [axis for axis in axes.free if axis > 0]  # In `x @ mask`, the first axis is the batch.
+
+    # The last free axis holds a token's channels. Any other may count examples.
+    width = values.shape[channel_axes[-1]] if channel_axes else 1
+    return Attention(weights_side, width)
+
+
+def _only_side_with(mark: Mark, operands: Sequence[Origin]) -> Side | None:
+    sides = [side for side in Side if mark in operands[side].marks]
+    return sides[0] if len(sides) == 1 else None

@@ -1,24 +1,24 @@
 """Find the matrix products in a traced function, and decide where each runs."""
 
 import dataclasses
-import functools
 import math
 import re
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from sneppx_jax.photonic.products import AS_MATRICES
+from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES, dot_axes, matrix_shape
+from sneppx_jax.rewrite.control_flow import can_rebuild
+from sneppx_jax.rewrite.programs import Program, operand_types, result_type
+from sneppx_jax.rewrite.sites import Site, walk
 from sneppx_kernels.photonic import rules
-from sneppx_kernels.runtime.kernel import Kernel
 
-_ENTERED = {"jit", "closed_call", "remat2", "custom_jvp_call", "custom_vjp_call", "scan", "while", "cond"}
 _MAY_MULTIPLY = re.compile(
     "dot|matmul|matvec|spmv|spmm|sparse|solve|cholesky|^(lu|qr|svd|eigh?|fft)$|ffi_call|callback|pallas"
 )
+"""The names of primitives that may compute products which a jaxpr does not show."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,100 +66,105 @@ class Report:
 
     def __str__(self) -> str:
         lines = [f"{self.npu_macs:,} multiply-accumulates on the NPU, {self.digital_macs:,} digital"]
-        for p in self.products:
-            place = f"digital ({p.digital_because})" if p.digital_because else "NPU"
-            sizes = f"{p.calls * p.batch} of {p.rows} x {p.inner} x {p.columns}"
-            note = ", each time its branch or loop runs" * p.conditional
-            lines.append(f"{p.macs:>16,}  {place}: {_join(p.scope, p.operation)}, {sizes}{note}")
-        return "\n".join(lines + [f"{'not counted':>16}  digital: {name}" for name in self.uncounted])
+        lines += [_describe(product) for product in self.products]
+        lines += [f"{'not counted':>16}  digital: {name}" for name in self.uncounted]
+        return "\n".join(lines)
 
 
-def _join(*names: object) -> str:
-    return "/".join(filter(None, map(str, names)))
+def _describe(product: Product) -> str:
+    place = f"digital ({product.digital_because})" if product.digital_because else "NPU"
+    name = _scoped_name(product.scope, product.operation)
+    sizes = f"{product.calls * product.batch} of {product.rows} x {product.inner} x {product.columns}"
+    note = ", each time its branch or loop runs" if product.conditional else ""
+    return f"{product.macs:>16,}  {place}: {name}, {sizes}{note}"
 
 
-def _arguments(equation: core.JaxprEqn) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars]  # type: ignore[attr-defined]
+def _scoped_name(scope: str, name: str) -> str:
+    return f"{scope}/{name}" if scope else name
 
 
-@functools.lru_cache(256)
-def _definition(kernel: Kernel, params: tuple[tuple[str, Any], ...], *arguments: Any) -> core.ClosedJaxpr:
-    return jax.make_jaxpr(functools.partial(kernel.definition, **dict(params)))(*arguments)
+Filter = Callable[[Product], bool]
+"""Says whether a product goes to the chip."""
 
 
-def bodies(equation: core.JaxprEqn) -> list[Any]:
-    """The jaxprs inside an equation. That of one of our kernels is its definition."""
-    if isinstance(equation.primitive, Kernel):
-        params = tuple(item for item in equation.params.items() if item[0] != "backend")
-        return [_definition(equation.primitive, params, *_arguments(equation))]
-    values = jax.tree.leaves(equation.params, is_leaf=lambda x: isinstance(x, core.Jaxpr | core.ClosedJaxpr))
-    return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+def sites_to_offload(program: Program, where: Filter | None) -> list[Site]:
+    """The products that are to move to the chip."""
+    candidates = [site for site in _sites(program) if site.name in PRODUCT_PRIMITIVES]
+    return [site for site in candidates if _product(site, where).digital_because is None]
 
 
-def _sizes(equation: core.JaxprEqn) -> tuple[int, ...] | None:
-    """The batch, rows, inner size and columns of a product; None for anything else."""
-    name, shapes, params = equation.primitive.name, [x.shape for x in _arguments(equation)], equation.params
-    if equation.primitive is rules.linear:
-        return (
-            math.prod(rules.linear.batch_shape(_arguments(equation))),
-            *shapes[0][-2:],
-            shapes[1][-2 if params["transposed"] else -1],
-        )
-    if name == "dot_general":
-        (inner, _), (batch, _) = params["dimension_numbers"]
-        batch, inner = (math.prod(shapes[0][axis] for axis in axes) for axes in (batch, inner))
-        rows, columns = (math.prod(shape) // max(1, batch * inner) for shape in shapes[:2])
-        return batch, rows, inner, columns
-    if name == "conv_general_dilated":
-        groups = params["feature_group_count"] * params["batch_group_count"]
-        features = shapes[1][params["dimension_numbers"].rhs_spec[0]]
-        rows, inner = (math.prod(shape) // max(1, features) for shape in (equation.outvars[0].aval.shape, shapes[1]))  # type: ignore[attr-defined]
-        return groups, rows, inner, features // groups
+def report(program: Program, where: Filter | None) -> Report:
+    """Every product of the program, and the operations that may hide more."""
+    products = []
+    suspects = []
+    for site in _sites(program):
+        if site.name in PRODUCT_PRIMITIVES or _is_on_chip(site.equation):
+            products.append(site)
+        elif _MAY_MULTIPLY.search(site.name):
+            suspects.append(site)
+
+    # An operation is accounted for by whatever was found inside it.
+    found = products + suspects
+    uncounted = [site for site in suspects if not any(map(site.encloses, found))]
+    return Report(
+        products=tuple(_product(site, where) for site in products),
+        uncounted=tuple(_scoped_name(site.scope, site.name) for site in uncounted),
+    )
+
+
+def _sites(program: Program) -> list[Site]:
+    return list(walk(program, enter=lambda equation: not _is_on_chip(equation)))
+
+
+def _is_on_chip(equation: core.JaxprEqn) -> bool:
+    """Whether the function itself has put this product on the chip, as `PhotonicLinear` does."""
+    return equation.primitive is rules.linear
+
+
+def _product(site: Site, where: Filter | None) -> Product:
+    batch, rows, inner, columns = _sizes(site.equation)
+    product = Product(site.name, site.scope, batch, rows, inner, columns, site.calls, site.conditional)
+    if _is_on_chip(site.equation):
+        return product
+    reason = _obstacle(site)
+    if reason is None and where is not None and not where(product):
+        reason = "filtered out"
+    return dataclasses.replace(product, digital_because=reason)
+
+
+def _obstacle(site: Site) -> str | None:
+    """Why a product cannot go to the chip, if it cannot."""
+    for outer in site.enclosing:
+        # The devices of a `shard_map` would all draw the same noise.
+        if not can_rebuild(outer) or outer.primitive.name == "shard_map":
+            return f"inside {outer.primitive.name}"
+    for operand in operand_types(site.equation):
+        if not jnp.issubdtype(operand.dtype, jnp.floating):
+            return operand.dtype.name
     return None
 
 
-class Place(NamedTuple):
-    """A position in a traced function, with the filter that chooses among its products."""
+class _Sizes(NamedTuple):
+    batch: int
+    rows: int
+    inner: int
+    columns: int
 
-    where: Callable[[Product], bool] | None
-    scope: str = ""
-    calls: int = 1
-    conditional: bool = False
-    barrier: str | None = None
 
-    def inside(self, equation: core.JaxprEqn) -> Self:
-        name, is_kernel = equation.primitive.name, isinstance(equation.primitive, Kernel)
-        label = name if is_kernel else equation.params.get("name", "")
-        return self._replace(
-            scope=_join(self.scope, equation.source_info.name_stack, label),
-            calls=self.calls * (equation.params["length"] if name == "scan" else 1),
-            conditional=self.conditional or name in ("cond", "while"),
-            barrier=self.barrier or (None if is_kernel or name in _ENTERED else f"inside {name}"),
-        )
-
-    def survey(self, *equations: core.JaxprEqn) -> Iterator[Product | str]:
-        """Every product in the equations, and the name of each operation that may hide some."""
-        for equation in equations:
-            name, scope = equation.primitive.name, _join(self.scope, equation.source_info.name_stack)
-            if sizes := _sizes(equation):
-                yield self._decide(equation, Product(name, scope, *sizes, self.calls, self.conditional))  # type: ignore[call-arg, arg-type]
-                continue
-            inner = self.inside(equation)
-            found = [item for body in bodies(equation) for item in inner.survey(*body.eqns)]
-            yield from found or [_join(scope, name)] * bool(_MAY_MULTIPLY.search(name))
-
-    def _decide(self, equation: core.JaxprEqn, product: Product) -> Product:
-        if product.operation not in AS_MATRICES:
-            return product
-        unreal = [x.dtype.name for x in _arguments(equation) if not jnp.issubdtype(x.dtype, jnp.floating)]
-        reason = self.barrier or next(iter(unreal), None)
-        if reason is None and self.where is not None and not self.where(product):
-            reason = "filtered out"
-        return dataclasses.replace(product, digital_because=reason)
-
-    def offloads(self, equation: core.JaxprEqn) -> bool:
-        """Whether the equation is, or holds, a product that is to move to the chip."""
-        return any(
-            isinstance(item, Product) and item.operation in AS_MATRICES and not item.digital_because
-            for item in self.survey(equation)
-        )
+def _sizes(equation: core.JaxprEqn) -> _Sizes:
+    params = equation.params
+    lhs, rhs = operand_types(equation)
+    if _is_on_chip(equation):
+        batch = math.prod(rules.linear.batch_shape([lhs, rhs]))
+        rows, inner = lhs.shape[-2:]
+        columns = rhs.shape[-2] if params["transposed"] else rhs.shape[-1]
+    elif equation.primitive.name == "dot_general":
+        batch, rows, inner = matrix_shape(lhs.shape, dot_axes(params["dimension_numbers"], 0, lhs.ndim))
+        _, columns, _ = matrix_shape(rhs.shape, dot_axes(params["dimension_numbers"], 1, rhs.ndim))
+    else:
+        features = rhs.shape[params["dimension_numbers"].rhs_spec[0]]
+        batch = params["feature_group_count"] * params["batch_group_count"]
+        rows = result_type(equation).size // max(1, features)
+        inner = rhs.size // max(1, features)
+        columns = features // batch
+    return _Sizes(batch, rows, inner, columns)

@@ -2,122 +2,47 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
-from collections.abc import Callable
-from typing import Any
 
-import flax.errors
-import jax
-import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jax import Array
+from jaxtyping import PyTree
 
+from sneppx_jax.photonic import survey
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.emulation import prepare
-from sneppx_jax.photonic.interpreter import Site, evaluate
-from sneppx_jax.photonic.origins import declared_roles
-from sneppx_jax.photonic.scopes import module_scopes
-from sneppx_jax.photonic.survey import Place, Product, Report
-
-
-def _is_stateful(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def _variables(nodes: Any) -> dict[Any, nnx.Variable]:
-    return {path: x for path, x in nnx.iter_graph(nodes) if isinstance(x, nnx.Variable)}
-
-
-def _as_pytree(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with the module of a bound method and the arguments of a partial among its leaves."""
-    if isinstance(fn, functools.partial):
-        return jax.tree_util.Partial(_apply, _as_pytree(fn.func), *fn.args, **fn.keywords)
-    if inspect.ismethod(fn):
-        return jax.tree_util.Partial(fn.__func__, fn.__self__)
-    return fn
-
-
-def _apply(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
-
-
-def _as_jax_arrays(tree: Any) -> Any:
-    """A product of NumPy arrays would never reach JAX."""
-    return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, tree, is_leaf=_is_stateful)
-
-
-def _by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments under the names of their parameters, where `fn` tells them."""
-    try:
-        return inspect.signature(fn).bind(*args, **kwargs).arguments
-    except (TypeError, ValueError):
-        return {"args": args, **kwargs}
+from sneppx_jax.photonic.origins import operand_origins
+from sneppx_jax.photonic.replacements import on_chip
+from sneppx_jax.photonic.survey import Filter, Report
+from sneppx_jax.rewrite.evaluation import evaluate
+from sneppx_jax.rewrite.scopes import module_scopes
+from sneppx_jax.rewrite.tracing import Function, trace_call
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Offloaded:
     """The function that `offload` returns."""
 
-    fn: Callable[..., Any]
+    fn: Function
     device: Device
-    where: Callable[[Product], bool] | None
+    where: Filter | None
 
-    def __call__(self, *args: Any, key: Array | None = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: PyTree, key: Array | None = None, **kwargs: PyTree) -> PyTree:
         chip = prepare(self.device, key)
-        fn, args, kwargs = _as_jax_arrays((_as_pytree(self.fn), args, kwargs))
+        # Only a filter reads the scopes, and naming the modules makes JAX trace jitted functions again.
         with module_scopes() if self.where else contextlib.nullcontext():
-            jaxpr, rebuild = self._trace(fn, args, kwargs)
-        roles = declared_roles({"function": fn, "arguments": _by_name(self.fn, args, kwargs)})
-        return rebuild(evaluate(jaxpr, Site(Place(self.where), (), roles), chip))
+            call = trace_call(self.fn, args, kwargs)
+        origins = operand_origins(call)
+        sites = survey.sites_to_offload(call.program, self.where)
+        plan = {site.path: on_chip(site.equation, origins[site.path], chip) for site in sites}
+        return call.finish(evaluate(call.program, plan, chip.key))
 
-    def report(self, *args: Any, **kwargs: Any) -> Report:
+    def report(self, *args: PyTree, **kwargs: PyTree) -> Report:
         """Say where each product of a call would run, without running any."""
         with module_scopes():
-            jaxpr, _ = self._trace(*_as_jax_arrays((_as_pytree(self.fn), args, kwargs)))
-        found = list(Place(self.where).survey(*jaxpr.eqns))
-        return Report(tuple(x for x in found if isinstance(x, Product)), tuple(x for x in found if isinstance(x, str)))
-
-    @staticmethod
-    def _trace(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
-        """A jaxpr without arguments, so that these may be anything, and what turns its results into the call's.
-
-        NNX objects cannot change inside a trace, so the function gets copies, whose changes are written back.
-        """
-        leaves, structure = jax.tree.flatten((fn, args, kwargs), is_leaf=_is_stateful)
-        originals = {number: x for number, x in enumerate(leaves) if _is_stateful(x)}
-
-        def run() -> tuple[Any, list[Any]]:
-            copies = nnx.clone(originals)
-            before = {path: x.get_raw_value() for path, x in _variables(copies).items()}
-            inputs = [copies.get(number, x) for number, x in enumerate(leaves)]
-            fn, args, kwargs = jax.tree.unflatten(structure, inputs)
-            result = fn(*args, **kwargs)
-            after = {path: x.get_raw_value() for path, x in _variables(copies).items() if path in before}
-            changed.extend(path for path in after if after[path] is not before[path])
-            return result, [after[path] for path in changed]
-
-        def rebuild(values: list[Any]) -> Any:
-            result, updates = jax.tree.unflatten(jax.tree.structure(shapes), values)
-            variables = _variables(originals) if changed else {}
-            for path, value in zip(changed, updates, strict=True):
-                variables[path].set_raw_value(value)
-            return result
-
-        changed: list[Any] = []
-        try:
-            jaxpr, shapes = jax.make_jaxpr(run, return_shape=True)()
-        except flax.errors.TraceContextError:
-            raise ValueError(
-                "fn changes an NNX model that it closes over: pass the model as an argument, or call model.eval()"
-            ) from None
-        return jaxpr, rebuild
+            call = trace_call(self.fn, args, kwargs)
+        return survey.report(call.program, self.where)
 
 
-def offload(
-    fn: Callable[..., Any], device: Device = IDEAL, *, where: Callable[[Product], bool] | None = None
-) -> Offloaded:
+def offload(fn: Function, device: Device = IDEAL, *, where: Filter | None = None) -> Offloaded:
     """`fn` with its matrix products and convolutions on the chip. The new function also takes `key=`, for the noise.
 
     Args:
@@ -130,7 +55,8 @@ def offload(
     >>> square(jnp.array([17.0])).item(), square.report(jnp.ones((8, 8))).npu_macs
     (288.0, 512)
     """
-    for name, value in (("fn", fn), ("where", bool if where is None else where)):
-        if not callable(value):
-            raise TypeError(f"{name} must be callable, got {value!r}")
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, got {fn!r}")
+    if where is not None and not callable(where):
+        raise TypeError(f"where must be callable, got {where!r}")
     return Offloaded(fn, device, where)

@@ -8,7 +8,7 @@ import scipy.stats
 
 from sneppx_jax import arc, ops
 from sneppx_jax.arc import attacks
-from sneppx_jax.arc._staging import stage
+from sneppx_jax.rewrite.staging import stage
 
 RNG = np.random.default_rng(0)
 X = RNG.uniform(size=(16, 6)).astype(np.float32)
@@ -116,6 +116,18 @@ def test_convolutions_on_our_kernel_give_the_same_loss_and_gradient(layout, opti
 def test_dense_layers_on_our_kernel_give_the_same_loss_and_gradient():
     x, w = (np.float32(0.2 * RNG.normal(size=shape)) for shape in ((2, 35, 65), (65, 65)))
     check_rerouting(lambda x: jnp.einsum("bti,oi->bto", x @ w, w), x, True)
+
+
+@pytest.mark.parametrize("construct", ["scan", "remat", "shard_map"])
+def test_layers_inside_other_constructs_run_on_our_kernel_too(construct):
+    x, w = (np.float32(0.1 * RNG.normal(size=shape)) for shape in ((140, 65), (65, 65)))
+    mesh = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
+    layers = {
+        "scan": lambda x: jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, np.stack([w, w.T]))[0],
+        "remat": jax.checkpoint(lambda x: jnp.tanh(x @ w)),
+        "shard_map": jax.shard_map(lambda x: x @ w, mesh=mesh, in_specs=jax.P("devices"), out_specs=jax.P("devices")),
+    }
+    check_rerouting(layers[construct], x, True)
 
 
 def check_rerouting(layer, x, rerouted):

@@ -121,6 +121,9 @@ def test_a_response_that_would_be_clipped_or_missed_is_refused():
             Tcos.fit(phases, responses)
     with pytest.raises(ValueError, match="radians"):
         Tcos.fit(np.degrees(phases), np.cos(phases))
+    degrees = np.arange(0, 361, 5)  # Read as radians, these alias to the fifth harmonic.
+    with pytest.raises(ValueError, match="radians"):
+        Tcos.fit(degrees, np.cos(np.radians(degrees)))
     noisy = np.cos(phases) + np.random.default_rng(0).normal(0, 0.05, 200)
     for responses in (noisy, np.sign(np.cos(phases))):
         assert Device(tcos=Tcos.fit(phases, responses)).tcos(0.0) > 0.95

@@ -65,13 +65,30 @@ def softmax_by_hand(q, k, v):
     return jnp.einsum("bhts,bshd->bthd", weights / weights.sum(-1, keepdims=True), v)
 
 
+def retention(q, k, v):
+    distance = jnp.arange(6)[:, None] - jnp.arange(6)
+    return jnp.einsum("ts,bshd->bthd", jnp.where(distance >= 0, 0.9**distance, 0), v)
+
+
+def softmax_in_a_loop(q, k, v):
+    def of_example(scores):
+        return jax.nn.softmax(scores + np.where(np.tri(6), 0, -np.inf))
+
+    weights = jax.lax.map(of_example, jnp.einsum("bthd,bshd->bhts", q, k) / 3)
+    return jnp.einsum("bhts,bshd->bthd", weights, v)
+
+
 CAUSAL = {
+    "retention": retention,
+    "softmax in a loop": softmax_in_a_loop,
     "by hand": softmax_by_hand,
     "ours": functools.partial(sx.ops.attention, causal=True),
     "jax": functools.partial(jax.nn.dot_product_attention, is_causal=True),
     "flax": functools.partial(nnx.dot_product_attention, mask=np.tri(6, dtype=bool)),
     "linear": linear_attention,
     "running sum": lambda q, k, v: jnp.einsum("ts,bshd->bthd", np.tri(6, dtype=np.float32), v),
+    "tokens last": lambda q, k, v: (v.transpose(0, 2, 3, 1) @ jnp.triu(jnp.ones((6, 6)))).transpose(0, 3, 1, 2),
+    "one channel": lambda q, k, v: v[:, :, 0, 0] @ np.tri(6, dtype=np.float32).T,
     "stacked": lambda q, k, v: sx.ops.attention(q, sx.ops.attention(q, k, v, causal=True), v, causal=True),
 }
 
@@ -87,6 +104,28 @@ def test_neither_a_later_token_nor_another_example_changes_an_output(name, devic
     actual, exact = run(*operands), jax.jit(CAUSAL[name])(*operands)
     np.testing.assert_array_equal(run(*louder)[0, :-1], actual[0, :-1])
     assert 0.005 < np.linalg.norm(actual - exact) / np.linalg.norm(exact) < 0.2
+
+
+def test_a_masked_layer_keeps_a_range_for_each_example():
+    device, square = Device(dac_bits=4), np.float32(RNG.normal(size=(8, 8)))
+    expected = sx.photonic.matmul(X, np.triu(square).T, device=device)
+    np.testing.assert_array_equal(offload(lambda x, w: x @ jnp.triu(w), device)(X, square), expected)
+    np.testing.assert_array_equal(offload(lambda x: x @ jnp.triu(square), device)(X), expected)
+
+
+@pytest.mark.parametrize("device", [Device(dac_bits=8), Device(noise_std=0.002)], ids=["8 bits", "noise"])
+def test_a_token_of_zeros_sets_no_range_and_has_a_gradient(device):
+    scores = np.float32(RNG.normal(size=(6, 6)))
+    values = np.float32(1e-4 * RNG.normal(size=(6, 4)))
+    values[2] = 0
+
+    def attention(values):
+        return jax.nn.softmax(scores) @ values
+
+    on_chip = functools.partial(offload(attention, device), key=KEY)
+    np.testing.assert_allclose(on_chip(values), attention(values), atol=3e-6)
+    gradient = jax.grad(lambda values: on_chip(values).sum())(values)
+    np.testing.assert_allclose(gradient[2], np.full(4, jax.nn.softmax(scores)[:, 2].sum()), rtol=0.01)
 
 
 def test_the_layers_of_an_mlp_keep_their_ranges():

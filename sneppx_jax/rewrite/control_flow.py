@@ -1,0 +1,139 @@
+"""Build a call, loop, branch or `shard_map` again, around bodies that have been rewritten."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+
+from sneppx_jax._numerics import straight_through, subkey
+from sneppx_jax.rewrite.programs import (
+    CUSTOM_DERIVATIVES,
+    is_call,
+    run_unchanged,
+    split_scan_operands,
+    split_while_operands,
+)
+
+Key = Array | None
+
+Body = Callable[..., list[Array]]
+"""`body(key, *args)` runs a rewritten body. The bodies of an equation come in the order of `programs.bodies`."""
+
+Rule = Callable[[core.JaxprEqn, Sequence[Body], Key, Sequence[Array]], list[Array]]
+
+
+def can_rebuild(equation: core.JaxprEqn) -> bool:
+    """Whether the equations inside this one can be replaced."""
+    return equation.primitive.name in _RULES or is_call(equation)
+
+
+def rebuild(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    """The equation's results, with these bodies for its own. Each iteration of a loop gets a key of its own."""
+    if not can_rebuild(equation):
+        raise ValueError(f"the equations inside {equation.primitive.name} cannot be replaced")
+    rule = _RULES.get(equation.primitive.name, _inline)
+    return rule(equation, bodies, key, operands)
+
+
+def _inline(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    (body,) = bodies
+    return body(key, *operands)
+
+
+def _remat(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    (body,) = bodies
+    prevent_cse = bool(equation.params["prevent_cse"])
+    if prevent_cse and equation.params["differentiated"]:
+        # This is the recomputation in a backward pass. Without a barrier, XLA would merge it with the forward pass.
+        operands = lax.optimization_barrier(list(operands))
+    return jax.checkpoint(body, policy=equation.params["policy"], prevent_cse=prevent_cse)(key, *operands)
+
+
+def _custom_derivative(
+    equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]
+) -> list[Array]:
+    """The value comes from the rewritten body, and the derivative from the function's own rule."""
+    (body,) = bodies
+    rewritten = body(key, *lax.stop_gradient(list(operands)))
+    original = run_unchanged(equation, operands)
+    return straight_through(rewritten, original)
+
+
+def _cond(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    index, *args = operands
+    branches = [functools.partial(body, key) for body in bodies]
+    return lax.switch(index, branches, *args)
+
+
+def _scan(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    (body,) = bodies
+    params = equation.params
+    constants, initial, scanned = split_scan_operands(equation, operands)
+
+    def step(carry: list[Array], item: tuple[int, list[Array]]) -> tuple[list[Array], list[Array]]:
+        iteration, slices = item
+        results = body(subkey(key, iteration), *constants, *carry, *slices)
+        return results[: len(carry)], results[len(carry) :]
+
+    iterations = jnp.arange(params["length"])
+    items = iterations, scanned
+    final, stacked = lax.scan(step, initial, items, reverse=params["reverse"], unroll=params["unroll"])  # type: ignore[misc]
+    return final + stacked
+
+
+def _while(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    body, condition = bodies
+    condition_constants, body_constants, initial = split_while_operands(equation, operands)
+
+    def is_running(iteration: int, carry: list[Array]) -> Array:
+        """One flag, or under `vmap` one for each example."""
+        (running,) = condition(subkey(key, 2 * iteration), *condition_constants, *carry)
+        return running
+
+    def any_is_running(state: tuple[int, list[Array]]) -> Array:
+        return jnp.any(is_running(*state))
+
+    def step(state: tuple[int, list[Array]]) -> tuple[int, list[Array]]:
+        iteration, carry = state
+        advanced = body(subkey(key, 2 * iteration + 1), *body_constants, *carry)
+        running = is_running(iteration, carry)
+        if jnp.ndim(running):
+            advanced = [_where_running(running, new, old) for new, old in zip(advanced, carry, strict=True)]
+        return iteration + 1, advanced
+
+    _, final = lax.while_loop(any_is_running, step, (jnp.int32(0), initial))
+    return final
+
+
+def _where_running(running: Array, new: Array, old: Array) -> Array:
+    """An example that has left the loop keeps its carry."""
+    trailing_axes = range(running.ndim, new.ndim)
+    return jnp.where(jnp.expand_dims(running, trailing_axes), new, old)
+
+
+def _shard_map(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    """Every device gets the same key."""
+    (body,) = bodies
+    params = equation.params
+    on_shards = jax.shard_map(
+        functools.partial(body, key),
+        mesh=params["mesh"],
+        in_specs=tuple(params["in_specs"]),
+        out_specs=list(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    return on_shards(*operands)
+
+
+_RULES: dict[str, Rule] = {
+    "remat2": _remat,
+    "cond": _cond,
+    "scan": _scan,
+    "while": _while,
+    "shard_map": _shard_map,
+    **dict.fromkeys(CUSTOM_DERIVATIVES, _custom_derivative),
+}
