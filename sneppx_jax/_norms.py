@@ -16,14 +16,17 @@ def scaled_norm(arrays: Sequence[Array]) -> tuple[Array, Array]:
     """
 
     def sum_of_squares(factor: float | Array) -> Array:
-        return sum((abs_squared(widen(a) * factor).sum() for a in arrays), jnp.float32(0))
+        sums = [abs_squared(widen(a) * factor).sum() for a in arrays]
+        return sum(sums, jnp.float32(0))
 
     plain = sum_of_squares(1)
-    exponent = jnp.finfo(plain.dtype).maxexp
-    up = 2.0 ** (exponent // 2)
-    down = 2.0 ** (-exponent * 5 // 8)  # Leaves room for 2 ** 32 of the largest numbers.
-    scale = jnp.where(jnp.isinf(plain), down, jnp.where(plain < 1 / up, up, 1)).astype(plain.dtype)
-    total = jax.lax.cond(in_any_example(scale != 1), lambda: sum_of_squares(scale), lambda: plain)
+    max_exponent = jnp.finfo(plain.dtype).maxexp
+    up = 2.0 ** (max_exponent // 2)
+    down = 2.0 ** (-max_exponent * 5 // 8)  # Leaves room for 2 ** 32 of the largest numbers.
+    near_underflow = plain < 1 / up
+    scale = jnp.where(jnp.isinf(plain), down, jnp.where(near_underflow, up, 1)).astype(plain.dtype)
+    needs_scaling = in_any_example(scale != 1)
+    total = jax.lax.cond(needs_scaling, lambda: sum_of_squares(scale), lambda: plain)
     return _root(total), scale
 
 
@@ -31,7 +34,8 @@ def row_norms(x: Array) -> Array:
     """The L2 norm along the last axis, from each row divided by about its largest magnitude."""
     largest = jnp.abs(jax.lax.stop_gradient(x)).max(-1, keepdims=True, initial=0)
     unit = jnp.clip(largest, 2.0**-100, 2.0**100)  # XLA multiplies by the reciprocal, which must stay in range.
-    return unit[..., 0] * _root(((x / unit) ** 2).sum(-1))
+    squares = (x / unit) ** 2
+    return unit[..., 0] * _root(squares.sum(-1))
 
 
 def without_overflow(moment: Callable[[Array], Array], a: Array, degree: int) -> Array:
@@ -51,9 +55,11 @@ def without_overflow(moment: Callable[[Array], Array], a: Array, degree: int) ->
         smaller = jax.lax.optimization_barrier(values * 2.0**-32)
         return jnp.where(finite, result, moment(smaller) * 2.0 ** (32 * degree))
 
-    return straight_through(jax.lax.cond(in_any_example(~finite), rescaled, lambda: result), plain)
+    repaired = jax.lax.cond(in_any_example(~finite), rescaled, lambda: result)
+    return straight_through(repaired, plain)
 
 
 def _root(squares: Array) -> Array:
-    """The slope of sqrt is infinite at 0; stepping around it keeps derivatives of a norm finite."""
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    """The square root, with a derivative of 0 at 0, where that of `jnp.sqrt` is infinite."""
+    is_zero = squares == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, squares)))

@@ -19,6 +19,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -28,16 +29,20 @@ from sneppx_jax import ops
 from sneppx_jax._checks import check_array, check_int, check_int32, check_range, check_state
 from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import by_rows, per_column, widen
+from sneppx_jax._options import Options
 from sneppx_jax._sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Sequences = Float[Array, "batch time width"]
+SegmentIds = Int[Array, "batch time"]
+
 CHUNK = 1024
+"""A long sequence is run this many tokens at a time."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class HSSOptions:
+class HSSOptions(Options):
     """How an HSS layer works, apart from its width."""
 
     state_dim: int = 64
@@ -65,7 +70,9 @@ class HSSOptions:
 
     @property
     def windows(self) -> tuple[int, ...]:
-        return tuple(self.stride**level for level in range(self.levels if self.hierarchical else 1))
+        """The length of each level's windows, in tokens."""
+        levels = self.levels if self.hierarchical else 1
+        return tuple(self.stride**level for level in range(levels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,21 +101,24 @@ class HSSLayer(nnx.Module):
 
     def __init__(self, config: HSSConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
-        width, shape = config.width, (len(config.windows), config.state_dim)
+        width = config.width
+        state_shape = len(config.windows), config.state_dim
         self.norm = RMSNorm(width, rngs=rngs)
         # B u, followed in a selective layer by what the input adds to the step sizes.
-        self.b = Linear(width, config.state_dim * (1 + config.selective), rngs=rngs)
-        self.c = Linear(math.prod(shape), width, rngs=rngs)
+        inputs = 2 * config.state_dim if config.selective else config.state_dim
+        self.b = Linear(width, inputs, rngs=rngs)
+        self.c = Linear(math.prod(state_shape), width, rngs=rngs)
         self.d = nnx.Param(jnp.ones(width, jnp.float32))
         self.gate = Linear(width, width, rngs=rngs)
-        self.log_rate = nnx.Param(_uniform_log(rngs.params(), shape, 1, 16))  # A = -exp(log_rate)
-        dt = jnp.exp(_uniform_log(rngs.params(), shape, config.dt_min, config.dt_max))
+        self.log_rate = nnx.Param(_uniform_log(rngs.params(), state_shape, 1, 16))  # A = -exp(log_rate)
+        dt = jnp.exp(_uniform_log(rngs.params(), state_shape, config.dt_min, config.dt_max))
         self.dt_bias = nnx.Param(dt + jnp.log(-jnp.expm1(-dt)))  # dt = softplus(dt_bias)
 
     def init_state(self, batch: int) -> HSSState:
         """The state before the first token."""
         check_int(0, batch=batch)
-        levels, dtype = len(self.config.windows), jnp.promote_types(self.d.dtype, jnp.float32)
+        levels = len(self.config.windows)
+        dtype = jnp.promote_types(self.d.dtype, jnp.float32)
         return HSSState(
             h=jnp.zeros((batch, levels, self.config.state_dim), dtype),
             pending=jnp.zeros((batch, levels - 1, self.b.out_features), dtype),
@@ -131,63 +141,88 @@ class HSSLayer(nnx.Module):
         if segment_ids is not None:
             check_array("segment_ids", segment_ids, "batch time", jnp.integer, batch=batch, time=time)
             segment_ids = jnp.asarray(check_int32("segment_ids", segment_ids), jnp.int32)
-        return self._in_chunks(x, state, segment_ids, backend) if time else (x, state)
+        if time == 0:
+            return x, state
+        return self._run_in_chunks(x, state, segment_ids, backend)
 
     @one_call("backend")
-    def _in_chunks(
-        self, x: Sequences, state: HSSState, ids: Array | None, backend: BackendName | None
+    def _run_in_chunks(
+        self, x: Sequences, state: HSSState, segment_ids: SegmentIds | None, backend: BackendName | None
     ) -> tuple[Sequences, HSSState]:
         """Each chunk of a long sequence stays in cache, and is recomputed for a gradient."""
         batch, time, width = x.shape
         if time < 4 * CHUNK:
-            return self._run(x, state, ids, backend)
+            return self._run(x, state, segment_ids, backend)
 
-        def step(state: HSSState, chunk: tuple[Array, Array | None]) -> tuple[HSSState, Array]:
-            return self._run(chunk[0], state, chunk[1], backend)[::-1]
+        # The head takes the tokens that do not fill a chunk.
+        head_length = time % CHUNK or CHUNK
+        num_chunks = (time - head_length) // CHUNK
 
-        def chunks(a: Array) -> Array:
-            return a[:, first:].reshape(batch, time // CHUNK - (first == CHUNK), CHUNK, *a.shape[2:]).swapaxes(0, 1)
+        def head_of(array: Array) -> Array:
+            return array[:, :head_length]
 
-        first = time % CHUNK or CHUNK
-        state, head = step(state, jax.tree.map(lambda a: a[:, :first], (x, ids)))
-        state, rest = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, jax.tree.map(chunks, (x, ids)))
-        return jnp.concatenate([head, rest.swapaxes(0, 1).reshape(batch, time - first, width)], 1), state
+        def chunks_of(array: Array) -> Array:
+            return array[:, head_length:].reshape(batch, num_chunks, CHUNK, *array.shape[2:]).swapaxes(0, 1)
+
+        def step(state: HSSState, chunk: tuple[Sequences, SegmentIds | None]) -> tuple[HSSState, Sequences]:
+            chunk_x, chunk_ids = chunk
+            y, state = self._run(chunk_x, state, chunk_ids, backend)
+            return state, y
+
+        state, head_y = step(state, jax.tree.map(head_of, (x, segment_ids)))
+        chunks = jax.tree.map(chunks_of, (x, segment_ids))
+        state, chunk_ys = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, chunks)
+        rest_y = chunk_ys.swapaxes(0, 1).reshape(batch, num_chunks * CHUNK, width)
+        return jnp.concatenate([head_y, rest_y], 1), state
 
     def _run(
-        self, x: Sequences, state: HSSState, ids: Array | None, backend: BackendName | None
+        self, x: Sequences, state: HSSState, segment_ids: SegmentIds | None, backend: BackendName | None
     ) -> tuple[Sequences, HSSState]:
-        fresh, positions, segment = _follow_segments(state, ids, x.shape[1])
+        segments = _follow_segments(state, segment_ids, x.shape[1])
+        chex.assert_equal_shape_prefix([x, segments.starts, segments.positions], 2)
         u = self.norm(x, backend)
         inputs = self.b(u, backend).astype(state.h.dtype)
-        hs, pending = [], []
-        for level, window in enumerate(self.config.windows):
-            phase, means = (positions % window)[..., None], inputs
-            if level:
-                continues = (phase > 0).astype(inputs.dtype)
-                sums = ops.linear_scan(continues, inputs, state.pending[:, level - 1], backend=backend)
-                pending.append(sums[:, -1:])
-                means = sums / window
-            decay, drive = by_rows(functools.partial(self._discretize, level), means)
-            ended = phase == window - 1
-            decay = jnp.where(fresh[..., None], 0, jnp.where(ended, decay, 1))
-            hs.append(ops.linear_scan(decay, jnp.where(ended, drive, 0), state.h[:, level], backend=backend))
 
-        y = self.c(jnp.concatenate(hs, axis=-1).astype(u.dtype), backend)
+        level_states = []
+        pending = []
+        for level, window in enumerate(self.config.windows):
+            place_in_window = (segments.positions % window)[..., None]
+            if level == 0:
+                window_means = inputs
+            else:
+                continues_window = (place_in_window > 0).astype(inputs.dtype)
+                window_sums = ops.linear_scan(continues_window, inputs, state.pending[:, level - 1], backend=backend)
+                pending.append(window_sums[:, -1:])
+                window_means = window_sums / window
+            decay, drive = by_rows(functools.partial(self._discretize, level), window_means)
+
+            # The state moves only at the end of a window, and is cleared at the start of a segment.
+            ends_window = place_in_window == window - 1
+            decay = jnp.where(ends_window, decay, 1)
+            decay = jnp.where(segments.starts[..., None], 0, decay)
+            drive = jnp.where(ends_window, drive, 0)
+            level_states.append(ops.linear_scan(decay, drive, state.h[:, level], backend=backend))
+
+        y = self.c(jnp.concatenate(level_states, axis=-1).astype(u.dtype), backend)
         y += by_rows(lambda u: per_column(self.d[...], u) * u, u)
-        return x + y * jax.nn.silu(self.gate(u, backend)), HSSState(
-            h=jnp.stack([h[:, -1] for h in hs], axis=1),
+        gate = jax.nn.silu(self.gate(u, backend))
+        next_state = HSSState(
+            h=jnp.stack([h[:, -1] for h in level_states], axis=1),
             pending=jnp.concatenate(pending, axis=1) if pending else state.pending,
-            position=(positions[:, -1] + 1) % self.config.windows[-1],
-            segment=segment,
+            position=(segments.positions[:, -1] + 1) % self.config.windows[-1],
+            segment=segments.last_id,
         )
+        chex.assert_trees_all_equal_shapes(state, next_state)
+        return x + y * gate, next_state
 
     def _discretize(self, level: int, inputs: Float[Array, "*batch inputs"]) -> tuple[Array, Array]:
         """The two terms of one step: exp(dt A), and (exp(dt A) - 1) / A * B u."""
         drive, dt_shift = jnp.split(inputs, [self.config.state_dim], axis=-1)
-        log_rate, dt_bias = (per_column(widen(x[level]), inputs) for x in (self.log_rate, self.dt_bias))
-        rate, dt = jnp.exp(log_rate), jax.nn.softplus(dt_bias + (dt_shift if self.config.selective else 0))
-        change = jnp.expm1(-dt * rate)
-        return 1 + change, -change / rate * drive
+        rate = jnp.exp(per_column(widen(self.log_rate[level]), inputs))
+        dt_bias = per_column(widen(self.dt_bias[level]), inputs)
+        dt = jax.nn.softplus(dt_bias + dt_shift if self.config.selective else dt_bias)
+        decay_minus_one = jnp.expm1(-dt * rate)
+        return 1 + decay_minus_one, -decay_minus_one / rate * drive
 
 
 class HSS(nnx.Module):
@@ -209,23 +244,32 @@ class HSS(nnx.Module):
         backend: BackendName | None = None,
     ) -> tuple[Sequences, tuple[HSSState, ...]]:
         batch, _, _ = check_array("x", x, "batch time width")
-        after = []
-        for layer, before in zip(self.layers, check_state(state, self.init_state(batch)), strict=True):
-            x, layer_state = layer(x, before, segment_ids=segment_ids, backend=backend)
-            after.append(layer_state)
-        return x, tuple(after)
+        state = check_state(state, self.init_state(batch))
+        next_states = []
+        for layer, layer_state in zip(self.layers, state, strict=True):
+            x, next_state = layer(x, layer_state, segment_ids=segment_ids, backend=backend)
+            next_states.append(next_state)
+        return x, tuple(next_states)
 
 
 def _uniform_log(key: Array, shape: tuple[int, ...], low: float, high: float) -> Array:
+    """The logarithms of numbers that are log-uniform between `low` and `high`."""
     return jax.random.uniform(key, shape, jnp.float32, math.log(low), math.log(high))
 
 
-def _follow_segments(
-    state: HSSState, ids: Array | None, time: int
-) -> tuple[Bool[Array, "batch time"], Int[Array, "batch time"], Int[Array, " batch"]]:
-    """Where segments start, each token's position in its own, and the last id. Windows align with segments."""
-    steps, first = jnp.arange(time, dtype=jnp.int32)[None], -state.position[:, None]
-    if ids is None:
-        return jnp.zeros((len(first), time), bool), steps - first, state.segment
-    fresh = ids != jnp.concatenate([state.segment[:, None], ids[:, :-1]], axis=1)
-    return fresh, steps - jax.lax.cummax(jnp.where(fresh, steps, first), axis=1), ids[:, -1]
+class _Segments(NamedTuple):
+    starts: Bool[Array, "batch time"]  # Whether a token is the first of a new segment.
+    positions: Int[Array, "batch time"]  # Of each token in its segment. Windows align with these.
+    last_id: Int[Array, " batch"]
+
+
+def _follow_segments(state: HSSState, segment_ids: SegmentIds | None, time: int) -> _Segments:
+    times = jnp.arange(time, dtype=jnp.int32)[None]
+    running_segment_start = -state.position[:, None]  # It began before this call.
+    if segment_ids is None:
+        no_starts = jnp.zeros((len(state.position), time), bool)
+        return _Segments(no_starts, times - running_segment_start, state.segment)
+    previous_ids = jnp.concatenate([state.segment[:, None], segment_ids[:, :-1]], axis=1)
+    starts = segment_ids != previous_ids
+    latest_start = jax.lax.cummax(jnp.where(starts, times, running_segment_start), axis=1)
+    return _Segments(starts, times - latest_start, segment_ids[:, -1])

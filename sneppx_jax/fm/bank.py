@@ -8,6 +8,7 @@
 
 from typing import NamedTuple, Self
 
+import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -17,10 +18,14 @@ from sneppx_jax._sharding import automatically_sharded
 from sneppx_kernels.nearest.rules import MAX_KEYS, nearest
 from sneppx_kernels.runtime.dispatch import BackendName
 
-HIT, SAME = 0.5, 0.95
-"""The similarity from which a query hits, and the one above which two keys are the same entry."""
+HIT = 0.5
+"""The similarity from which a query hits."""
+
+SAME = 0.95
+"""The similarity above which two keys are the same entry."""
 
 _MAX_COUNT = 2**30
+"""Hits and ages stop here, so that they never overflow."""
 
 
 class Match(NamedTuple):
@@ -49,8 +54,12 @@ class MemoryBank(NamedTuple):
         value_dim = dim if value_dim is None else value_dim
         check_int(1, capacity=capacity, dim=dim, value_dim=value_dim)
         check_range(1, MAX_KEYS + 1, capacity=capacity)
-        keys, values = (jnp.zeros((capacity, size), jnp.float32) for size in (dim, value_dim))
-        return cls(keys, values, jnp.zeros(capacity, jnp.int32), jnp.zeros(capacity, jnp.int32))
+        return cls(
+            keys=jnp.zeros((capacity, dim), jnp.float32),
+            values=jnp.zeros((capacity, value_dim), jnp.float32),
+            hits=jnp.zeros(capacity, jnp.int32),
+            age=jnp.zeros(capacity, jnp.int32),
+        )
 
     @property
     def filled(self) -> Bool[Array, " capacity"]:
@@ -82,61 +91,91 @@ class MemoryBank(NamedTuple):
         ones that have the same key or leave them no room. Rows that are masked or not finite are skipped.
         """
         *batch, dim = check_array("keys", keys, "*batch dim", dim=self.keys.shape[-1])
-        if check_array("values", values, "*batch value_dim", value_dim=self.values.shape[-1])[:-1] != tuple(batch):
+        *value_batch, value_dim = check_array("values", values, "*batch value_dim", value_dim=self.values.shape[-1])
+        if value_batch != batch:
             raise ValueError(f"values must have a row for each of the keys {keys.shape}, got shape {values.shape}")
         mask = check_broadcast("mask", jnp.array(True) if mask is None else mask, tuple(batch), jnp.bool)
-        rows = keys.reshape(-1, dim), values.reshape(-1, values.shape[-1]), jnp.broadcast_to(mask, batch).ravel()
-        return _write(self, rows, backend) if keys.size else self
+        if keys.size == 0:
+            return self
+        rows = _Rows(keys.reshape(-1, dim), values.reshape(-1, value_dim), jnp.broadcast_to(mask, batch).ravel())
+        return _write(self, rows, backend)
+
+
+class _Rows(NamedTuple):
+    """What a write is given. As one argument, it does not shard the bank as the rows are sharded."""
+
+    keys: Float[Array, "rows dim"]
+    values: Float[Array, "rows value_dim"]
+    mask: Bool[Array, " rows"]
+
+
+def hits_per_age(bank: MemoryBank) -> Float[Array, " capacity"]:
+    """How much each entry is used, and so how well it is protected from eviction. It is -1 for a free slot."""
+    return jnp.where(bank.filled, bank.hits / jnp.maximum(bank.age, 1), -1)
 
 
 def closest(
     queries: Array, keys: Array, present: Array, first: Array | None = None, backend: BackendName | None = None
 ) -> tuple[Int[Array, " rows"], Float[Array, " rows"]]:
-    """The nearest present key from `first` on, and its similarity, which is computed from the difference itself."""
+    """For each query, the slot of the nearest present key from `first` on, and its similarity; or -1 and 0."""
+    chex.assert_shape(queries, (None, keys.shape[1]))
+    chex.assert_shape(present, (len(keys),))
     slots = nearest(queries, keys, present, first, backend=backend)
-    squared = jnp.nan_to_num(((queries - keys[slots]) ** 2).mean(1), nan=jnp.inf)
-    return slots, jnp.where(slots >= 0, 1 / (1 + squared), 0)
+    mean_square = ((queries - keys[slots]) ** 2).mean(1)
+    mean_square = jnp.nan_to_num(mean_square, nan=jnp.inf)
+    return slots, jnp.where(slots >= 0, 1 / (1 + mean_square), 0)
 
 
-def later_twin(keys: Array, present: Array, backend: BackendName | None = None) -> Int[Array, " rows"]:
-    """For each row the nearest later one with the same key, or else itself."""
-    rows = jnp.arange(len(keys), dtype=jnp.int32)
-    twins, similarity = closest(keys, keys, present, rows + 1, backend)
-    return jnp.where(similarity > SAME, twins, rows)
+def later_duplicate(keys: Array, present: Array, backend: BackendName | None = None) -> Int[Array, " rows"]:
+    """For each row, the nearest later one with the same key, or else itself."""
+    row_numbers = jnp.arange(len(keys), dtype=jnp.int32)
+    later_rows, similarity = closest(keys, keys, present, row_numbers + 1, backend)
+    return jnp.where(similarity > SAME, later_rows, row_numbers)
 
 
 @one_call("backend")
 def _query(bank: MemoryBank, keys: Array, backend: BackendName | None) -> Match:
-    slots, similarity = closest(keys.reshape(-1, keys.shape[-1]), bank.keys, bank.filled, backend=backend)
-    slots, similarity = (x.reshape(keys.shape[:-1]) for x in (jnp.where(similarity >= HIT, slots, -1), similarity))
-    return Match(jnp.where(slots[..., None] >= 0, bank.values[slots], 0), similarity, slots)
+    *batch, dim = keys.shape
+    slots, similarity = closest(keys.reshape(-1, dim), bank.keys, bank.filled, backend=backend)
+    slots = jnp.where(similarity >= HIT, slots, -1).reshape(batch)
+    values = jnp.where(slots[..., None] >= 0, bank.values[slots], 0)
+    return Match(values, similarity.reshape(batch), slots)
 
 
 @automatically_sharded
 @one_call("backend")
-def _write(bank: MemoryBank, batch: tuple[Array, Array, Array], backend: BackendName | None) -> MemoryBank:
-    keys, values = batch[0].astype(bank.keys.dtype), batch[1].astype(bank.values.dtype)
-    rows, capacity = jnp.arange(len(keys), dtype=jnp.int32), len(bank.keys)
-    live = batch[2] & jnp.isfinite(keys).all(1) & jnp.isfinite(values).all(1)
-    live &= later_twin(keys, live, backend) == rows
+def _write(bank: MemoryBank, rows: _Rows, backend: BackendName | None) -> MemoryBank:
+    chex.assert_equal_shape_prefix(list(rows), 1)
+    keys = rows.keys.astype(bank.keys.dtype)
+    values = rows.values.astype(bank.values.dtype)
+    row_numbers = jnp.arange(len(keys), dtype=jnp.int32)
+    capacity = len(bank.keys)
+    no_slot = capacity  # A scatter drops this index.
+
+    usable = rows.mask & jnp.isfinite(keys).all(1) & jnp.isfinite(values).all(1)
+    usable &= later_duplicate(keys, usable, backend) == row_numbers
 
     # `source` is the row that each slot takes, or -1. Of the rows that match one entry, the last replaces it.
-    slots, similarity = closest(keys, bank.keys, bank.filled, backend=backend)
-    slots = jnp.where(live & (similarity > SAME), slots, capacity)
-    source = jnp.full(capacity, -1, jnp.int32).at[slots].max(rows, mode="drop")
+    nearest_slots, similarity = closest(keys, bank.keys, bank.filled, backend=backend)
+    matched_slots = jnp.where(usable & (similarity > SAME), nearest_slots, no_slot)
+    source = jnp.full(capacity, -1, jnp.int32).at[matched_slots].max(row_numbers, mode="drop")
     replaced = source >= 0
-    new = live & (source.at[slots].get(mode="fill", fill_value=-1) != rows)
 
-    worth = jnp.where(replaced, jnp.inf, jnp.where(bank.filled, bank.hits / jnp.maximum(bank.age, 1), -1))
-    victims = jnp.lexsort((-bank.age, worth))
-    place = new.cumsum() - 1 - jnp.maximum(new.sum() - (~replaced).sum(), 0)
-    source = source.at[jnp.where(new & (place >= 0), victims[place], capacity)].set(rows, mode="drop")
+    # The other rows take free slots, and then evict entries. If they do not all fit, the first ones are left out.
+    replacing_rows = source.at[matched_slots].get(mode="fill", fill_value=-1)
+    needs_slot = usable & (replacing_rows != row_numbers)
+    worth = jnp.where(replaced, jnp.inf, hits_per_age(bank))
+    eviction_order = jnp.lexsort((-bank.age, worth))
+    left_out = jnp.maximum(needs_slot.sum() - (~replaced).sum(), 0)
+    rank = needs_slot.cumsum() - 1 - left_out
+    new_slots = jnp.where(needs_slot & (rank >= 0), eviction_order[rank], no_slot)
+    source = source.at[new_slots].set(row_numbers, mode="drop")
 
     written = source >= 0
-    fresh = written & ~replaced
+    is_new_entry = written & ~replaced
     return MemoryBank(
         keys=jnp.where(written[:, None], keys[source], bank.keys),
         values=jnp.where(written[:, None], values[source], bank.values),
-        hits=jnp.where(fresh, 0, bank.hits),
-        age=jnp.where(fresh, 1, jnp.minimum(bank.age + bank.filled, _MAX_COUNT)),
+        hits=jnp.where(is_new_entry, 0, bank.hits),
+        age=jnp.where(is_new_entry, 1, jnp.minimum(bank.age + bank.filled, _MAX_COUNT)),
     )

@@ -17,7 +17,8 @@ from sneppx_jax._eager import one_call
 from sneppx_jax._numerics import cutoff, widen
 from sneppx_jax._trees import floating
 
-_SORTED_BELOW = 4096
+_TOP_K_BELOW = 4096
+"""The size from which searching for a threshold is faster than `lax.top_k`."""
 
 
 class ErrorFeedback(NamedTuple):
@@ -25,7 +26,7 @@ class ErrorFeedback(NamedTuple):
 
 
 def check_ratio(compression_ratio: float) -> None:
-    check_range(-math.inf, compression_ratio=compression_ratio)
+    check_range(-math.inf, compression_ratio=compression_ratio)  # That it is a number.
     if not 0 < compression_ratio <= 1:
         raise ValueError(f"compression_ratio must be in (0, 1], got {compression_ratio}")
 
@@ -37,28 +38,43 @@ def compress_gradients(grad: PyTree, compression_ratio: float) -> PyTree:
     """
     check_ratio(compression_ratio)
     share = compression_ratio * (1 - 1e-12)  # In floating point, 0.07 * 100 is above 7.
-    return jax.tree.map(lambda x: _keep_largest(x, math.ceil(share * jnp.size(x))), grad)
+
+    def compress(x: Array) -> Array:
+        return _keep_largest(x, math.ceil(share * jnp.size(x)))
+
+    return jax.tree.map(compress, grad)
 
 
 @one_call("count")
 def _keep_largest(x: Array, count: int) -> Array:
     check_array("grad", x.ravel(), "size", jnp.inexact)
     magnitudes = jax.lax.stop_gradient(jnp.abs(widen(x)).ravel())
-    if x.size < _SORTED_BELOW:
-        flat, places = x.ravel(), jax.lax.top_k(magnitudes, count)[1]
-        return jnp.zeros_like(flat).at[places].set(flat[places], unique_indices=True).reshape(x.shape)
+    if x.size < _TOP_K_BELOW:
+        flat = x.ravel()
+        _, indices = jax.lax.top_k(magnitudes, count)
+        return jnp.zeros_like(flat).at[indices].set(flat[indices], unique_indices=True).reshape(x.shape)
+
+    # Floats without a sign are ordered as their bits are, with NaN above all.
     bits = jax.lax.bitcast_convert_type(magnitudes, f"int{8 * magnitudes.itemsize}")
-    least = cutoff(bits, 1, count)
-    kept = (bits > least) | ((bits == least) & ((bits == least).cumsum() <= count - (bits > least).sum()))
+    threshold = cutoff(bits, 1, count)
+    above = bits > threshold
+    tied = bits == threshold
+    room_for_ties = count - above.sum()
+    kept = above | (tied & (tied.cumsum() <= room_for_ties))
     return jnp.where(kept.reshape(x.shape), x, 0)
 
 
 def compress_with_feedback(grad: PyTree, residual: PyTree, compression_ratio: float) -> tuple[PyTree, PyTree]:
     """Compress `grad + residual`. Returns what to send and the next residual, which add up to that sum."""
-    owed = jax.tree.map(lambda g, r: widen(g) + r, grad, residual)
-    sent = jax.tree.map(lambda x, g: x.astype(g.dtype), compress_gradients(owed, compression_ratio), grad)
-    # A bad gradient shows in what is sent, and must not spoil later steps too.
-    return sent, jax.tree.map(lambda x, s: jnp.nan_to_num(x - s, posinf=0, neginf=0), owed, sent)
+    total = jax.tree.map(lambda g, r: widen(g) + r, grad, residual)
+    compressed = compress_gradients(total, compression_ratio)
+    sent = jax.tree.map(lambda x, g: x.astype(g.dtype), compressed, grad)
+    return sent, jax.tree.map(_unsent, total, sent)
+
+
+def _unsent(total: Array, sent: Array) -> Array:
+    """A gradient that is not finite shows in what is sent, and must not spoil later steps too."""
+    return jnp.nan_to_num(total - sent, posinf=0, neginf=0)
 
 
 def top_k_compression(compression_ratio: float = 0.1) -> optax.GradientTransformation:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import optax
 
 from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._options import Options
 from sneppx_jax.fm.compression import check_ratio, top_k_compression
 from sneppx_jax.fm.privacy import check_budget
 
 
 @dataclass(frozen=True, kw_only=True)
-class FMOptions:
+class FMOptions(Options):
     """How a federated memory works, apart from its sizes."""
 
     num_nodes: int = 4
@@ -41,7 +42,11 @@ class FMOptions:
 
     def __post_init__(self) -> None:
         counts = {
-            name: getattr(self, name) for name in ("num_nodes", "capacity", "writes", "sync_every", "num_anchors")
+            "num_nodes": self.num_nodes,
+            "capacity": self.capacity,
+            "writes": self.writes,
+            "sync_every": self.sync_every,
+            "num_anchors": self.num_anchors,
         }
         check_int(1, **counts)
         check_range(1, 2**31, **counts)
@@ -82,6 +87,6 @@ class FMConfig(FMOptions):
 
 
 def check_private(private: object) -> None:
-    """Privacy is never turned off by a value that merely counts as false."""
+    """Require a bool, so that None, 0 or an empty string cannot turn privacy off."""
     if not isinstance(private, bool):
         raise TypeError(f"private must be True or False, got {private!r}")

@@ -63,15 +63,20 @@ class Controller:
         are random unit vectors, which sort keys coarsely by direction and which keys with an RMS up to 1 can hit.
         """
         if anchors is None:
-            normal = np.random.RandomState(0).standard_normal((min(config.num_anchors, config.capacity), config.dim))
-            anchors = jnp.asarray(normal / np.linalg.norm(normal, axis=1, keepdims=True), jnp.float32)
+            anchors = _random_unit_vectors(min(config.num_anchors, config.capacity), config.dim)
         count, _ = check_array("anchors", anchors, "anchors dim", dim=config.dim)
-        if not 0 < count <= config.capacity or not known(finite=jnp.isfinite(anchors).all()).get("finite", True):
+        finite = known(finite=jnp.isfinite(anchors).all()).get("finite", True)
+        if not (finite and 0 < count <= config.capacity):
             raise ValueError(f"anchors must be 1 to capacity={config.capacity} finite rows, got shape {anchors.shape}")
-        shared = MemoryBank.create(config.capacity, config.dim, config.value_size)
-        banks = jax.tree.map(lambda x: jnp.repeat(x[None], config.num_nodes, 0), shared)
-        budget = Budget.create(config.epsilon, config.delta, config.rounds, shares)
-        return cls(config, banks, shared, jnp.asarray(anchors, jnp.float32), budget, jnp.int32(0))
+        empty = MemoryBank.create(config.capacity, config.dim, config.value_size)
+        return cls(
+            config=config,
+            banks=jax.tree.map(lambda x: jnp.repeat(x[None], config.num_nodes, 0), empty),
+            shared=empty,
+            anchors=jnp.asarray(anchors, jnp.float32),
+            budget=Budget.create(config.epsilon, config.delta, config.rounds, shares),
+            step=jnp.int32(0),
+        )
 
     @property
     def nodes(self) -> tuple[Node, ...]:
@@ -79,21 +84,26 @@ class Controller:
 
     def with_nodes(self, nodes: Sequence[Node]) -> Self:
         """Take the banks of nodes that were filled elsewhere, given in the order of their ids."""
+        # A traced id cannot be checked, and counts as the right one.
         ids = [known(node_id=node.node_id).get("node_id", number) for number, node in enumerate(nodes)]
         if ids != list(range(self.config.num_nodes)):
             raise ValueError(f"nodes must have the ids 0 to {self.config.num_nodes - 1} in order, got {ids}")
+        wanted = self.shared.keys.shape, self.shared.values.shape
         for number, node in enumerate(nodes):
-            given, wanted = ((bank.keys.shape, bank.values.shape) for bank in (node.bank, self.shared))
+            given = node.bank.keys.shape, node.bank.values.shape
             if given != wanted:
                 raise ValueError(f"nodes must have keys and values of shapes {wanted}, but node {number} has {given}")
-        return dataclasses.replace(self, banks=jax.tree.map(lambda *x: jnp.stack(x), *(node.bank for node in nodes)))
+        banks = [node.bank for node in nodes]
+        stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), *banks)
+        return dataclasses.replace(self, banks=stacked)
 
     def bank(self, node_id: NodeId) -> MemoryBank:
         """A node's own entries. A traced id that names no node gives an empty bank, and writes to it are dropped."""
         check_int(0, **known(node_id=node_id))
         check_range(0, self.config.num_nodes, **known(node_id=node_id))
         bank = jax.tree.map(lambda x: jnp.asarray(x)[node_id], self.banks)
-        return bank._replace(age=jnp.where((node_id >= 0) & (node_id < self.config.num_nodes), bank.age, 0))
+        exists = (node_id >= 0) & (node_id < self.config.num_nodes)
+        return bank._replace(age=jnp.where(exists, bank.age, 0))
 
     def write(
         self,
@@ -105,17 +115,20 @@ class Controller:
         backend: BackendName | None = None,
     ) -> Self:
         """`MemoryBank.write` on a node's bank."""
-        return self._with_bank(node_id, self.bank(node_id).write(keys, values, mask, backend=backend))
+        bank = self.bank(node_id).write(keys, values, mask, backend=backend)
+        return self._with_bank(node_id, bank)
 
     def record(self, node_id: NodeId, match: Match, mask: Mask | None = None) -> Self:
         """`MemoryBank.record` on a node's bank."""
-        return self._with_bank(node_id, self.bank(node_id).record(match, mask))
+        bank = self.bank(node_id).record(match, mask)
+        return self._with_bank(node_id, bank)
 
     def query(self, node_id: NodeId, keys: Keys, *, backend: BackendName | None = None) -> Match:
         """The best of a node's own entries and the shared ones. Its own win ties; a shared one has slot -1."""
-        both = jax.tree.map(lambda *x: jnp.concatenate(x), self.bank(node_id), self.shared)
+        both = jax.tree.map(lambda *arrays: jnp.concatenate(arrays), self.bank(node_id), self.shared)
         match = both.query(keys, backend=backend)
-        return match._replace(slot=jnp.where(match.slot < self.config.capacity, match.slot, -1))
+        is_own = match.slot < self.config.capacity
+        return match._replace(slot=jnp.where(is_own, match.slot, -1))
 
     def forward(self, node_id: NodeId, x: Keys, *, backend: BackendName | None = None) -> Keys:
         """`blend * x + (1 - blend) * value` where `x` hits an entry, and `x` where it misses."""
@@ -129,7 +142,13 @@ class Controller:
         return jnp.where(match.hit[..., None], blended.astype(x.dtype), x)
 
     def _with_bank(self, node_id: NodeId, bank: MemoryBank) -> Self:
-        def put(banks: Array, x: Array) -> Array:
-            return jnp.asarray(banks).at[node_id].set(x, mode="drop", wrap_negative_indices=False)
+        def put(of_all_nodes: Array, of_node: Array) -> Array:
+            return jnp.asarray(of_all_nodes).at[node_id].set(of_node, mode="drop", wrap_negative_indices=False)
 
         return dataclasses.replace(self, banks=jax.tree.map(put, self.banks, bank))
+
+
+def _random_unit_vectors(count: int, dim: int) -> Float[Array, "count dim"]:
+    """The same vectors on every call, so that all controllers of one size agree on them."""
+    normal = np.random.RandomState(0).standard_normal((count, dim))
+    return jnp.asarray(normal / np.linalg.norm(normal, axis=1, keepdims=True), jnp.float32)

@@ -7,7 +7,7 @@ calls, and subtracting two results would remove it. Hence a primitive, with a ru
 import functools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, partial_eval
 from scipy.special import ndtri
 
+AxisData = PartialTrace = PartialTracer = Any
+"""What JAX passes to the rules of a primitive. It does not export these types."""
+
 _UNDER_DERIVATIVE = (
     "this derivative would reuse privacy noise: add it after taking the gradient, or pass each call a new secret key"
 )
@@ -26,9 +29,10 @@ _UNDER_DERIVATIVE = (
 
 def secret_normal(like: Array) -> Array:
     """Standard normal numbers in the shape and dtype of `like`, new for each run, loop step, `vmap` lane and device."""
-    # Inside `shard_map`, the noise must not pass for a value that is the same on every device.
     like = jax.lax.stop_gradient(like)
-    return _secret_normal.bind(jax.lax.pcast(like, replicated_axes(like), to="varying"))
+    # Inside `shard_map`, the noise must not pass for a value that is the same on every device.
+    varying = jax.lax.pcast(like, replicated_axes(like), to="varying")
+    return _secret_normal.bind(varying)
 
 
 def replicated_axes(x: Array) -> tuple[str, ...]:
@@ -38,13 +42,16 @@ def replicated_axes(x: Array) -> tuple[str, ...]:
         return axis in jax.typeof(value).manual_axis_type.varying
 
     # With `check_vma=False` nothing is marked as varying, not even a device's index, and so nothing is known.
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    return tuple(axis for axis in axes if varies(jax.lax.axis_index(axis), axis) and not varies(x, axis))
+    manual_axes = jax.sharding.get_abstract_mesh().manual_axes
+    checked_axes = [axis for axis in manual_axes if varies(jax.lax.axis_index(axis), axis)]
+    return tuple(axis for axis in checked_axes if not varies(x, axis))
 
 
 def _draw(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    bits = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64) >> np.uint64(12)
-    return ndtri((bits + 0.5) / 2**52).astype(dtype).reshape(shape)
+    """Standard normal numbers, each from 52 random bits through the inverse of the distribution function."""
+    words = np.frombuffer(os.urandom(8 * math.prod(shape)), np.uint64)
+    uniform = ((words >> np.uint64(12)) + 0.5) / 2**52
+    return ndtri(uniform).astype(dtype).reshape(shape)
 
 
 def _call_host(like: Array) -> Array:
@@ -53,27 +60,34 @@ def _call_host(like: Array) -> Array:
     return io_callback(draw, jax.ShapeDtypeStruct(like.shape, like.dtype))
 
 
-def _batch(axis: Any, operands: Sequence[Array], batch_axes: Sequence[int | None]) -> tuple[Array, int]:
+def _batch(axis: AxisData, operands: Sequence[Array], batch_axes: Sequence[int | None]) -> tuple[Array, int]:
     """Each lane draws for itself, even if all have the same operand."""
-    (like,), (batch_axis,) = operands, batch_axes
+    (like,) = operands
+    (batch_axis,) = batch_axes
     if batch_axis is None:
         return _secret_normal.bind(jnp.broadcast_to(like, (axis.size, *like.shape))), 0
     return _secret_normal.bind(like), batch_axis
 
 
-def _refuse_hoisting(trace: Any, like: Any) -> Any:
+def _refuse_hoisting(trace: PartialTrace, like: PartialTracer) -> PartialTracer:
     """Differentiating a `scan` moves whatever has constant operands out of it, side effects or not."""
     if like.is_known():
         raise ValueError(_UNDER_DERIVATIVE)
     return trace.default_process_primitive(_secret_normal, [like], {})
 
 
-def _never_rematerialize(policy: Any, unknown: Sequence[bool], instantiated: Sequence[bool], equation: Any) -> Any:
+def _never_rematerialize(
+    policy: Callable[..., object], unknown: Sequence[bool], instantiated: Sequence[bool], equation: core.JaxprEqn
+) -> tuple[core.JaxprEqn, None, list[bool], list[bool], list[core.Var]]:
     """`jax.checkpoint` must save the noise for the backward pass, which would otherwise draw its own."""
     if any(unknown):
         raise ValueError(_UNDER_DERIVATIVE)
-    in_forward_pass, in_backward_pass = equation, None
-    return in_forward_pass, in_backward_pass, [False], [False], []
+    in_forward_pass = equation
+    in_backward_pass = None
+    result_is_unknown = [False]
+    result_is_recomputed = [False]
+    saved_operands: list[core.Var] = []
+    return in_forward_pass, in_backward_pass, result_is_unknown, result_is_recomputed, saved_operands
 
 
 _secret_normal = core.Primitive("secret_normal")

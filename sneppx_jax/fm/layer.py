@@ -56,11 +56,13 @@ class FM(nnx.Module):
     ) -> tuple[Float[Array, "*batch dim"], Reads | None]:
         """The output and, given a controller, the reads. Without one the memory is empty."""
         check_array("x", x, "*batch dim", dim=self.config.dim)
-        u = self.norm(x, backend)
+        normalized = self.norm(x, backend)
         if controller is None:
-            return x + self.out(u, backend), None
-        match = controller.query(node_id, u, backend=backend)
-        return x + self.out(controller.mix(u, match), backend), jax.lax.stop_gradient(Reads(u, match))
+            return x + self.out(normalized, backend), None
+        match = controller.query(node_id, normalized, backend=backend)
+        blended = controller.mix(normalized, match)
+        reads = jax.lax.stop_gradient(Reads(normalized, match))
+        return x + self.out(blended, backend), reads
 
     @automatically_sharded
     def remember(
@@ -76,15 +78,27 @@ class FM(nnx.Module):
     ) -> Controller:
         """One step: count the hits, store what followed some evenly spread tokens, and `tick` with `key`."""
         batch, time, _ = check_array("reads.keys", reads.keys, "batch time dim", dim=self.config.dim)
-        controller, pairs = controller.record(node_id, reads.match, mask), batch * max(time - 1, 0)
-        if pairs:
-            count = min(self.config.writes, pairs)
-            rows, times = jnp.divmod((controller.step % pairs + jnp.arange(count) * (pairs // count)) % pairs, time - 1)
-            usable = jnp.ones(count, bool)
+        controller = controller.record(node_id, reads.match, mask)
+        if batch > 0 and time > 1:
+            rows, times = _tokens_to_store(batch, time, self.config.writes, controller.step)
+            usable = jnp.ones(len(rows), bool)
             if mask is not None:
-                usable &= jnp.asarray(mask[:, :-1] & mask[:, 1:])[rows, times]
+                both_are_real = mask[:, :-1] & mask[:, 1:]
+                usable &= jnp.asarray(both_are_real)[rows, times]
             if segment_ids is not None:
-                usable &= jnp.asarray(segment_ids[:, :-1] == segment_ids[:, 1:])[rows, times]
-            keys, values = reads.keys[rows, times], reads.keys[rows, times + 1]
-            controller = controller.write(node_id, keys, values, usable, backend=backend)
+                same_segment = segment_ids[:, :-1] == segment_ids[:, 1:]
+                usable &= jnp.asarray(same_segment)[rows, times]
+            tokens = reads.keys[rows, times]
+            successors = reads.keys[rows, times + 1]
+            controller = controller.write(node_id, tokens, successors, usable, backend=backend)
         return tick(controller, key, backend=backend)
+
+
+def _tokens_to_store(batch: int, time: int, writes: int, step: Array) -> tuple[Array, Array]:
+    """The rows and times of up to `writes` evenly spread tokens that have a successor. They shift with each step."""
+    candidates = batch * (time - 1)
+    count = min(writes, candidates)
+    first = step % candidates
+    stride = candidates // count
+    chosen = (first + jnp.arange(count) * stride) % candidates
+    return jnp.divmod(chosen, time - 1)

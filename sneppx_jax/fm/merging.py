@@ -2,18 +2,19 @@
 
 import math
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from sneppx_jax._norms import row_norms
-from sneppx_jax.fm.bank import MemoryBank, later_twin
+from sneppx_jax.fm.bank import MemoryBank, hits_per_age, later_duplicate
 from sneppx_jax.fm.config import FMConfig
 from sneppx_kernels.nearest.rules import nearest
 from sneppx_kernels.runtime.dispatch import BackendName
 
 COUNT_WEIGHT = 0.5
-"""What an entry adds to its anchor's count, in clips."""
+"""What an entry adds to its anchor's count, as a multiple of the norm to which values are clipped."""
 
 SIGNIFICANCE = 4.0
 """An anchor is shared only if its count is this many standard deviations of the noise above 0."""
@@ -33,19 +34,34 @@ def anchor_sums(
 
     These are the numbers before noise. Each entry's part depends on that entry alone.
     """
-    keys, values, sound = _sound(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), banks), config)
-    parts = jnp.column_stack([_clip(values, config), COUNT_WEIGHT * config.clip_norm * sound])
-    chosen = nearest(keys, anchors, jnp.ones(len(anchors), bool), backend=backend)
-    return jax.ops.segment_sum(parts, chosen, len(anchors))
+    keys, values, valid = _valid_entries(jax.tree.map(_merge_leading_axes, banks), config)
+    weighted_counts = COUNT_WEIGHT * config.clip_norm * valid
+    contributions = jnp.column_stack([_clip(values, config), weighted_counts])
+    nearest_anchors = nearest(keys, anchors, jnp.ones(len(anchors), bool), backend=backend)
+    return jax.ops.segment_sum(contributions, nearest_anchors, len(anchors))
 
 
 def from_sums(noisy: Sums, noise_std: Array, anchors: Float[Array, "anchors dim"], config: FMConfig) -> MemoryBank:
     """The shared bank: the mean value under each anchor that enough entries chose."""
-    counts, count_std = (x / (COUNT_WEIGHT * config.clip_norm) for x in (noisy[:, -1], noise_std))
-    kept = counts > jnp.maximum(SIGNIFICANCE * count_std, 0.5)
-    means = _clip(noisy[:, :-1] / jnp.maximum(counts, 0.5)[:, None], config)
-    bank = MemoryBank(anchors, means, jnp.zeros(len(kept), jnp.int32), kept.astype(jnp.int32))
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, config.capacity - len(x))] + [(0, 0)] * (x.ndim - 1)), bank)
+    chex.assert_shape(noisy, (len(anchors), config.value_size + 1))
+    count_weight = COUNT_WEIGHT * config.clip_norm
+    counts = noisy[:, -1] / count_weight
+    count_std = noise_std / count_weight
+    significant = counts > jnp.maximum(SIGNIFICANCE * count_std, 0.5)
+    means = noisy[:, :-1] / jnp.maximum(counts, 0.5)[:, None]
+    bank = MemoryBank(
+        keys=anchors,
+        values=_clip(means, config),
+        hits=jnp.zeros(len(anchors), jnp.int32),
+        age=significant.astype(jnp.int32),
+    )
+
+    def add_free_slots(x: Array) -> Array:
+        free_slots = 0, config.capacity - len(anchors)
+        other_axes = [(0, 0)] * (x.ndim - 1)
+        return jnp.pad(x, [free_slots, *other_axes])
+
+    return jax.tree.map(add_free_slots, bank)
 
 
 def merge(banks: MemoryBank, config: FMConfig, backend: BackendName | None = None) -> MemoryBank:
@@ -53,24 +69,49 @@ def merge(banks: MemoryBank, config: FMConfig, backend: BackendName | None = Non
 
     If they do not all fit, the nodes take turns to give their entry with the most hits per age.
     """
-    order = jnp.argsort(jnp.where(banks.filled, banks.hits / banks.age, -1), axis=1)
-    pool = jax.tree.map(lambda x: x[jnp.arange(len(x))[None], order.T].reshape(-1, *x.shape[2:]), banks)
-    keys, values, sound = _sound(pool, config)
+    keys, values, valid = _valid_entries(_interleave(banks), config)
+    entries = len(keys)
+    groups = _duplicate_groups(keys, valid, backend)
+    group_sizes = jax.ops.segment_sum(valid.astype(keys.dtype), groups, entries)
 
-    # Follow each chain of twins to its last entry, doubling the stride.
-    groups = jax.lax.fori_loop(0, len(keys).bit_length(), lambda _, to: to[to], later_twin(keys, sound, backend))
-    sizes = jax.ops.segment_sum(sound.astype(keys.dtype), groups, len(keys))
-    keys, values = (jax.ops.segment_sum(x, groups, len(x)) / jnp.maximum(sizes, 1)[:, None] for x in (keys, values))
+    def group_means(x: Array) -> Array:
+        return jax.ops.segment_sum(x, groups, entries) / jnp.maximum(group_sizes, 1)[:, None]
+
     empty = MemoryBank.create(config.capacity, config.dim, config.value_size)
-    return empty.write(keys, values, sizes > 0, backend=backend)
+    return empty.write(group_means(keys), group_means(values), group_sizes > 0, backend=backend)
 
 
-def _sound(entries: MemoryBank, config: FMConfig) -> tuple[Array, Array, Bool[Array, " entries"]]:
-    """Keys and values with zeros for the entries that are free, too large or NaN, and which are left."""
-    keys, values = (x.astype(jnp.float32) for x in (entries.keys, entries.values))
-    sound = entries.filled & (jnp.abs(jnp.hstack([keys, values])) <= config.max_magnitude).all(1)
-    return jnp.where(sound[:, None], keys, 0), jnp.where(sound[:, None], values, 0), sound
+def _merge_leading_axes(x: Array) -> Array:
+    return x.reshape(-1, *x.shape[2:])
+
+
+def _interleave(banks: MemoryBank) -> MemoryBank:
+    """One bank with an entry of each node in turn. The most used come last, since later rows win in a write."""
+    chex.assert_rank(banks.age, 2)
+    nodes = jnp.arange(len(banks.age))[None]
+    slots = jnp.argsort(hits_per_age(banks), axis=1).T
+    return jax.tree.map(lambda x: _merge_leading_axes(x[nodes, slots]), banks)
+
+
+def _duplicate_groups(keys: Array, valid: Array, backend: BackendName | None) -> Array:
+    """For each entry, the last one in its chain of duplicates. Each step of pointer jumping doubles the stride."""
+
+    def jump(_: Array, pointers: Array) -> Array:
+        return pointers[pointers]
+
+    return jax.lax.fori_loop(0, len(keys).bit_length(), jump, later_duplicate(keys, valid, backend))
+
+
+def _valid_entries(entries: MemoryBank, config: FMConfig) -> tuple[Array, Array, Bool[Array, " entries"]]:
+    """The keys, the values, and which entries are valid. Those that are free, too large or NaN become zeros."""
+    keys = entries.keys.astype(jnp.float32)
+    values = entries.values.astype(jnp.float32)
+    in_range = jnp.abs(jnp.hstack([keys, values])) <= config.max_magnitude
+    valid = entries.filled & in_range.all(1)
+    return jnp.where(valid[:, None], keys, 0), jnp.where(valid[:, None], values, 0), valid
 
 
 def _clip(values: Array, config: FMConfig) -> Array:
-    return values * jnp.minimum(config.clip_norm / row_norms(values), 1)[:, None]
+    """Shorten each row to an L2 norm of at most `clip_norm`."""
+    factors = jnp.minimum(config.clip_norm / row_norms(values), 1)
+    return values * factors[:, None]

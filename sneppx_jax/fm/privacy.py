@@ -12,6 +12,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
@@ -36,20 +37,31 @@ def check_budget(epsilon: float, delta: float, rounds: int) -> None:
 def noise_multiplier(epsilon: float, delta: float, rounds: int = 1) -> float:
     """The least noise, in sensitivities, for which `rounds` releases are together (epsilon, delta)-private."""
     check_budget(epsilon, delta, rounds)
-    return math.sqrt(rounds) * _least(lambda z: _log_delta(epsilon, 1 / z) <= math.log(delta))
+
+    def is_private(multiplier: float) -> bool:
+        return _log_delta(epsilon, 1 / multiplier) <= math.log(delta)
+
+    return math.sqrt(rounds) * _bisect_least(is_private)
 
 
 def _log_delta(epsilon: float, mu: float) -> float:
-    first, second = log_ndtr(mu / 2 - epsilon / mu), epsilon + log_ndtr(-mu / 2 - epsilon / mu)
-    return first + math.log(-math.expm1(second - first)) if second < first else first
+    """The logarithm of the privacy curve, from those of its two terms."""
+    log_first = log_ndtr(mu / 2 - epsilon / mu)
+    log_second = epsilon + log_ndtr(-mu / 2 - epsilon / mu)
+    if log_second < log_first:
+        return log_first + math.log(-math.expm1(log_second - log_first))
+    return log_first  # Rounding has cancelled the difference, of which the first term is an upper bound.
 
 
-def _least(holds: Callable[[float], bool]) -> float:
-    """The least positive number for which a monotone condition holds, never from the side where it does not."""
+def _bisect_least(holds: Callable[[float], bool]) -> float:
+    """The least positive number for which a monotone condition holds. It is rounded up, so that it does hold."""
     low, high = 1e-12, 1e12
     for _ in range(64):
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if holds(middle) else (middle, high)
+        if holds(middle):
+            high = middle
+        else:
+            low = middle
     return high
 
 
@@ -69,7 +81,13 @@ class Budget(NamedTuple):
         check_int(1, shares=shares)
         check_range(1, MAX_ROUNDS + 1, rounds=rounds)
         mu = (1 - 1e-5) / noise_multiplier(epsilon, delta, shares)  # The margin covers float32.
-        return cls(jnp.float32(mu), jnp.float32(math.log(delta)), jnp.int32(UNITS // rounds), jnp.int32(0), jnp.bool(0))
+        return cls(
+            mu=jnp.float32(mu),
+            log_delta=jnp.float32(math.log(delta)),
+            cost=jnp.int32(UNITS // rounds),
+            used=jnp.int32(0),
+            exposed=jnp.bool(False),
+        )
 
     @property
     def rounds_left(self) -> Int[Array, ""]:
@@ -81,10 +99,13 @@ class Budget(NamedTuple):
 
     def epsilon_spent(self) -> float:
         """The epsilon of all syncs so far, at the budget's delta. Call it outside `jit`."""
-        if self.exposed or not self.used:
-            return math.inf if self.exposed else 0.0
-        mu, log_delta = float(self.mu) * math.sqrt(int(self.used) / UNITS), float(self.log_delta)
-        return _least(lambda epsilon: _log_delta(epsilon, mu) <= log_delta)
+        if self.exposed:
+            return math.inf
+        if not self.used:
+            return 0.0
+        mu_spent = float(self.mu) * math.sqrt(int(self.used) / UNITS)
+        log_delta = float(self.log_delta)
+        return _bisect_least(lambda epsilon: _log_delta(epsilon, mu_spent) <= log_delta)
 
 
 def gaussian_mechanism(
@@ -102,15 +123,18 @@ def gaussian_mechanism(
     if jnp.iscomplexobj(total):
         raise TypeError("total must be real, or its imaginary part would get no noise; stack the two parts")
     check_range(0, open_low=True, **known(sensitivity=sensitivity, multiplier=multiplier))
+    # Straight to floats, since JAX would wrap NumPy's 64-bit integers to 32 bits.
+    total = jnp.asarray(total, jnp.result_type(total, jnp.float32))
     return total + noise_for(total, multiplier * sensitivity, key)
 
 
 def noise_for(total: Array, std: float | Array, key: PRNGKeyArray | None, number: int | Array = 0) -> Array:
     """Noise that is new for each `number`, even with the same key: equal noise on two sums would cancel."""
-    total = jnp.asarray(total, jnp.promote_types(total.dtype, jnp.float32))
+    chex.assert_type(total, float)
     if key is None:
         normal = secret_normal(total)
     else:
         normal = jax.random.normal(jax.random.fold_in(key, number), total.shape, total.dtype)
-    # A traced level cannot be refused, and without noise the total would be published as it is.
-    return jnp.where(jnp.asarray(std, total.dtype) > 0, std, jnp.nan) * normal
+    # A traced level cannot be refused. It gives NaN, since without noise the total would be published as it is.
+    is_positive = jnp.asarray(std, total.dtype) > 0
+    return jnp.where(is_positive, std, jnp.nan) * normal

@@ -85,6 +85,12 @@ def test_nothing_is_released_without_noise():
         fm.gaussian_mechanism(np.ones(2, np.complex64), 1, 1)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", [np.int64, np.float64])
+def test_a_large_numpy_total_is_not_wrapped(dtype):
+    np.testing.assert_allclose(fm.gaussian_mechanism(np.array([2**40], dtype), 1, 1), 2**40, rtol=1e-6)
+
+
 def test_controllers_that_share_a_budget_spend_it_together():
     config = fm.FMConfig(dim=4, capacity=4, rounds=2)
     budget = fm.Controller.create(config, shares=3).budget
