@@ -88,7 +88,7 @@ def cutoff(bits: Array, weights: ArrayLike, budget: ArrayLike) -> Array:
     return jax.lax.fori_loop(0, num_bits, try_bit, jnp.zeros_like(bits[..., :1]))
 
 
-def subkey(key: Array | None, number: int) -> Array | None:
+def subkey(key: Array | None, number: int | Array) -> Array | None:
     """An independent key for each `number`. Without a key there is no randomness, and so no subkey."""
     return None if key is None else jax.random.fold_in(key, number)
 

@@ -49,7 +49,7 @@ class FMOptions(Options):
             "num_anchors": self.num_anchors,
         }
         check_int(1, **counts)
-        check_range(1, 2**31, **counts)
+        check_range(1, 2**31, open_low=False, **counts)
         check_range(0, blend=self.blend)
         if self.blend > 1:
             raise ValueError(f"blend must be in [0, 1], got {self.blend}")

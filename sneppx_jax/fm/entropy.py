@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from jax.extend import core
 from jax.interpreters import batching, mlir, partial_eval
 from scipy.special import ndtri
 
-AxisData = PartialTrace = PartialTracer = Any
+AxisData: TypeAlias = Any
+PartialTrace: TypeAlias = Any
+PartialTracer: TypeAlias = Any
 """What JAX passes to the rules of a primitive. It does not export these types."""
 
 _UNDER_DERIVATIVE = (

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -130,23 +130,20 @@ class Device:
         for npu_id in _known_numbers(self.npu_id):
             check_int(0, npu_id=npu_id)
             check_range(0, 2**32, npu_id=npu_id)
-        for name, bits in self._known_optional("dac_bits", "adc_bits"):
-            check_int(2, **{name: bits})
-            check_range(0, MAX_BITS + 1, **{name: bits})
+        for dac_bits in _known_numbers(self.dac_bits, optional=True):
+            check_int(2, dac_bits=dac_bits)
+            check_range(0, MAX_BITS + 1, dac_bits=dac_bits)
+        for adc_bits in _known_numbers(self.adc_bits, optional=True):
+            check_int(2, adc_bits=adc_bits)
+            check_range(0, MAX_BITS + 1, adc_bits=adc_bits)
         for noise_std in _known_numbers(self.noise_std):
             check_range(0, noise_std=noise_std)
         for gain_std in _known_numbers(self.gain_std):
             check_range(0, 1, gain_std=gain_std)
-        for name, limit in self._known_optional("input_range", "weight_range"):
-            check_range(0, open_low=True, **{name: limit})
-
-    def _known_optional(self, *names: str) -> Iterator[tuple[str, float]]:
-        """The known numbers of those settings that are not None, each with the setting's name."""
-        for name in names:
-            setting = getattr(self, name)
-            if setting is not None:
-                for number in _known_numbers(setting):
-                    yield name, number
+        for input_range in _known_numbers(self.input_range, optional=True):
+            check_range(0, open_low=True, input_range=input_range)
+        for weight_range in _known_numbers(self.weight_range, optional=True):
+            check_range(0, open_low=True, weight_range=weight_range)
 
     def _batch_shape(self) -> tuple[int, ...]:
         """The shape of the settings that are arrays, or () for a single device."""
@@ -181,11 +178,11 @@ def unit_gain(npu_id: Array, gain_std: Number) -> Array:
     return (1 + gain_std * jax.random.normal(unit_key, dtype=jnp.float32)).astype(jnp.float32)
 
 
-def _known_numbers(setting: Number) -> list[float]:
-    """The numbers in a setting that can be checked, which for a traced one is none."""
-    if isinstance(setting, jax.core.Tracer):
+def _known_numbers(setting: Number | None, optional: bool = False) -> list[object]:
+    """What there is to check in a setting: nothing if it is traced, or optional and left out."""
+    if isinstance(setting, jax.core.Tracer) or (optional and setting is None):
         return []
-    if hasattr(setting, "dtype"):
+    if isinstance(setting, np.ndarray | np.generic | jax.Array):
         return np.ravel(setting).tolist()
     return [setting]
 

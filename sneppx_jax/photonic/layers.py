@@ -25,7 +25,7 @@ class PhotonicLinear(nnx.Module):
         self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
     ) -> Float[Array, "*batch out"]:
         _, in_features = self.weights.shape
-        check_array("x", x, "*batch in", **{"in": in_features})
+        check_array("x", x, "*batch in", jnp.floating, **{"in": in_features})
         y = emulation.matmul(x, self.weights[...], device=device, key=key)
         if self.bias is None:
             return y
@@ -50,7 +50,7 @@ class FourierLayer(nnx.Module):
         self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
     ) -> Float[Array, "*batch out"]:
         out_features, in_features, grid_size = self.phases.shape
-        *batch, _ = check_array("x", x, "*batch in", **{"in": in_features})
+        *batch, _ = check_array("x", x, "*batch in", jnp.floating, **{"in": in_features})
         chip = emulation.prepare(device, key)
 
         # The axes of the terms are [row, out, in, order].

@@ -73,14 +73,14 @@ def _scan(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: S
     params = equation.params
     constants, initial, scanned = split_scan_operands(equation, operands)
 
-    def step(carry: list[Array], item: tuple[int, list[Array]]) -> tuple[list[Array], list[Array]]:
+    def step(carry: list[Array], item: tuple[Array, list[Array]]) -> tuple[list[Array], list[Array]]:
         iteration, slices = item
         results = body(subkey(key, iteration), *constants, *carry, *slices)
         return results[: len(carry)], results[len(carry) :]
 
     iterations = jnp.arange(params["length"])
     items = iterations, scanned
-    final, stacked = lax.scan(step, initial, items, reverse=params["reverse"], unroll=params["unroll"])  # type: ignore[misc]
+    final, stacked = lax.scan(step, initial, items, reverse=params["reverse"], unroll=params["unroll"])
     return final + stacked
 
 
@@ -88,15 +88,15 @@ def _while(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: 
     body, condition = bodies
     condition_constants, body_constants, initial = split_while_operands(equation, operands)
 
-    def is_running(iteration: int, carry: list[Array]) -> Array:
+    def is_running(iteration: Array, carry: list[Array]) -> Array:
         """One flag, or under `vmap` one for each example."""
         (running,) = condition(subkey(key, 2 * iteration), *condition_constants, *carry)
         return running
 
-    def any_is_running(state: tuple[int, list[Array]]) -> Array:
+    def any_is_running(state: tuple[Array, list[Array]]) -> Array:
         return jnp.any(is_running(*state))
 
-    def step(state: tuple[int, list[Array]]) -> tuple[int, list[Array]]:
+    def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         iteration, carry = state
         advanced = body(subkey(key, 2 * iteration + 1), *body_constants, *carry)
         running = is_running(iteration, carry)

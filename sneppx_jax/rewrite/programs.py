@@ -81,7 +81,8 @@ def _is_jaxpr(value: object) -> bool:
 def _trace_definition(
     kernel: Kernel, params: tuple[tuple[str, Hashable], ...], *operands: jax.ShapeDtypeStruct
 ) -> Program:
-    definition = functools.partial(kernel.definition, **dict(params))
+    keywords: dict = dict(params)
+    definition = functools.partial(kernel.definition, **keywords)
     return Program.of(jax.make_jaxpr(definition)(*operands))
 
 

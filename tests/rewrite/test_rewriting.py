@@ -47,7 +47,7 @@ def in_while(f):
         count, x = carry
         return count + 1, f(x)
 
-    return lambda x: lax.while_loop(lambda carry: f(carry[0] / 4) < 0.7, step, (0.0, x))[1]
+    return lambda x: lax.while_loop(lambda carry: f(carry[0] * x[2]) < 0.75, step, (0.0, x))[1]
 
 
 CONSTRUCTS = {
