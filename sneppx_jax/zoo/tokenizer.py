@@ -37,9 +37,11 @@ def _class_name(folder: Path, config: Json, settings: Json) -> str:
     model_type = str(config.get("model_type", "llama"))
     if model_type not in families.model_types():
         return "AutoTokenizer"
-    if fixed := families.find(model_type).tokenizer_class:
-        return fixed
-    declared = str(settings.get("tokenizer_class") or config.get("tokenizer_class")).removesuffix("Fast")
+    family = families.find(model_type)
+    declared = settings.get("tokenizer_class") or config.get("tokenizer_class")
+    if not declared or not family.trusts_declared_tokenizer:
+        return family.tokenizer_class
+    declared = str(declared).removesuffix("Fast")
     serialized = folder / "tokenizer.json"
     if declared == "LlamaTokenizer" and serialized.exists() and b'"ByteLevel"' in serialized.read_bytes():
         return "TokenizersBackend"  # DeepSeek declares Llama's class for a tokenizer of another kind.

@@ -34,8 +34,10 @@ class Family:
     """The fields that do not stand in `config.json` as they are. It gets that file, with the defaults filled in."""
     write: Callable[["LLMConfig"], Json] = lambda config: {}
     """The inverse of `read`."""
-    tokenizer_class: str | None = None
-    """The class that Transformers takes, where it disregards the one that a folder declares."""
+    tokenizer_class: str = "TokenizersBackend"
+    """The class that Transformers takes for a folder that declares none. The default takes tokenizer.json as it is."""
+    trusts_declared_tokenizer: bool = True
+    """False where Transformers takes that class whatever the folder declares."""
 
 
 @functools.cache

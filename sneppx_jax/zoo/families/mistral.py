@@ -15,5 +15,5 @@ FAMILY = Family(
     | {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
     describe=llama.describe,
     read=_refuse_layer_types,
-    tokenizer_class="TokenizersBackend",
+    trusts_declared_tokenizer=False,
 )

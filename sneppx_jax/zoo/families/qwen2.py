@@ -48,4 +48,5 @@ FAMILY = Family(
     read=read_windows,
     write=write_windows,
     tokenizer_class="Qwen2Tokenizer",
+    trusts_declared_tokenizer=False,
 )
