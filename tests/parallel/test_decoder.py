@@ -26,6 +26,16 @@ def test_a_data_axis_divides_the_batch_beside_heads_and_experts():
     subprocess.run([sys.executable, checks.__file__], check=True, timeout=900)
 
 
+def test_a_whole_mixture_of_experts_sorts_a_sharded_batch_on_each_device():
+    model, mesh = checks.decoder("deepseek"), jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    function = checks.with_gradient(lambda model, tokens: model(tokens))
+    program, results = compiled(
+        function, jax.device_put(model, jax.NamedSharding(mesh, jax.P())), checks.batch_on(mesh, TOKENS)
+    )
+    assert_close(results, jax.jit(function)(model, TOKENS), 1e-4)
+    assert {kind for kind, _ in checks.collectives(program)} == {"all-reduce"}
+
+
 def test_generation_from_integer_weights():
     whole = MODEL.quantized("int4")
     checks.check_generation(whole, EXPLICIT)
