@@ -63,7 +63,7 @@ def test_generation_settings_give_the_same_tokens(settings, tmp_path):
     assert zoo.generate(zoo.load(tmp_path), prompts, 30) == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "deepseek"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "deepseek"])
 @pytest.mark.parametrize("add_tokenizer", [tiny.add_sentencepiece_tokenizer, tiny.add_byte_level_tokenizer])
 def test_the_tokenizer_is_of_the_class_that_transformers_picks(family, add_tokenizer, tmp_path):
     import transformers

@@ -24,6 +24,8 @@ FAMILIES = {
     "mistral": {"model_type": "mistral", "sliding_window": 5},
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
     | {"rope_scaling": YARN},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "use_sliding_window": True, "sliding_window": 6}
+    | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "deepseek_lite": LATENT | {"q_lora_rank": None, "rope_scaling": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}},
     "deepseek": LATENT
     | {"q_lora_rank": 16, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
