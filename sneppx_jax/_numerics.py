@@ -39,7 +39,7 @@ def _straight_through_jvp(
     return straight_through(*primals), surrogate_tangent
 
 
-def turn(angles: Array) -> tuple[Array, Array]:
+def cos_and_sin(angles: Array) -> tuple[Array, Array]:
     """The cosines and sines of rotary angles, in a form that XLA computes only once.
 
     XLA would fuse `cos` and `sin` into their readers, and so repeat them for every head. It never repeats a division.

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._numerics import turn
+from sneppx_jax._numerics import cos_and_sin
 
 ROPE_TYPES = ("linear", "llama3", "yarn")
 
@@ -103,6 +103,6 @@ class Rope(NamedTuple):
     def rotation(self, positions: Int[Array, "#batch time"]) -> Rotation:
         frequencies = self.frequencies().astype(np.float32)
         angles = positions[:, :, None, None].astype(jnp.float32) * frequencies[None, None, None]
-        cos, sin = turn(angles)
+        cos, sin = cos_and_sin(angles)
         amplitude = self.scaling.amplitude if self.scaling else 1
         return amplitude * cos, amplitude * sin

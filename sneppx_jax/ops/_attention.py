@@ -19,7 +19,7 @@ from sneppx_jax._checks import (
     known,
 )
 from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import rotate, turn
+from sneppx_jax._numerics import cos_and_sin, rotate
 from sneppx_kernels.attention import rules
 from sneppx_kernels.attention.nonfinite import zeroed
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
@@ -166,4 +166,4 @@ def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike) -> Array
     positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
     angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
     chex.assert_shape(angles, ({1, batch}, time, 1, x.shape[-1] // 2))
-    return rotate(x, turn(angles))
+    return rotate(x, cos_and_sin(angles))
