@@ -110,7 +110,7 @@ class AttentionLayer(nnx.Module):
 
     def _check_cache(self, cache: KVCache, counts: Counts, is_ring: bool) -> None:
         sizes = {"batch": len(counts), "heads": self.options.kv_heads, "dim": self.head_dim}
-        check_array("state", cache.k, "batch layers capacity heads dim", **sizes)
+        check_array("state", cache.k, "batch layers capacity heads dim", jnp.floating, **sizes)
         lengths = cache.length + counts
         if not is_ring and not isinstance(lengths, jax.core.Tracer) and (lengths > cache.capacity).any():
             raise ValueError(f"state was made for max_length={cache.capacity}, and this call reaches {lengths.max()}")

@@ -18,7 +18,6 @@ from sneppx_jax.zoo import Cache, Decoder
 from sneppx_jax.zoo.architecture import Architecture, Arrays, Forward
 from sneppx_jax.zoo.decoder import (
     BaseDecoder,
-    architecture_of,
     as_parameters,
     leaves_of,
     quantize_arrays,
@@ -37,12 +36,12 @@ class ShardedDecoder(BaseDecoder):
         self.config = model.config
         self.source = model.source
         self.generation_json = model.generation_json
-        self.weights = as_parameters(architecture_of(model), arrays)
+        self.weights = as_parameters(model.config.architecture, arrays)
         self.place = place
 
     @classmethod
     def divide(cls, model: BaseDecoder, place: Place) -> Self:
-        return cls(model, _on_devices(architecture_of(model), model.arrays(), place), place)
+        return cls(model, _on_devices(model.config.architecture, model.arrays(), place), place)
 
     def gathered(self) -> Decoder:
         model = Decoder(self.config, make=lambda name, slot: np.empty(0))
@@ -70,7 +69,7 @@ class ShardedDecoder(BaseDecoder):
 
     @functools.partial(jax.jit, static_argnames="backend")
     def hidden(self, tokens: Tokens, backend: BackendName | None = None) -> Hidden:
-        rows = jax.P(self.place.batch_axes(len(tokens), tokens))
+        rows = jax.P(self.place.batch_axes(len(tokens), jnp.asarray(tokens)))
         return self._on_shares(Forward.hidden, (tokens,), (rows,), rows, backend)
 
     @functools.partial(jax.jit, static_argnames="backend")
@@ -81,7 +80,7 @@ class ShardedDecoder(BaseDecoder):
             x, stores = share.cached_hidden(tokens, cache.lengths, cache.stores, counts)
             return x, Cache(cache.lengths + counts.astype(jnp.int32), stores)
 
-        batch_axes = self.place.batch_axes(len(tokens), tokens)
+        batch_axes = self.place.batch_axes(len(tokens), jnp.asarray(tokens))
         rows = jax.P(batch_axes)
         cache_specs = self._cache_specs(batch_axes)
         return self._on_shares(extend, (tokens, cache, counts), (rows, cache_specs, rows), (rows, cache_specs), backend)
@@ -104,7 +103,7 @@ class ShardedDecoder(BaseDecoder):
         return self._on_shares(empty, (), (), self._cache_specs(batch_axes))
 
     def _placed(self, arrays: Arrays) -> Arrays:
-        return _on_devices(architecture_of(self), arrays, self.place)
+        return _on_devices(self.config.architecture, arrays, self.place)
 
     def _on_shares(
         self,
@@ -115,7 +114,7 @@ class ShardedDecoder(BaseDecoder):
         backend: BackendName | None = None,
     ) -> Result:
         """Call `function(share, *args)` on every device, where `share` is the model with that device's arrays."""
-        architecture = architecture_of(self)
+        architecture = self.config.architecture
         dtype = self.compute_dtype
 
         def on_device(arrays: Arrays, *args: PyTree) -> Result:
@@ -124,7 +123,7 @@ class ShardedDecoder(BaseDecoder):
         return self.place.run(on_device, (leaves_of(self), *args), (self._specs(), *in_specs), out_specs)
 
     def _cuts(self) -> list[dict[str, Cut]]:
-        return [cuts_of(slots, self.place.devices) for slots in architecture_of(self).slots]
+        return [cuts_of(slots, self.place.devices) for slots in self.config.architecture.slots]
 
     def _specs(self) -> list[dict[str, jax.P]]:
         return [
@@ -135,7 +134,7 @@ class ShardedDecoder(BaseDecoder):
     def _cache_specs(self, batch_axes: tuple[str, ...] | None) -> PyTree:
         rows: PyTree = jax.P(batch_axes)
         stores = []
-        for stack in architecture_of(self).stacks:
+        for stack in self.config.architecture.stacks:
             head_axis = self.place.axis if stack.layer.attention.splits_cache else None
             heads: PyTree = jax.P(batch_axes, None, None, head_axis)
             stores.append(KVCache(k=heads, v=heads, segment_ids=rows, length=rows, k_scales=heads, v_scales=heads))

@@ -62,7 +62,7 @@ def attention_int8_hybrid(
     batch, new, heads, dim = check_array("query", query, "batch new heads dim")
     kv_heads = check_array("key_new", key_new, "batch new kv_heads dim", batch=batch, new=new, dim=dim)[2]
     shared = {"batch": batch, "kv_heads": kv_heads}
-    value_dim = check_array("value_new", value_new, "batch new kv_heads dim", new=new, **shared)[3]
+    value_dim = check_array("value_new", value_new, "batch new kv_heads dim", jnp.floating, new=new, **shared)[3]
     axes = "batch capacity kv_heads dim"
     key_kind = jnp.floating if k_scales is None else jnp.int8
     capacity = check_array("cached_keys", cached_keys, axes, key_kind, dim=dim, **shared)[1]

@@ -126,7 +126,7 @@ def matmul(
         axes = f"layers {axes}"
     as_floats = jax.ShapeDtypeStruct(weights.shape, float) if isinstance(weights, QuantizedWeights) else weights
     *stack, out, inner = check_array("weights", as_floats, axes)
-    *batch, _ = check_array("x", x, "*batch in", **{"in": inner})
+    *batch, _ = check_array("x", x, "*batch in", jnp.floating, **{"in": inner})
     if group_sizes is not None:
         check_array("group_sizes", group_sizes, "groups", jnp.integer, groups=stack[-1])
 

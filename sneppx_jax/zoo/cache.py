@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from sneppx_jax.zoo import families
 from sneppx_jax.zoo.architecture import Stores
 from sneppx_jax.zoo.config import LLMConfig
 
@@ -20,7 +19,7 @@ class Cache(NamedTuple):
     @classmethod
     def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: DTypeLike) -> Self:
         """With `dtype` int8, the keys are float16."""
-        return cls(jnp.zeros(batch, jnp.int32), families.architecture(c).init_stores(batch, capacity, dtype))
+        return cls(jnp.zeros(batch, jnp.int32), c.architecture.init_stores(batch, capacity, dtype))
 
     @property
     def capacity(self) -> int:

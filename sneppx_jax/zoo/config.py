@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+import functools
 from dataclasses import dataclass
 from typing import Literal
 
 from sneppx_jax._checks import check_choice, check_int, check_range
 from sneppx_jax.lm.rope import RopeScaling
 from sneppx_jax.zoo import families
+from sneppx_jax.zoo.architecture import Architecture
 
 
 class ModelFamily(enum.StrEnum):
@@ -120,6 +122,11 @@ class LLMConfig:
         return ModelFamily(self.model_type) if self.model_type in list(ModelFamily) else self.model_type
 
     @property
+    def architecture(self) -> Architecture:
+        """The layers and their weights, as the family describes them."""
+        return _describe(self)
+
+    @property
     def latent(self) -> bool:
         """Whether keys and values come from one compressed vector."""
         return self.kv_lora_rank > 0
@@ -144,6 +151,11 @@ class LLMConfig:
         if self.layer_types and self.layer_types[layer] == "full_attention":
             return None
         return self.sliding_window
+
+
+@functools.lru_cache(maxsize=64)
+def _describe(config: LLMConfig) -> Architecture:
+    return families.find(config.model_type).describe(config)
 
 
 def extend_context(config: LLMConfig, target_len: int, method: Literal["yarn", "ntk"] = "yarn") -> LLMConfig:

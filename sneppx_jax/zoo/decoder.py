@@ -17,7 +17,6 @@ from sneppx_jax._checks import check_array, check_int, check_range
 from sneppx_jax._trees import nbytes
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts
 from sneppx_jax.quant.weights import Precision, Weights, format_of
-from sneppx_jax.zoo import families
 from sneppx_jax.zoo.architecture import Architecture, Arrays, Forward
 from sneppx_jax.zoo.cache import Cache
 from sneppx_jax.zoo.config import LLMConfig
@@ -53,7 +52,7 @@ class BaseDecoder(nnx.Module, abc.ABC):
     @property
     def dtype(self) -> np.dtype:
         """That of the weights that are not quantised."""
-        return self.weights[0][architecture_of(self).norm.gain.name].get_value().dtype
+        return self.weights[0][self.config.architecture.norm.gain.name].get_value().dtype
 
     @property
     def compute_dtype(self) -> np.dtype:
@@ -166,7 +165,7 @@ class Decoder(BaseDecoder):
         self.generation_json = generation_json.read(source)
         groups = [
             nnx.Dict({name: nnx.Param(make(name, slot)) for name, slot in group.items()})
-            for group in families.architecture(config).slots
+            for group in config.architecture.slots
         ]
         self.weights = nnx.List(groups)
 
@@ -176,7 +175,7 @@ class Decoder(BaseDecoder):
 
     def quantized(self, precision: Precision) -> Self:
         """This model as `load(..., quantize=precision)` gives it. Adapters and integer weights stay as they are."""
-        return with_leaves(self, quantize_arrays(architecture_of(self), self.arrays(), precision))
+        return with_leaves(self, quantize_arrays(self.config.architecture, self.arrays(), precision))
 
     def hidden(self, tokens: Tokens, backend: BackendName | None = None) -> Hidden:
         """The last layer's output. Each layer is recomputed for a gradient, so only its input is kept."""
@@ -200,7 +199,7 @@ class Decoder(BaseDecoder):
         return arrays
 
     def _forward(self, backend: BackendName | None) -> Forward:
-        return Forward(architecture_of(self), self.arrays(), self.compute_dtype, backend)
+        return Forward(self.config.architecture, self.arrays(), self.compute_dtype, backend)
 
 
 def _random(rngs: nnx.Rngs, dtype: DTypeLike, name: str, slot: Slot) -> Array:
@@ -222,10 +221,6 @@ def _extend(
     return model.logits(x, backend), cache
 
 
-def architecture_of(model: BaseDecoder) -> Architecture:
-    return families.architecture(model.config)
-
-
 def leaves_of(model: BaseDecoder) -> Arrays:
     """The arrays as the model holds them, which for a sharded one is in the devices' order."""
     return [{name: param.get_value() for name, param in group.items()} for group in model.weights]
@@ -242,7 +237,7 @@ def as_parameters(architecture: Architecture, arrays: Arrays) -> nnx.List:
 
 def with_leaves(model: Model, arrays: Arrays) -> Model:
     copy = jax.tree.map(lambda leaf: leaf, model)
-    copy.weights = as_parameters(architecture_of(model), arrays)
+    copy.weights = as_parameters(model.config.architecture, arrays)
     return copy
 
 

@@ -13,7 +13,6 @@ from sneppx_jax import tensor
 from sneppx_jax._checks import check_choice
 from sneppx_jax._safetensors import Entry
 from sneppx_jax.quant.weights import Precision, QuantizedWeights, Weights
-from sneppx_jax.zoo import families
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.formats.config_json import config_from_json, read_json, token_ids
@@ -40,7 +39,7 @@ def read_config(folder: Path) -> LLMConfig:
 
 
 def _embedding_name(config: LLMConfig) -> str:
-    (name,) = families.architecture(config).embedding.table.parts
+    (name,) = config.architecture.embedding.table.parts
     return name
 
 
@@ -49,7 +48,7 @@ def _check_tensors(config: LLMConfig, entries: dict[str, Entry]) -> None:
         raise ValueError(
             f"num_hidden_layers={config.num_hidden_layers} is far more than {len(entries)} tensors can hold"
         )
-    shapes = families.architecture(config).tensor_shapes()
+    shapes = config.architecture.tensor_shapes()
     for name, shape in shapes.items():
         if name not in entries:
             raise ValueError(f"the checkpoint lacks the tensor {name}")
@@ -150,7 +149,7 @@ def load(
     if dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(entries[_embedding_name(config)].dtype)
     float_dtype = np.dtype(dtype)
-    layer_prefix = families.architecture(config).layer_prefix
+    layer_prefix = config.architecture.layer_prefix
 
     def read(name: str, slot: Slot) -> Weights:
         chunks = _chunks(slot, layer_prefix, entries)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from sneppx_jax._checks import check_int
-from sneppx_jax.zoo import families
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.slots import Slot
 
@@ -22,7 +21,7 @@ class _Model(Protocol):
 
 
 def _adaptable(config: LLMConfig) -> list[list[Slot]]:
-    stacks = families.architecture(config).slots[1:]
+    stacks = config.architecture.slots[1:]
     return [[slot for slot in stack.values() if slot.takes_adapter] for stack in stacks]
 
 

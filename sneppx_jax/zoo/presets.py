@@ -6,7 +6,6 @@ from typing import Any
 
 from sneppx_jax._checks import check_choice
 from sneppx_jax.lm.rope import RopeScaling
-from sneppx_jax.zoo import families
 from sneppx_jax.zoo.config import LLMConfig, ModelFamily
 
 
@@ -121,7 +120,7 @@ def config_from_name(family: ModelFamily | str, size: str) -> LLMConfig:
 
 def weight_prefix(family: ModelFamily | str) -> str:
     """What the names of a layer's tensors start with, before its number."""
-    return families.architecture(_smallest(family)).layer_prefix
+    return _smallest(family).architecture.layer_prefix
 
 
 def num_weight_tensors(family: ModelFamily | str, num_layers: int, **fields: Any) -> int:
@@ -131,4 +130,4 @@ def num_weight_tensors(family: ModelFamily | str, num_layers: int, **fields: Any
     (291, 5291)
     """
     config = dataclasses.replace(_smallest(family), num_hidden_layers=num_layers, **fields)
-    return len(families.architecture(config).tensor_shapes())
+    return len(config.architecture.tensor_shapes())

@@ -11,7 +11,7 @@ import numpy as np
 
 from sneppx_jax._checks import check_int
 from sneppx_jax.quant.weights import QuantizedWeights, Weights
-from sneppx_jax.zoo.decoder import BaseDecoder, architecture_of, leaves_of
+from sneppx_jax.zoo.decoder import BaseDecoder, leaves_of
 from sneppx_jax.zoo.formats.config_json import config_to_json
 from sneppx_jax.zoo.formats.safetensors_folder import write_tensors
 from sneppx_jax.zoo.hub import tokenizer_files
@@ -20,7 +20,7 @@ from sneppx_jax.zoo.slots import Slot
 
 def _stored_dtype(model: BaseDecoder) -> np.dtype:
     """Dequantised weights, and small updates to 16-bit ones, need float32."""
-    for arrays, slots in zip(leaves_of(model), architecture_of(model).slots, strict=True):
+    for arrays, slots in zip(leaves_of(model), model.config.architecture.slots, strict=True):
         has_adapters = arrays.keys() != slots.keys()
         if has_adapters or any(isinstance(weights, QuantizedWeights) for weights in arrays.values()):
             return np.dtype(np.float32)
@@ -39,7 +39,7 @@ def _merged(slot: Slot, arrays: Mapping[str, Weights], index: tuple[int, ...], d
 
 
 def _tensors(model: BaseDecoder, dtype: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
-    architecture = architecture_of(model)
+    architecture = model.config.architecture
     for slots, arrays in zip(architecture.slots, model.arrays(), strict=True):
         for slot in slots.values():
             for index, parts in slot.tensors(architecture.layer_prefix):
