@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from sneppx_jax import zoo
-from sneppx_jax._trees import nbytes
+from sneppx_jax._core.trees import nbytes
 from sneppx_jax.train import Batch, TrainConfig
 from sneppx_jax.train.language import LanguageRecipe, traced_hyperparameters
 from sneppx_jax.train.layout import OneRun

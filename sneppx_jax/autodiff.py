@@ -20,12 +20,12 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_range, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._norms import scaled_norm
-from sneppx_jax._numerics import widen
-from sneppx_jax._parameters import select
-from sneppx_jax._trees import Mask, differentiable, floating, is_variable, merge
+from sneppx_jax._core.checks import check_range, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.norms import scaled_norm
+from sneppx_jax._core.numerics import widen
+from sneppx_jax._core.parameters import select
+from sneppx_jax._core.trees import Mask, differentiable, floating, is_variable, merge
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -26,11 +26,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_int, check_int32, check_range, check_state
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import by_rows, per_column, widen
-from sneppx_jax._options import Options
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_int, check_int32, check_range, check_state
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import by_rows, per_column, widen
+from sneppx_jax._core.options import Options
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 

@@ -24,11 +24,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._checks import check_choice, check_int, check_range, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
-from sneppx_jax._parameters import check_untied, parameters
-from sneppx_jax._trees import Mask, differentiable, floating, merge
+from sneppx_jax._core.checks import check_choice, check_int, check_range, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import widen
+from sneppx_jax._core.parameters import check_untied, parameters
+from sneppx_jax._core.trees import Mask, differentiable, floating, merge
 
 Scalar = float | Array
 Schedule = Callable[[Any], Scalar]

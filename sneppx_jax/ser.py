@@ -19,11 +19,11 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import subkey, widen
-from sneppx_jax._options import Options
-from sneppx_jax._sharding import Place, automatically_sharded
+from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import subkey, widen
+from sneppx_jax._core.options import Options
+from sneppx_jax._core.sharding import Place, automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm import experts as dispatch
 from sneppx_kernels.draws import rules as draws

@@ -10,8 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # A part may import from the rows above its own.
 LAYERS = [
-    "_checks _eager _numerics _options _safetensors _sharding _text _trees",
-    "_norms _parameters",
+    "_core",
     "ops",
     "tensor",
     "autodiff",

@@ -10,7 +10,8 @@ import safetensors.numpy
 import scipy.io
 import scipy.sparse
 
-from sneppx_jax import _safetensors, sparse, zoo
+from sneppx_jax import sparse, zoo
+from sneppx_jax._core import tensor_files
 from sneppx_jax.cli import sweep
 from sneppx_jax.train import TrainConfig, read_text
 from sneppx_jax.train.folder import RunFolder
@@ -89,7 +90,7 @@ def test_training_text_keeps_every_byte_but_its_line_ends(tmp_path):
 def test_damaged_safetensors(tmp_path):
     data, rng = safetensors.numpy.save({"a": np.ones((2, 3), np.float32), "b": np.arange(4)}), random.Random(0)
     changed = (data[:i] + bytes([rng.choice(b'0189",{\0')]) + data[i + 1 :] for i in range(len(data)))
-    check_read_or_refused(tmp_path / "a.safetensors", [*changed, *damaged(data, 100)], _safetensors.read)
+    check_read_or_refused(tmp_path / "a.safetensors", [*changed, *damaged(data, 100)], tensor_files.read)
 
 
 def test_a_wrong_field_in_a_tokenizers_settings(tmp_path):

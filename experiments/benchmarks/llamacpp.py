@@ -14,7 +14,7 @@ import llama_cpp
 import numpy as np
 import platformdirs
 
-from sneppx_jax import _safetensors
+from sneppx_jax._core import tensor_files
 from sneppx_jax.zoo import loading
 from sneppx_jax.zoo.formats.safetensors_folder import WEIGHTS
 from sneppx_kernels.runtime.bridge import CORES
@@ -38,7 +38,7 @@ def _write_floats(folder: Path, path: Path) -> None:
     writer.add_layer_norm_rms_eps(c.rms_norm_eps)
     writer.add_rope_freq_base(c.rope_theta)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.num_hidden_layers)
-    for name, x in _safetensors.read(folder / WEIGHTS).items():
+    for name, x in tensor_files.read(folder / WEIGHTS).items():
         if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring channels together.
             x = x.reshape(-1, 2, c.head_dim // 2, c.hidden_size).swapaxes(1, 2).reshape(x.shape)
         writer.add_tensor(names.get_name(name, [".weight"]), x.astype(np.float32))

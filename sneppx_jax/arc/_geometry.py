@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from sneppx_jax._checks import check_array, check_broadcast, known
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_broadcast, known
+from sneppx_jax._core.numerics import widen
 from sneppx_kernels.draws import rules as draws
 
 Norm = Literal["linf", "l2"]

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.arc._geometry import BALLS, Bounds, Box, Norm, check_examples, per_example
 from sneppx_jax.rewrite.staging import stage
 

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_int, check_range, known
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_int, check_range, known
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.arc._geometry import Bounds, Box, check_examples, displace, per_example, polar
 from sneppx_jax.arc.attacks import Examples, with_gradient
 from sneppx_jax.rewrite.staging import refusing_training_mode, stage

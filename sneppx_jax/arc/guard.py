@@ -17,9 +17,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_range, known
-from sneppx_jax._norms import row_norms
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_range, known
+from sneppx_jax._core.norms import row_norms
+from sneppx_jax._core.numerics import widen
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Rows = Float[Array, "*batch dim"]

@@ -18,11 +18,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
-from sneppx_jax._norms import scaled_norm
-from sneppx_jax._numerics import widen
-from sneppx_jax._options import Options
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._core.norms import scaled_norm
+from sneppx_jax._core.numerics import widen
+from sneppx_jax._core.options import Options
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.arc._geometry import MAX_RADII, Bounds, check_examples, polar, project_l2
 from sneppx_jax.arc.attacks import fgsm, margin_loss, pgd
 from sneppx_jax.arc.carlini_wagner import cw

@@ -22,7 +22,7 @@ import scipy.special
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax.arc._geometry import check_examples
 from sneppx_jax.arc.attacks import Examples
 from sneppx_jax.rewrite.staging import stage

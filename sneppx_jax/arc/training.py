@@ -12,7 +12,7 @@ from typing import TypedDict, Unpack
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from sneppx_jax._checks import check_range, known
+from sneppx_jax._core.checks import check_range, known
 from sneppx_jax.arc._geometry import Bounds, Norm
 from sneppx_jax.arc.attacks import Examples, pgd
 

@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from sneppx_jax._text import printable
+from sneppx_jax._core.text import printable
 
 COMMANDS = {
     "train": "train a language model on a text file, or fine-tune a pretrained one",

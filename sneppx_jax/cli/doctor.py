@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import jax
 
 from sneppx_jax import devices
-from sneppx_jax._text import printable
+from sneppx_jax._core.text import printable
 from sneppx_jax.cli._options import call
 
 _PACKAGES = re.compile(r"sneppx-jax|jax|jaxlib|jax-cuda\d+-plugin|jax-triton|triton|libtpu|flax|optax|numpy|numba")

@@ -9,8 +9,8 @@ import jax
 import tyro
 
 import sneppx_jax as sx
-from sneppx_jax._checks import check_range
-from sneppx_jax._text import harmless
+from sneppx_jax._core.checks import check_range
+from sneppx_jax._core.text import harmless
 from sneppx_jax.cli._options import call
 
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}

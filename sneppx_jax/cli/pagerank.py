@@ -7,7 +7,7 @@ from typing import Annotated
 import tyro
 
 from sneppx_jax import sparse
-from sneppx_jax._text import printable
+from sneppx_jax._core.text import printable
 from sneppx_jax.cli._options import call
 
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]

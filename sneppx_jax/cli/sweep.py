@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from sneppx_jax._options import settings
+from sneppx_jax._core.options import settings
 from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.train import LogUniform, TrainConfig, Uniform, sweep
 from sneppx_jax.train.sweeps.folder import SweepFolder

@@ -9,7 +9,7 @@ import jax
 import tyro
 
 from sneppx_jax import zoo
-from sneppx_jax._text import harmless
+from sneppx_jax._core.text import harmless
 from sneppx_jax.cli import _programs
 from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.model import Sneppx, continue_text

@@ -12,9 +12,9 @@ import chex
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_range
-from sneppx_jax._eager import one_call
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_range
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_kernels.nearest.rules import MAX_KEYS, nearest
 from sneppx_kernels.runtime.dispatch import BackendName
 

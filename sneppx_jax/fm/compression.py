@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._checks import check_array, check_range
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import cutoff, widen
-from sneppx_jax._trees import floating
+from sneppx_jax._core.checks import check_array, check_range
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import cutoff, widen
+from sneppx_jax._core.trees import floating
 
 _TOP_K_BELOW = 4096
 """The size from which searching for a threshold is faster than `lax.top_k`."""

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import optax
 
-from sneppx_jax._checks import check_int, check_range
-from sneppx_jax._options import Options
+from sneppx_jax._core.checks import check_int, check_range
+from sneppx_jax._core.options import Options
 from sneppx_jax.fm.compression import check_ratio, top_k_compression
 from sneppx_jax.fm.privacy import check_budget
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax.fm.bank import Match, MemoryBank
 from sneppx_jax.fm.config import FMConfig
 from sneppx_jax.fm.privacy import Budget

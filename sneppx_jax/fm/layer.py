@@ -15,8 +15,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sneppx_jax._checks import check_array
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.fm.bank import Match
 from sneppx_jax.fm.config import FMConfig
 from sneppx_jax.fm.controller import Controller, NodeId

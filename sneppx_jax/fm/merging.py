@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from sneppx_jax._norms import row_norms
+from sneppx_jax._core.norms import row_norms
 from sneppx_jax.fm.bank import MemoryBank, hits_per_age, later_duplicate
 from sneppx_jax.fm.config import FMConfig
 from sneppx_kernels.nearest.rules import nearest

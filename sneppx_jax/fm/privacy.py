@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.special import log_ndtr
 
-from sneppx_jax._checks import check_array, check_int, check_range, known
+from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax.fm.entropy import secret_normal
 
 UNITS = 2**30

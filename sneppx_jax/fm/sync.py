@@ -16,9 +16,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from sneppx_jax._checks import check_choice, check_range
-from sneppx_jax._eager import one_call
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_choice, check_range
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.fm import merging
 from sneppx_jax.fm.bank import MemoryBank
 from sneppx_jax.fm.config import FMConfig, check_private

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from sneppx_jax import ops, tensor
-from sneppx_jax._checks import check_choice, check_int32
+from sneppx_jax._core.checks import check_choice, check_int32
 from sneppx_jax.graph.emitter import Emitter, check_name, error_context
 from sneppx_jax.graph.ir import ElementType, Lifetime, Precision, Value, as_dtype
 from sneppx_jax.ops import TensorLayout

@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from sneppx_jax._text import printable
+from sneppx_jax._core.text import printable
 
 # In characters. Graphviz refuses a string of more than 16 kB.
 _MAX_LINE = 60

@@ -9,7 +9,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from sneppx_jax import quant
-from sneppx_jax._checks import check_choice
+from sneppx_jax._core.checks import check_choice
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Lifetime, Node, NodeFunction, StaticOptions, Value
 from sneppx_jax.ops import TensorLayout
 

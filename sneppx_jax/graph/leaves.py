@@ -12,8 +12,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sneppx_jax import _safetensors, quant, tensor
-from sneppx_jax._checks import check_array, check_int
+from sneppx_jax import quant, tensor
+from sneppx_jax._core import tensor_files
+from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax.graph.ir import BITS, Value
 from sneppx_kernels.quant_matmul.layout import GROUP
 
@@ -162,7 +163,7 @@ def map_tensors(filename: Path | str) -> dict[str, np.ndarray]:
     """The tensors of a safetensors file, or the one of a `.npy` file under the file's stem, as read-only mappings."""
     path = Path(filename)
     if path.suffix.lower() != ".npy":
-        return _safetensors.read(path)
+        return tensor_files.read(path)
     try:
         return {path.stem: np.asarray(np.lib.format.open_memmap(path, "r"))}
     except ValueError as error:

@@ -8,8 +8,8 @@ import jax
 from jax import Array
 
 import sneppx_jax as sx
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import subkey
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import subkey
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Node, NodeFunction, StaticOptions, Value
 from sneppx_jax.graph.leaves import Data
 

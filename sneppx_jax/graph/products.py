@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax import ops, quant
-from sneppx_jax._checks import check_array, check_broadcast, check_int
+from sneppx_jax._core.checks import check_array, check_broadcast, check_int
 from sneppx_jax.graph.declarations import Declarations
 from sneppx_jax.graph.emitter import error_context
 from sneppx_jax.graph.ir import BITS, ComputeBackend, Value

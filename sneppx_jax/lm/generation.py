@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._core.checks import check_int, check_range
 from sneppx_jax.lm import decoding
 from sneppx_jax.lm.decoding import Policy, State
 from sneppx_jax.lm.protocol import (

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PyTree
 
-from sneppx_jax._checks import check_array, check_range
+from sneppx_jax._core.checks import check_array, check_range
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Tokens = Int[Array | np.ndarray, "batch time"]

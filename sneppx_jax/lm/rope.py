@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._numerics import cos_and_sin
+from sneppx_jax._core.checks import check_choice, check_int, check_range
+from sneppx_jax._core.numerics import cos_and_sin
 
 ROPE_TYPES = ("linear", "llama3", "yarn")
 

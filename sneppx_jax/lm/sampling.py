@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from sneppx_jax._numerics import cutoff
+from sneppx_jax._core.numerics import cutoff
 
 
 def _keep_top(probabilities: Float[Array, "batch vocabulary"], weights: ArrayLike, budget: ArrayLike) -> Array:

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_array
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.lm.protocol import LanguageModel, Tokens, backend_option, check_model, check_token_ids, context_of
 from sneppx_kernels.runtime.dispatch import BackendName
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._core.checks import check_choice, check_int, check_range
 from sneppx_jax.lm.penalties import Penalties
 from sneppx_jax.lm.sampling import Sampler
 

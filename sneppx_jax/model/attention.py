@@ -9,9 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_int, check_int32, check_range
-from sneppx_jax._options import Options
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_int, check_int32, check_range
+from sneppx_jax._core.options import Options
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.protocol import Counts

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args, get_type_hints
 
-from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._options import Options
+from sneppx_jax._core.checks import check_choice, check_int, check_range
+from sneppx_jax._core.options import Options
 from sneppx_jax.arc import ARCOptions
 from sneppx_jax.fm import FMOptions
 from sneppx_jax.hss import HSSOptions

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from sneppx_jax import lm
-from sneppx_jax._checks import check_array, check_int, check_range, known
-from sneppx_jax._sharding import automatically_sharded
-from sneppx_jax._text import harmless
+from sneppx_jax._core.checks import check_array, check_int, check_range, known
+from sneppx_jax._core.sharding import automatically_sharded
+from sneppx_jax._core.text import harmless
 from sneppx_jax.lm import decoding
 from sneppx_jax.lm.protocol import LanguageModel, check_model, check_token_ids, context_of
 from sneppx_jax.lm.settings import Setting, resolve

@@ -14,9 +14,9 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_array, check_int, check_int32
-from sneppx_jax._numerics import subkey
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_int, check_int32
+from sneppx_jax._core.numerics import subkey
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, checked_counts
 from sneppx_jax.model.block import Block, BlockMemory, BlockSeen, BlockState

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.npe.instruction import Instruction, Opcode
 from sneppx_jax.npe.program import Program
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._options import Options
+from sneppx_jax._core.checks import check_choice, check_int, check_range
+from sneppx_jax._core.options import Options
 
 MAX_INSTRUCTIONS = 256
 MAX_STEPS = 2**30

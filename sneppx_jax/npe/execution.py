@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, ArrayLike, Bool, Int, PRNGKeyArray, PyTree
 
-from sneppx_jax._checks import check_int32
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import in_any_example
+from sneppx_jax._core.checks import check_int32
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import in_any_example
 from sneppx_jax.npe import flow
 from sneppx_jax.npe.config import NPEOptions, check_options
 from sneppx_jax.npe.instruction import Instruction, Opcode, Slot

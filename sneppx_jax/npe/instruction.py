@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from sneppx_jax._checks import check_choice, check_int, check_int32
+from sneppx_jax._core.checks import check_choice, check_int, check_int32
 
 Slot = int | str
 """A register's number, or the name of a weight or a memory cell."""

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sneppx_jax._checks import check_array, check_kind
-from sneppx_jax._numerics import subkey
-from sneppx_jax._sharding import automatically_sharded
+from sneppx_jax._core.checks import check_array, check_kind
+from sneppx_jax._core.numerics import subkey
+from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.layers import RMSNorm
 from sneppx_jax.npe.compilers import compile_mlp
 from sneppx_jax.npe.config import NPEConfig

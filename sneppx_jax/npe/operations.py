@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_array, check_choice
+from sneppx_jax._core.checks import check_array, check_choice
 from sneppx_jax.npe.instruction import Constant, Instruction, Opcode
 from sneppx_kernels.runtime.dispatch import BackendName
 

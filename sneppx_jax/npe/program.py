@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, ArrayLike, PyTree
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.npe.config import MAX_INSTRUCTIONS
 from sneppx_jax.npe.instruction import Instruction, Opcode
 

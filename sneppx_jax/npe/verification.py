@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._core.checks import check_int, check_range
 from sneppx_jax.npe import flow
 from sneppx_jax.npe.config import NPEOptions, check_options
 from sneppx_jax.npe.instruction import Instruction, Opcode, Slot, slot_name

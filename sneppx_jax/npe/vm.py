@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
-from sneppx_jax._checks import check_int32
+from sneppx_jax._core.checks import check_int32
 from sneppx_jax.npe import execution
 from sneppx_jax.npe.config import NPEOptions, check_options
 from sneppx_jax.npe.execution import DropoutCounts, Slots

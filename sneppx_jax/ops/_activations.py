@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sneppx_jax._checks import check_array, check_choice, check_kind, check_range, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_choice, check_kind, check_range, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._elementwise import check_alike, in_float32
 from sneppx_jax.ops._matrices import Matrix
 from sneppx_jax.ops._types import as_axis

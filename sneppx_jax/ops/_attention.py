@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import (
+from sneppx_jax._core.checks import (
     check_array,
     check_broadcast,
     check_int,
@@ -18,8 +18,8 @@ from sneppx_jax._checks import (
     check_same_dtype,
     known,
 )
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import cos_and_sin, rotate
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import cos_and_sin, rotate
 from sneppx_kernels.attention import rules
 from sneppx_kernels.attention.nonfinite import zeroed
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from sneppx_jax._checks import check_array, check_choice, check_int, check_range, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._shapes import concat
 from sneppx_jax.ops._windows import IMAGE, Image

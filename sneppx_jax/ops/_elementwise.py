@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from sneppx_jax._checks import check_kind, check_range, check_same_dtype, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_kind, check_range, check_same_dtype, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._types import as_dtype
 
 

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_array, check_shape
-from sneppx_jax._eager import one_call
-from sneppx_jax._norms import without_overflow
-from sneppx_jax._numerics import abs_squared, widen
+from sneppx_jax._core.checks import check_array, check_shape
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.norms import without_overflow
+from sneppx_jax._core.numerics import abs_squared, widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._matrices import Matrix
 from sneppx_kernels.rows import rules as rows

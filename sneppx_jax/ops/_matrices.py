@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Num
 
-from sneppx_jax._checks import check_array, check_same_dtype
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array, check_same_dtype
+from sneppx_jax._core.eager import one_call
 from sneppx_jax.ops._products import linear
 from sneppx_kernels.runtime.dispatch import BackendName
 

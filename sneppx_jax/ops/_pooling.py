@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from sneppx_jax._checks import check_array, check_int
-from sneppx_jax._eager import one_call
-from sneppx_jax._norms import without_overflow
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.checks import check_array, check_int
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.norms import without_overflow
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, windows
 from sneppx_kernels.convolution.windows import Window
 from sneppx_kernels.maxpool import rules

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Integer
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int32, check_same_dtype
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array, check_broadcast, check_int32, check_same_dtype
+from sneppx_jax._core.eager import one_call
 from sneppx_kernels.grouped_matmul import rules as grouped
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.scan import rules as scan

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from sneppx_jax._eager import one_call
-from sneppx_jax._norms import without_overflow
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.norms import without_overflow
 from sneppx_jax.ops._types import as_axis
 
 

@@ -5,9 +5,9 @@ from numbers import Real
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_array, check_kind, check_range, check_shape, known
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import by_rows
+from sneppx_jax._core.checks import check_array, check_kind, check_range, check_shape, known
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import by_rows
 from sneppx_kernels.channels.xla import PerChannel
 from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.runtime.dispatch import BackendName

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_int32, check_kind, check_same_dtype
+from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_int32, check_kind, check_same_dtype
 from sneppx_jax.ops._types import Shape, as_axis, as_shape
 
 

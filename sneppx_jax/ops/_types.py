@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 from numpy.lib.array_utils import normalize_axis_index
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 
 Shape = int | Sequence[int]
 

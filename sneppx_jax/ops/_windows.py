@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_array, check_int, check_same_dtype
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array, check_int, check_same_dtype
+from sneppx_jax._core.eager import one_call
 from sneppx_jax.ops._types import as_shape
 from sneppx_kernels.convolution import rules
 from sneppx_kernels.convolution.windows import Window

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from sneppx_jax._sharding import Place
+from sneppx_jax._core.sharding import Place
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.protocol import Counts, Tokens
 from sneppx_jax.parallel.cuts import Cut, cuts_of

@@ -7,8 +7,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PyTree
 
-from sneppx_jax._checks import check_choice
-from sneppx_jax._sharding import Place
+from sneppx_jax._core.checks import check_choice
+from sneppx_jax._core.sharding import Place
 from sneppx_jax.parallel.decoder import ShardedDecoder
 from sneppx_jax.ser import Expert
 from sneppx_jax.sparse import SparseMatrix, Transposed

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PyTree
 
-from sneppx_jax._checks import check_int, check_range
-from sneppx_jax._trees import by_name
+from sneppx_jax._core.checks import check_int, check_range
+from sneppx_jax._core.trees import by_name
 
 Integer = int | np.ndarray | Array
 Number = float | np.ndarray | Array

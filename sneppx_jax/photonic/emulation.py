@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_array
-from sneppx_jax._eager import one_call
-from sneppx_jax._numerics import straight_through, subkey
+from sneppx_jax._core.checks import check_array
+from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Integer, Number, Tcos, unit_gain
 from sneppx_kernels.draws import rules as draws
 from sneppx_kernels.photonic import rules, xla

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from sneppx_jax._checks import check_array, check_int
+from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.device import IDEAL, Device
 

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, BFloat16, Float32, Int16
 
-from sneppx_jax._checks import check_array
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array
+from sneppx_jax._core.eager import one_call
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.emulation import Chip, prepare, rounded

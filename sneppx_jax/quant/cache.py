@@ -6,8 +6,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int8, Shaped
 
-from sneppx_jax._checks import check_array, check_broadcast, check_int, check_same_dtype
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_same_dtype
+from sneppx_jax._core.eager import one_call
 from sneppx_jax.lm.cache import KVCache, read
 from sneppx_kernels.attention.cached import codes
 from sneppx_kernels.quant_matmul import layout

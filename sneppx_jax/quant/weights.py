@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt8
 
-from sneppx_jax._checks import check_array, check_choice, check_range, known
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_array, check_choice, check_range, known
+from sneppx_jax._core.eager import one_call
 from sneppx_kernels.quant_matmul import layout, rules
 from sneppx_kernels.quant_matmul.formats import FORMATS, WeightFormat
 from sneppx_kernels.quant_matmul.layout import COLUMNS, QUAD

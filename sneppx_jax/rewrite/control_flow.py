@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
 
-from sneppx_jax._numerics import straight_through, subkey
+from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.rewrite.programs import (
     CUSTOM_DERIVATIVES,
     is_call,

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from jax import Array
 from jax.extend import core
 
-from sneppx_jax._numerics import subkey
+from sneppx_jax._core.numerics import subkey
 from sneppx_jax.rewrite.control_flow import Key, rebuild
 from sneppx_jax.rewrite.programs import Atom, Path, Program, bodies, run_unchanged
 

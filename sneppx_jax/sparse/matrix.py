@@ -18,7 +18,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_int32
+from sneppx_jax._core.checks import check_int32
 from sneppx_jax.sparse import elementwise, packing
 from sneppx_jax.sparse.elementwise import Entries
 from sneppx_jax.sparse.structure import (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from sneppx_jax._checks import check_range
+from sneppx_jax._core.checks import check_range
 from sneppx_jax.sparse.ell import ELL
 from sneppx_jax.sparse.matrix import CSR, SparseMatrix
 from sneppx_jax.sparse.strategies import KernelName, spmv

@@ -19,8 +19,8 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from sneppx_jax._checks import check_int, check_range, known
-from sneppx_jax._numerics import in_any_example
+from sneppx_jax._core.checks import check_int, check_range, known
+from sneppx_jax._core.numerics import in_any_example
 from sneppx_jax.sparse.matrix import CSR, SparseMatrix, check_matrix, matmul
 from sneppx_jax.sparse.rescaling import can_be_extreme, largest_moderate, with_moderate_rows
 from sneppx_jax.sparse.values import as_array

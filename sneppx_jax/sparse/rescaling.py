@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from sneppx_jax._numerics import in_any_example
+from sneppx_jax._core.numerics import in_any_example
 from sneppx_jax.sparse.matrix import SparseMatrix, matmul
 from sneppx_kernels.runtime.dispatch import BackendName
 

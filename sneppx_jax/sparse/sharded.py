@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from sneppx_jax._sharding import Place
+from sneppx_jax._core.sharding import Place
 from sneppx_jax.sparse.elementwise import Entries
 from sneppx_jax.sparse.matrix import CSR, SparseMatrix, Transposed
 from sneppx_jax.sparse.structure import on_host

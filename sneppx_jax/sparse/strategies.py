@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, cast, get_args
 from jax import Array
 from jax.typing import ArrayLike
 
-from sneppx_jax._checks import check_choice
+from sneppx_jax._core.checks import check_choice
 from sneppx_jax.sparse.ell import ELL
 from sneppx_jax.sparse.matrix import CSR, SparseMatrix, check_matrix, matmul
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend

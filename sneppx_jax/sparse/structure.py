@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_kernels.spmv.layouts import Strategy
 
 Indices = ArrayLike | Sequence[int]

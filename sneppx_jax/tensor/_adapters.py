@@ -8,8 +8,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from sneppx_jax import ops
-from sneppx_jax._checks import check_int, check_kind
-from sneppx_jax._eager import one_call
+from sneppx_jax._core.checks import check_int, check_kind
+from sneppx_jax._core.eager import one_call
 from sneppx_jax.ops._types import Shape, as_axis, as_shape
 
 # Shapes

@@ -20,7 +20,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._trees import dotted
+from sneppx_jax._core.trees import dotted
 from sneppx_jax.train import files, hosts, orbax_noise
 from sneppx_jax.train.layout import is_key, to_numpy
 

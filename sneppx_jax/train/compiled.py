@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from sneppx_jax._trees import differentiable
+from sneppx_jax._core.trees import differentiable
 from sneppx_jax.train import evaluation, parts
 from sneppx_jax.train.layout import Layout, OneRun
 from sneppx_jax.train.recipe import Hyperparameters, MakeRecipe, Recipe

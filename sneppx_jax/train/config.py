@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from sneppx_jax import optim
-from sneppx_jax._checks import check_choice, check_int, check_range
-from sneppx_jax._options import Options, given_settings, with_settings
+from sneppx_jax._core.checks import check_choice, check_int, check_range
+from sneppx_jax._core.options import Options, given_settings, with_settings
 from sneppx_jax.model import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 

@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.train.losses import Batch
 
 HELD_OUT_SHARE = 0.1

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from sneppx_jax._parameters import is_equinox_module
-from sneppx_jax._trees import is_variable
+from sneppx_jax._core.parameters import is_equinox_module
+from sneppx_jax._core.trees import is_variable
 from sneppx_jax.train import linen_models, parts
 from sneppx_jax.train.losses import LossResult
 from sneppx_jax.train.recipe import Recipe

@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from sneppx_jax import ops, optim, tensor, zoo
-from sneppx_jax._trees import dotted
+from sneppx_jax._core.trees import dotted
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train import evaluation, report
 from sneppx_jax.train.config import TrainConfig

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._checks import check_choice
+from sneppx_jax._core.checks import check_choice
 
 Sharding = Literal["data", "full"]
 PerRun = Callable[..., tuple[PyTree, PyTree]]

@@ -10,8 +10,8 @@ import jax
 from flax import linen
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._parameters import FLAX_COLLECTIONS, is_linen_variables
-from sneppx_jax._trees import differentiable, is_variable
+from sneppx_jax._core.parameters import FLAX_COLLECTIONS, is_linen_variables
+from sneppx_jax._core.trees import differentiable, is_variable
 
 Method = Callable[..., PyTree]
 Context = linen.module.InterceptorContext

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
-from sneppx_jax._trees import nbytes
+from sneppx_jax._core.trees import nbytes
 from sneppx_jax.train import compiled, hosts, parts, report
 from sneppx_jax.train.compiled import RunState
 from sneppx_jax.train.folder import Record

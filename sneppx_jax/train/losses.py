@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from sneppx_jax import tensor
-from sneppx_jax._numerics import widen
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.model import Sneppx
 from sneppx_kernels.runtime.dispatch import BackendName
 

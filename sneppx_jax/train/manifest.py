@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
-from sneppx_jax._trees import by_name
+from sneppx_jax._core.trees import by_name
 from sneppx_jax.train import files
 from sneppx_jax.train.config import TrainConfig
 

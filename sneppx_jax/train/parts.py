@@ -1,6 +1,6 @@
-"""Split any model into what trains, what is frozen and what evolves, by the rules of `sneppx_jax._parameters`.
+"""Split any model into what trains, what is frozen and what evolves, by the rules of `sneppx_jax._core.parameters`.
 
->>> from sneppx_jax._trees import by_name
+>>> from sneppx_jax._core.trees import by_name
 >>> norm = nnx.BatchNorm(3, rngs=nnx.Rngs(0))
 >>> list(by_name(split(norm).trained)), list(by_name(split(norm).evolving))
 (['bias', 'scale'], ['mean', 'var'])
@@ -16,8 +16,8 @@ from flax.nnx.filterlib import Filter, to_predicate
 from jax.tree_util import KeyPath
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._parameters import Role, is_equinox_state, roles
-from sneppx_jax._trees import differentiable, is_variable
+from sneppx_jax._core.parameters import Role, is_equinox_state, roles
+from sneppx_jax._core.trees import differentiable, is_variable
 from sneppx_jax.train import ties
 
 

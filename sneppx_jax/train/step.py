@@ -22,9 +22,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from sneppx_jax import autodiff, tensor
-from sneppx_jax._checks import check_choice, check_int, check_range, known
-from sneppx_jax._numerics import widen
-from sneppx_jax._trees import differentiable, is_variable
+from sneppx_jax._core.checks import check_choice, check_int, check_range, known
+from sneppx_jax._core.numerics import widen
+from sneppx_jax._core.trees import differentiable, is_variable
 from sneppx_jax.train import linen_models, memory, ties
 from sneppx_jax.train.losses import LossFn, LossResult, language_model_loss
 from sneppx_jax.train.parts import Parts, split, with_structure

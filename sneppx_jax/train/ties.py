@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PyTree
 
-from sneppx_jax._trees import is_variable
+from sneppx_jax._core.trees import is_variable
 
 _TIE = "sneppx_tie"
 """The metadata: the variable's first place and this place, both counted over the flattened model."""

@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from sneppx_jax import ops
-from sneppx_jax._numerics import rotate
+from sneppx_jax._core.numerics import rotate
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.cache import Heads
 from sneppx_jax.lm.rope import Rope

@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 from typing import Literal
 
-from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._core.checks import check_choice, check_int, check_range
 from sneppx_jax.lm.rope import RopeScaling
 from sneppx_jax.zoo import families
 from sneppx_jax.zoo.architecture import Architecture

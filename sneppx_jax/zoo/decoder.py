@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from sneppx_jax import quant
-from sneppx_jax._checks import check_array, check_int, check_range
-from sneppx_jax._trees import nbytes
+from sneppx_jax._core.checks import check_array, check_int, check_range
+from sneppx_jax._core.trees import nbytes
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts
 from sneppx_jax.quant.weights import Precision, Weights, format_of
 from sneppx_jax.zoo.architecture import Architecture, Arrays, Forward

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from sneppx_jax import tensor
-from sneppx_jax._checks import check_choice
-from sneppx_jax._safetensors import Entry
+from sneppx_jax._core.checks import check_choice
+from sneppx_jax._core.tensor_files import Entry
 from sneppx_jax.quant.weights import Precision, QuantizedWeights, Weights
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.decoder import Decoder

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.slots import Slot
 

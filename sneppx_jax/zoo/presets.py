@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from sneppx_jax._checks import check_choice
+from sneppx_jax._core.checks import check_choice
 from sneppx_jax.lm.rope import RopeScaling
 from sneppx_jax.zoo.config import LLMConfig, ModelFamily
 

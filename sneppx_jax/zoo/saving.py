@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.quant.weights import QuantizedWeights, Weights
 from sneppx_jax.zoo.decoder import BaseDecoder, leaves_of
 from sneppx_jax.zoo.formats.config_json import config_to_json

@@ -6,7 +6,7 @@ import scipy.special
 from flax import nnx
 
 import sneppx_jax as sx
-from sneppx_jax._text import harmless
+from sneppx_jax._core.text import harmless
 from sneppx_jax.cli import main
 from tests.lm import own_model
 from tests.zoo import tiny

@@ -11,7 +11,7 @@ import pytest
 from flax import nnx
 
 from sneppx_jax import zoo
-from sneppx_jax._trees import by_name
+from sneppx_jax._core.trees import by_name
 from sneppx_jax.zoo import families
 from tests.zoo import tiny
 from tests.zoo.tiny import TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._trees import nbytes
+from sneppx_jax._core.trees import nbytes
 from sneppx_jax.train import parts
 from sneppx_jax.train.compiled import RunState
 from sneppx_jax.train.layout import Layout, OneRun, Sharding, StackedRuns

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sneppx_jax._options import settings as settings_of
+from sneppx_jax._core.options import settings as settings_of
 from sneppx_jax.train import files, report
 from sneppx_jax.train.config import DERIVED, TrainConfig
 from sneppx_jax.train.folder import RunFolder

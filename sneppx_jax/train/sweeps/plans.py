@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from sneppx_jax._options import settings as settings_of
-from sneppx_jax._options import with_settings
+from sneppx_jax._core.options import settings as settings_of
+from sneppx_jax._core.options import with_settings
 from sneppx_jax.train import report
 from sneppx_jax.train.config import MAY_CHANGE, TrainConfig
 from sneppx_jax.train.folder import RunFolder

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sneppx_jax._text import printable
+from sneppx_jax._core.text import printable
 from sneppx_jax.train import report
 from sneppx_jax.train.files import replace_file
 from sneppx_jax.train.folder import Record

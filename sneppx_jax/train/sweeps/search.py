@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._core.checks import check_int, check_range
 from sneppx_jax.train import report
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.folder import RunFolder

@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._core.checks import check_int, check_range
 
 MAX_TRIALS = 10_000
 _MAX_DRAWS = 30 * MAX_TRIALS

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sneppx_jax._checks import check_choice
+from sneppx_jax._core.checks import check_choice
 from sneppx_jax.zoo.architecture import Architecture
 
 Json = dict[str, Any]

@@ -2,7 +2,7 @@
 
 import functools
 
-from sneppx_jax._checks import check_choice, check_int, check_range
+from sneppx_jax._core.checks import check_choice, check_int, check_range
 from sneppx_jax.lm.rope import Rope
 from sneppx_jax.zoo.attention import LatentAttention
 from sneppx_jax.zoo.config import MAX_EXPERTS, LLMConfig

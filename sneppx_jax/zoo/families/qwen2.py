@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from sneppx_jax._checks import check_int, check_range
+from sneppx_jax._core.checks import check_int, check_range
 from sneppx_jax.zoo.architecture import Architecture
 from sneppx_jax.zoo.config import MAX_LAYERS, LLMConfig
 from sneppx_jax.zoo.families import Family, Json, llama

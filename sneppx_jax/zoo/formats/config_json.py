@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sneppx_jax._checks import check_choice, check_int
+from sneppx_jax._core.checks import check_choice, check_int
 from sneppx_jax.lm.rope import ROPE_TYPES, RopeScaling
 from sneppx_jax.zoo import families
 from sneppx_jax.zoo.config import SIZES, LLMConfig

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from sneppx_jax._checks import check_int
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.lm.settings import DECODING, FILE
 from sneppx_jax.zoo.config import LLMConfig
 from sneppx_jax.zoo.formats.config_json import read_json, token_ids, without_none

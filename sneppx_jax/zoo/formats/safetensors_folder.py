@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from sneppx_jax import _safetensors
-from sneppx_jax._safetensors import Entry
+from sneppx_jax._core import tensor_files
+from sneppx_jax._core.tensor_files import Entry
 from sneppx_jax.zoo.formats.config_json import read_json
 from sneppx_kernels.quant_matmul.layout import COLUMNS
 
@@ -23,7 +23,7 @@ CHUNK = 1 << 18
 def find_tensors(folder: Path) -> dict[str, Entry]:
     """Where each tensor lies."""
     if (folder / WEIGHTS).exists():
-        return _safetensors.index(folder / WEIGHTS)
+        return tensor_files.index(folder / WEIGHTS)
     shard_of = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shard_of, dict):
         raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor a usable {INDEX}; pickled weights are never read")
@@ -31,7 +31,7 @@ def find_tensors(folder: Path) -> dict[str, Entry]:
     for shard in dict.fromkeys(map(str, shard_of.values())):
         if Path(shard).name != shard:
             raise ValueError(f"{INDEX} names {shard!r}, which is not a file of the model's folder")
-        for name, entry in _safetensors.index(folder / shard).items():
+        for name, entry in tensor_files.index(folder / shard).items():
             if shard_of.get(name, shard) == shard:  # Of two copies, the index says which counts.
                 entries[name] = entry
     return entries

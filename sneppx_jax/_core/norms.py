@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sneppx_jax._numerics import abs_squared, in_any_example, straight_through, widen
+from sneppx_jax._core.numerics import abs_squared, in_any_example, straight_through, widen
 
 
 def scaled_norm(arrays: Sequence[Array]) -> tuple[Array, Array]:

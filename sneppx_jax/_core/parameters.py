@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from sneppx_jax._trees import Mask, differentiable, dotted, is_instance, is_variable
+from sneppx_jax._core.trees import Mask, differentiable, dotted, is_instance, is_variable
 
 FLAX_COLLECTIONS = ("params", "batch_stats", "cache", "intermediates", "perturbations")
 

@@ -1,0 +1,1 @@
+"""What every part shares: argument checks, numerics, pytrees and sharding. None of it is public."""
