@@ -38,15 +38,15 @@ def _extent(task: int, x: np.ndarray, parts: np.ndarray, found: np.ndarray, _: t
     for line in _lines_of(task, len(parts), x):
         n, i = divmod(line, height)
         for c in range(0, channels, LANES):
-            depth = load_within(found, (0, c), LANES)
+            negated_low = load_within(found, (0, c), LANES)
             top = load_within(found, (1, c), LANES)
             total = splat(0.0, LANES)
             for j in range(width):
                 value = load_within(x, (n, i, j, c), LANES)
-                depth = maximum(0.0 - value, depth)
+                negated_low = maximum(0.0 - value, negated_low)
                 top = maximum(value, top)
                 total += value
-            store_within(found, (0, c), depth)
+            store_within(found, (0, c), negated_low)
             store_within(found, (1, c), top)
             store_within(found, (2, c), load_within(found, (2, c), LANES) + total)
     copy(parts[task], found)
@@ -101,8 +101,8 @@ def _launch(
 
 
 def extent(x: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
-    depths, tops, totals = jnp.unstack(_launch(_extent, x, x, 3, batch), axis=-2)
-    return -depths.max(-2), totals.sum(-2) / math.prod(x.shape[-4:-1]), tops.max(-2)
+    negated_lows, tops, totals = jnp.unstack(_launch(_extent, x, x, 3, batch), axis=-2)
+    return -negated_lows.max(-2), totals.sum(-2) / math.prod(x.shape[-4:-1]), tops.max(-2)
 
 
 def sums(y: Array, x: Array, center: Array, scale: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:

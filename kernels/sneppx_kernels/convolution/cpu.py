@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +22,7 @@ BAND_PIXELS = 384
 """About the most output pixels in a band, whose input and output then stay in the L2 cache."""
 
 
-def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
+def _launch(task: Callable[..., None], x: Array, other: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
     """`other` is the outputs, or the filters as a matrix with a column for each."""
     images, _, _, channels = x.shape[-4:]
     down, across = windows
@@ -42,10 +41,10 @@ def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[in
     band_rows = math.ceil(down.count / math.ceil(down.count / lines))
     count = math.ceil(images / band_images) * math.ceil(down.count / band_rows)
     parts = min(count, wanted) if summing else count
-    height, width = (
-        (n - 1) * w.stride + (w.taps - 1) * w.dilation + 1 for n, w in ((band_rows, down), (across.count, across))
-    )
-    tables = [ShapeDtypeStruct((n,), np.int64) for n in (band_images * band_rows * across.count, taps)]
+    height = down.pixels_under(band_rows)
+    width = across.pixels_under(across.count)
+    pixel_offsets = ShapeDtypeStruct((band_images * band_rows * across.count,), np.int64)
+    tap_offsets = ShapeDtypeStruct((taps,), np.int64)
     return launch(
         task,
         batch=batch,
@@ -53,7 +52,7 @@ def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[in
         cost=2 * pixels * taps * max(columns, LANES),
         operands=(x, other),
         results=floats(parts, taps, columns) if summing else floats(*outputs),
-        scratch=(floats(band_images * height * width * channels), floats(PACKED), *tables),
+        scratch=(floats(band_images * height * width * channels), floats(PACKED), pixel_offsets, tap_offsets),
         settings=Bands(axis(down), axis(across), channels, band_images, band_rows, height, width, count),
     )
 
@@ -61,13 +60,15 @@ def _launch(task: Any, x: Array, other: Array, windows: Windows, batch: tuple[in
 def _tap_by_tap(x: Array, w: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
     """Few filters would leave most lanes empty. So every tap gets lanes of its own, and their shifts are added up."""
     down, across = w.shape[-3:-1]
-    height, width = (Window.fitting(window.size, 1, 1, 1, 0) for window in windows)
+    vertical, horizontal = windows
+    every_pixel = Window.fitting(vertical.size, 1, 1, 1, 0), Window.fitting(horizontal.size, 1, 1, 1, 0)
     columns = jax.lax.collapse(jnp.moveaxis(w, -4, -2), w.ndim - 4, w.ndim - 1).mT
-    products = _launch(cpu_tasks.forward, x, columns, (height, width), batch)
-    terms = [
-        windows[1].read(windows[0].read(part, part.ndim - 3)[tap // across], part.ndim - 2)[tap % across]
-        for tap, part in enumerate(jnp.split(products, down * across, -1))
-    ]
+    products = _launch(cpu_tasks.forward, x, columns, every_pixel, batch)
+    terms = []
+    for tap, product in enumerate(jnp.split(products, down * across, -1)):
+        i, j = divmod(tap, across)
+        shifted_down = vertical.read(product, product.ndim - 3)[i]
+        terms.append(horizontal.read(shifted_down, product.ndim - 2)[j])
     return functools.reduce(jnp.add, terms)
 
 
@@ -111,14 +112,21 @@ def to_images(y: Array, w: Array, *, windows: Windows, batch: tuple[int, ...]) -
     down, across = windows
     images = y.shape[-4]
     channels = w.shape[-1]
-    height, width = (math.ceil(window.size / window.stride) for window in windows)
+    height = math.ceil(down.size / down.stride)
+    width = math.ceil(across.size / across.stride)
 
     def phase(rows: tuple[slice, Window] | None, columns: tuple[slice, Window] | None) -> Array:
         if rows is None or columns is None or 0 in (height, width):
             return jnp.zeros((*batch, images, height, width, channels), y.dtype)
-        filters = w[..., rows[0], columns[0], :].swapaxes(-4, -1)
-        return forward(y, filters, windows=(rows[1], columns[1]), batch=batch)[0]
+        row_taps, row_window = rows
+        column_taps, column_window = columns
+        filters = w[..., row_taps, column_taps, :].swapaxes(-4, -1)
+        return forward(y, filters, windows=(row_window, column_window), batch=batch)[0]
 
-    x = jnp.stack([jnp.stack([phase(rows, columns) for columns in _phases(across)], -2) for rows in _phases(down)], -4)
+    # Each phase's axis follows the axis of pixels that it interleaves.
+    lines = []
+    for rows in _phases(down):
+        lines.append(jnp.stack([phase(rows, columns) for columns in _phases(across)], -2))
+    x = jnp.stack(lines, -4)
     x = x.reshape(*batch, images, height * down.stride, width * across.stride, channels)
     return [x[..., : down.size, : across.size, :]]

@@ -32,7 +32,11 @@ class Window:
     @property
     def padding(self) -> tuple[int, int]:
         """The zeros before and after the image. The second is negative if the last pixels go unread."""
-        return self.pad, self.span + (self.taps - 1) * self.dilation - self.pad - self.size
+        return self.pad, self.pixels_under(self.count) - self.pad - self.size
+
+    def pixels_under(self, windows: int) -> int:
+        """From the first tap to the last of so many neighbouring windows, with the padding."""
+        return (windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     def read(self, x: Array, axis: int, fill: float = 0) -> list[Array]:
         """For each tap, what it reads in every window along one axis of `x`, with `fill` for the padding."""

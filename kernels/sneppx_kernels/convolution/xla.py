@@ -25,9 +25,11 @@ def forward(x: Images, w: Filters, *, windows: Windows) -> tuple[Outputs]:
 
 def to_images(y: Outputs, w: Filters, *, windows: Windows) -> tuple[Images]:
     x = jnp.zeros_like(y, shape=(len(y), windows[0].size, windows[1].size, w.shape[-1]))
-    return jax.vjp(lambda x: forward(x, w, windows=windows), x)[1]((y,))
+    _, pullback = jax.vjp(lambda x: forward(x, w, windows=windows), x)
+    return pullback((y,))
 
 
 def to_filters(x: Images, y: Outputs, *, windows: Windows) -> tuple[Filters]:
     w = jnp.zeros_like(x, shape=(y.shape[-1], windows[0].taps, windows[1].taps, x.shape[-1]))
-    return jax.vjp(lambda w: forward(x, w, windows=windows), w)[1]((y,))
+    _, pullback = jax.vjp(lambda w: forward(x, w, windows=windows), w)
+    return pullback((y,))

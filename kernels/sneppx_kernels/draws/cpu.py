@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -20,7 +19,7 @@ EVEN, ODD = (13, 15, 26, 6), (17, 29, 16, 24)
 unsupported = functools.partial(bridge.unsupported, dtypes=("uint32",))
 
 
-def uncovered(_: Any, *, shape: tuple[int, ...]) -> str | None:
+def uncovered(key: Array, *, shape: tuple[int, ...]) -> str | None:
     return "it draws fewer than 2 ** 32 numbers" if math.prod(shape) >= 2**32 else None
 
 
@@ -31,7 +30,9 @@ def _round(x: np.uint32, y: np.uint32, rotation: int) -> tuple[np.uint32, np.uin
 
 
 @inlined
-def _group(x: np.uint32, y: np.uint32, rotations: Any, first: int, second: int) -> tuple[np.uint32, np.uint32]:
+def _group(
+    x: np.uint32, y: np.uint32, rotations: tuple[int, ...], first: int, second: int
+) -> tuple[np.uint32, np.uint32]:
     """Four rounds, and then two words of the key."""
     x, y = _round(x, y, rotations[0])
     x, y = _round(x, y, rotations[1])
@@ -42,17 +43,17 @@ def _group(x: np.uint32, y: np.uint32, rotations: Any, first: int, second: int) 
 
 @compiled
 def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: tuple[()]) -> None:
-    a = key[0]
-    b = key[1]
-    own = numbers[task * CHUNK : (task + 1) * CHUNK]
-    c = a ^ b ^ PARITY
-    for i in range(len(own)):
-        x, y = _group(a, np.uint32(b + task * CHUNK + i), EVEN, b, c + 1)
-        x, y = _group(x, y, ODD, c, a + 2)
-        x, y = _group(x, y, EVEN, a, b + 3)
-        x, y = _group(x, y, ODD, b, c + 4)
-        x, y = _group(x, y, EVEN, c, a + 5)
-        own[i] = np.float32(np.int32((x ^ y) >> 9)) * np.float32(2.0**-23)
+    key0 = key[0]
+    key1 = key[1]
+    chunk = numbers[task * CHUNK : (task + 1) * CHUNK]
+    key2 = key0 ^ key1 ^ PARITY
+    for i in range(len(chunk)):
+        x, y = _group(key0, np.uint32(key1 + task * CHUNK + i), EVEN, key1, key2 + 1)
+        x, y = _group(x, y, ODD, key2, key0 + 2)
+        x, y = _group(x, y, EVEN, key0, key1 + 3)
+        x, y = _group(x, y, ODD, key1, key2 + 4)
+        x, y = _group(x, y, EVEN, key2, key0 + 5)
+        chunk[i] = np.float32(np.int32((x ^ y) >> 9)) * np.float32(2.0**-23)
 
 
 def uniform(key: Array, *, shape: tuple[int, ...], batch: tuple[int, ...]) -> Sequence[Array]:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from math import ceil, prod
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu_blocks
 from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL
-from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import CORES, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.target import LANES, MULTIPLIES_PAIRS, compiled, inlined
 
@@ -35,23 +34,29 @@ def rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, int
 @inlined
 def place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, slice, slice]:
     """A task's matrix, and its rows and columns there."""
-    rest, j = divmod(task, -(-shape[1] // block[1]))
-    matrix, i = divmod(rest, -(-shape[0] // block[0]))
-    return (matrix, slice(i * block[0], min((i + 1) * block[0], shape[0])), slice(j * block[1], (j + 1) * block[1]))
+    height, width = block
+    rest, j = divmod(task, -(-shape[1] // width))
+    matrix, i = divmod(rest, -(-shape[0] // height))
+    rows = slice(i * height, min((i + 1) * height, shape[0]))
+    columns = slice(j * width, (j + 1) * width)
+    return matrix, rows, columns
 
 
 @inlined
 def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], panel: np.ndarray) -> None:
-    cpu_blocks.multiply(y, x.T if transposed[0] else x, w, transposed[1], panel)
+    x_transposed, w_transposed = transposed
+    cpu_blocks.multiply(y, x.T if x_transposed else x, w, w_transposed, panel)
 
 
 @functools.cache
-def _tasks(paired: bool | None) -> tuple[Callable[..., None], ...]:
+def _tasks(paired: bool | None) -> dict[str, Callable[..., None]]:
     """The product and the outer product. None reads a float32 `x` in place."""
     multiply = _in_place if paired is None else cpu_blocks.staged(paired)
 
     @compiled
-    def product(task: int, operands: Arrays, y: np.ndarray, scratch: Any, settings: Any) -> None:
+    def product(
+        task: int, operands: Arrays, y: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int]
+    ) -> None:
         x, w, ends = operands
         block, transposed = settings
         _, rows, columns = place(task, y.shape, block)
@@ -64,13 +69,13 @@ def _tasks(paired: bool | None) -> tuple[Callable[..., None], ...]:
         fill(y[stop : rows.stop, columns], 0.0)
 
     @compiled
-    def outer(task: int, operands: Arrays, w: np.ndarray, scratch: Any, block: tuple[int, int]) -> None:
+    def outer(task: int, operands: Arrays, w: np.ndarray, scratch: Tree, block: tuple[int, int]) -> None:
         x, y, ends = operands
         group, rows, columns = place(task, w.shape[1:], block)
         start, stop = rows_of(group, ends, 0, len(x))
         multiply(w[group, rows, columns], x[start:stop, rows], y[start:stop, columns], (True, False), scratch)
 
-    return product, outer
+    return {"product": product, "outer": outer}
 
 
 class _Plan:
@@ -90,29 +95,31 @@ class _Plan:
             self.count = ceil(shape[0] / height) * ceil(shape[1] / width)
             if matrices * self.count >= (2 if staged else 4) * CORES:
                 break
-        left = height, PANEL[0]
-        right = PANEL[0], width
-        stages = left[::-1] if transposed[0] else left, right[::-1] if transposed[1] else right, self.block
+        depth, _ = PANEL
+        x_transposed, w_transposed = transposed
+        x_stage = (depth, height) if x_transposed else (height, depth)
+        w_stage = (width, depth) if w_transposed else (depth, width)
+        stages = x_stage, w_stage, self.block
         # One more vector in a row spreads a column over the cache's sets.
-        rooms = [floats(rows, columns + LANES) for rows, columns in stages]
-        self.scratch = (floats(*PANEL), *rooms) if staged else floats(*PANEL)
+        buffers = [floats(rows, columns + LANES) for rows, columns in stages]
+        self.scratch = (floats(*PANEL), *buffers) if staged else floats(*PANEL)
 
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
     rows, inner = x.shape[-2:]
     columns = w.shape[-2 if transposed else -1]
     groups = ends.shape[-1]
-    p = _Plan(x, w, (False, transposed), prod(batch), (rows, columns), few_rows=rows <= FEW_DOTS * groups)
+    plan = _Plan(x, w, (False, transposed), prod(batch), (rows, columns), few_rows=rows <= FEW_DOTS * groups)
     y = launch(
-        _tasks(p.paired)[0],
-        variant=p.paired,
+        _tasks(plan.paired)["product"],
+        variant=plan.paired,
         batch=batch,
-        tasks=p.count,
+        tasks=plan.count,
         cost=2 * (rows + 16 * min(rows, groups)) * inner * columns,
-        operands=(x.astype(p.dtype), w, ends),
-        results=ShapeDtypeStruct((rows, columns), p.dtype),
-        scratch=p.scratch,
-        settings=(p.block, transposed),
+        operands=(x.astype(plan.dtype), w, ends),
+        results=ShapeDtypeStruct((rows, columns), plan.dtype),
+        scratch=plan.scratch,
+        settings=(plan.block, transposed),
     )
     return [y.astype(x.dtype)]
 
@@ -121,16 +128,16 @@ def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequenc
     rows, inner = x.shape[-2:]
     columns = y.shape[-1]
     groups = ends.shape[-1]
-    p = _Plan(x, y, (True, False), prod(batch) * groups, (inner, columns), few_rows=False)
+    plan = _Plan(x, y, (True, False), prod(batch) * groups, (inner, columns), few_rows=False)
     w = launch(
-        _tasks(p.paired)[1],
-        variant=p.paired,
+        _tasks(plan.paired)["outer"],
+        variant=plan.paired,
         batch=batch,
-        tasks=groups * p.count,
+        tasks=groups * plan.count,
         cost=2 * (rows + 16 * groups) * inner * columns,
         operands=(x, y, ends),
         results=ShapeDtypeStruct((groups, inner, columns), x.dtype),
-        scratch=p.scratch,
-        settings=p.block,
+        scratch=plan.scratch,
+        settings=plan.block,
     )
     return [w]

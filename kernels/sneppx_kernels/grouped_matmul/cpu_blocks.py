@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -44,9 +43,9 @@ def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
             y[i, rows[3]] = total(d)
 
 
-def _by_panels(matmul: Any) -> Any:
+def _by_panels(matmul: Callable[..., None]) -> Callable[..., None]:
     @inlined
-    def add(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray, onto: bool) -> None:
+    def add(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray, accumulate: bool) -> None:
         inner = x.shape[1]
         depth, width = PANEL
         for k in range(0, inner, depth):
@@ -57,7 +56,7 @@ def _by_panels(matmul: Any) -> Any:
                     transpose(packed, w[j : j + width, k : k + depth])
                 else:
                     copy(packed, w[k:, j:])
-                matmul(block, x[:, k:], packed, onto or k > 0)
+                matmul(block, x[:, k:], packed, accumulate or k > 0)
 
     return add
 
@@ -85,32 +84,37 @@ def staged(paired: bool) -> Callable[..., None]:
 
     It takes `x` as it lies, and whether that and `w` are transposed.
     """
-    along, down, add = (pairs.along_rows, pairs.down_columns, _of_pairs) if paired else (copy, copy, _of_floats)
+    along = pairs.along_rows if paired else copy
+    down = pairs.down_columns if paired else copy
+    add = _of_pairs if paired else _of_floats
     per_word = 2 if paired else 1
     depth = PANEL[0] * per_word
 
     @inlined
-    def stage(room: np.ndarray, source: np.ndarray, k: int, inner_first: bool) -> None:
+    def stage(buffer: np.ndarray, source: np.ndarray, k: int, inner_first: bool) -> None:
         if inner_first:
-            down(room, source[k : k + depth])
+            down(buffer, source[k : k + depth])
         else:
-            along(room, source[:, k : k + depth])
+            along(buffer, source[:, k : k + depth])
 
     @compiled
-    def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], scratch: Any) -> None:
-        panel, left, right, room = scratch
-        sums = room[: len(y), : y.shape[1]]
-        inner = len(x) if transposed[0] else x.shape[1]
+    def multiply(
+        y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], scratch: tuple[np.ndarray, ...]
+    ) -> None:
+        panel, left, right, buffer = scratch
+        x_transposed, w_transposed = transposed
+        sums = buffer[: len(y), : y.shape[1]]
+        inner = len(x) if x_transposed else x.shape[1]
         if inner == 0:
             fill(sums, 0.0)
         for k in range(0, inner, depth):
             words = -(-min(depth, inner - k) // per_word)
             height, width = y.shape
-            a = left[:words, :height] if transposed[0] else left[:height, :words]
-            b = right[:width, :words] if transposed[1] else right[:words, :width]
-            stage(a, x, k, transposed[0])
-            stage(b, w, k, not transposed[1])
-            add(sums, a.T if transposed[0] else a, b, transposed[1], panel, k > 0)
+            a = left[:words, :height] if x_transposed else left[:height, :words]
+            b = right[:width, :words] if w_transposed else right[:words, :width]
+            stage(a, x, k, x_transposed)
+            stage(b, w, k, not w_transposed)
+            add(sums, a.T if x_transposed else a, b, w_transposed, panel, k > 0)
         copy(y, sums)
 
     return multiply

@@ -47,7 +47,8 @@ def outer(
 ) -> tuple[Inexact[Array, "groups inner columns"]]:
     """`x[group].T @ y[group]` for each group: the transpose of `product` in `w`."""
     w = jnp.zeros_like(x, shape=(len(ends), x.shape[1], y.shape[1]))
-    return jax.vjp(lambda w: product(x, w, ends, transposed=False), w)[1]((y,))
+    _, pullback = jax.vjp(lambda w: product(x, w, ends, transposed=False), w)
+    return pullback((y,))
 
 
 def dense_product(x: Array, w: Array, _: Array, *, transposed: bool) -> tuple[Array]:

@@ -1,22 +1,24 @@
 """Max pooling on a CPU: a task for each image, and a vector of channels at a time."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.convolution.cpu_tasks import Axis, axis
 from sneppx_kernels.convolution.windows import Windows
-from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load_within, splat, store_within, where
+from sneppx_kernels.runtime.simd import Lanes, load_within, splat, store_within, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "tangent", "unsupported"]
 
 Arrays = tuple[np.ndarray, ...]
+Position = tuple[int, int, int]
+State = tuple[Lanes, Lanes]
+"""For a vector of channels in one window: a value, and the number of the winning tap."""
 
 
 @inlined
@@ -25,10 +27,12 @@ def _inside(along: Axis, window: int, size: int) -> tuple[int, range]:
     origin = window * along.stride - along.pad
     if origin >= 0 and origin + (along.taps - 1) * along.dilation < size:
         return origin, range(along.taps)
-    return origin, range(max(0, -(origin // along.dilation)), min(along.taps, -((origin - size) // along.dilation)))
+    first = max(0, -(origin // along.dilation))
+    stop = min(along.taps, -((origin - size) // along.dilation))
+    return origin, range(first, stop)
 
 
-def _sweep(begin: Any, visit: Any, end: Any) -> Any:
+def _sweep(begin: Callable[..., State], visit: Callable[..., State], end: Callable[..., None]) -> Callable[..., None]:
     """A task that folds `visit` over the taps of every window, for each vector of channels."""
 
     @inlined
@@ -49,59 +53,63 @@ def _sweep(begin: Any, visit: Any, end: Any) -> Any:
 
 
 @inlined
-def _lowest(pooled: Arrays, at: Any, first_tap: float) -> Any:
+def _lowest(pooled: Arrays, at: Position, first_tap: float) -> State:
     return splat(-math.inf, LANES), splat(first_tap, LANES)
 
 
 @inlined
-def _compete(state: Any, x: np.ndarray, pixel: Any, tap: float) -> Any:
+def _compete(state: State, x: np.ndarray, pixel: Position, tap: float) -> State:
     best, winner = state
     value = load_within(x, pixel, LANES)
     is_number = best == best
     stays = value <= best
-    return where(is_number, where(stays, best, value), best), where(is_number, where(stays, winner, tap), winner)
+    new_best = where(is_number, where(stays, best, value), best)
+    new_winner = where(is_number, where(stays, winner, tap), winner)
+    return new_best, new_winner
 
 
 @inlined
-def _store_both(pooled: Arrays, at: Any, state: Any) -> None:
+def _store_both(pooled: Arrays, at: Position, state: State) -> None:
     store_within(pooled[0], at, state[0])
     store_within(pooled[1], at, state[1])
 
 
 @inlined
-def _load_winner(pooled: Arrays, at: Any, _: float) -> Any:
+def _load_winner(pooled: Arrays, at: Position, _: float) -> State:
     return splat(0.0, LANES), load_within(pooled[1], at, LANES)
 
 
 @inlined
-def _pick(state: Any, dx: np.ndarray, pixel: Any, tap: float) -> Any:
-    return where(state[1] == tap, load_within(dx, pixel, LANES), state[0]), state[1]
+def _pick(state: State, dx: np.ndarray, pixel: Position, tap: float) -> State:
+    picked, winner = state
+    return where(winner == tap, load_within(dx, pixel, LANES), picked), winner
 
 
 @inlined
-def _store_value(pooled: Arrays, at: Any, state: Any) -> None:
+def _store_value(pooled: Arrays, at: Position, state: State) -> None:
     store_within(pooled[0], at, state[0])
 
 
 @inlined
-def _load_both(pooled: Arrays, at: Any, _: float) -> Any:
+def _load_both(pooled: Arrays, at: Position, _: float) -> State:
     return load_within(pooled[0], at, LANES), load_within(pooled[1], at, LANES)
 
 
 @inlined
-def _give(state: Any, dx: np.ndarray, pixel: Any, tap: float) -> Any:
-    store_within(dx, pixel, load_within(dx, pixel, LANES) + where(state[1] == tap, state[0], 0.0))
+def _scatter(state: State, dx: np.ndarray, pixel: Position, tap: float) -> State:
+    dy, winner = state
+    store_within(dx, pixel, load_within(dx, pixel, LANES) + where(winner == tap, dy, 0.0))
     return state
 
 
 @inlined
-def _store_nothing(pooled: Arrays, at: Any, state: Any) -> None:
+def _store_nothing(pooled: Arrays, at: Position, state: State) -> None:
     pass
 
 
 _maxima = _sweep(_lowest, _compete, _store_both)
 _picked = _sweep(_load_winner, _pick, _store_value)
-_given = _sweep(_load_both, _give, _store_nothing)
+_scattered = _sweep(_load_both, _scatter, _store_nothing)
 
 
 @compiled
@@ -111,17 +119,20 @@ def _forward(task: int, x: np.ndarray, results: Arrays, _: tuple[()], settings: 
 
 @compiled
 def _tangent(task: int, operands: Arrays, dy: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
-    _picked(operands[0], (dy, operands[1]), *settings)
+    dx, taps = operands
+    _picked(dx, (dy, taps), *settings)
 
 
 @compiled
 def _backward(task: int, operands: Arrays, dx: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
     for row in range(len(dx)):
         fill(dx[row], 0.0)
-    _given(dx, operands, *settings)
+    _scattered(dx, operands, *settings)
 
 
-def _launch(task: Any, operands: Any, results: Any, channels: int, windows: Windows, batch: tuple[int, ...]) -> Any:
+def _launch(
+    task: Callable[..., None], operands: Tree, results: Tree, channels: int, windows: Windows, batch: tuple[int, ...]
+) -> Tree:
     cost = 20 * math.prod(window.count * window.taps for window in windows) * max(channels, LANES)
     axes = tuple(map(axis, windows))
     return launch(task, batch=batch, tasks=1, cost=cost, operands=operands, results=results, settings=axes)

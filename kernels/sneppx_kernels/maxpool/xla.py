@@ -17,11 +17,16 @@ def forward(x: Image, *, windows: Windows) -> Winner:
     values = x
     taps = jnp.zeros(x.shape, jnp.float32)
     for axis, step in ((1, 1), (0, windows[1].taps)):
-        seen = zip(windows[axis].read(values, axis, -jnp.inf), windows[axis].read(taps, axis, -jnp.inf), strict=True)
-        values, taps = functools.reduce(_first_maximum, [(v, t + i * step) for i, (v, t) in enumerate(seen)])
+        values_by_tap = windows[axis].read(values, axis, -jnp.inf)
+        numbers_by_tap = windows[axis].read(taps, axis, -jnp.inf)
+        candidates = [(values_by_tap[i], numbers_by_tap[i] + i * step) for i in range(windows[axis].taps)]
+        values, taps = functools.reduce(_first_maximum, candidates)
     return values, taps
 
 
 def _first_maximum(first: Winner, second: Winner) -> Winner:
-    later = (first[1] < 0) | ~((second[0] <= first[0]) | jnp.isnan(first[0]))
-    return jnp.where(later, second[0], first[0]), jnp.where(later, second[1], first[1])
+    first_value, first_tap = first
+    second_value, second_tap = second
+    first_holds = (second_value <= first_value) | jnp.isnan(first_value)
+    second_wins = (first_tap < 0) | ~first_holds
+    return jnp.where(second_wins, second_value, first_value), jnp.where(second_wins, second_tap, first_tap)

@@ -18,15 +18,16 @@ def best(
     first: Int[Array, " rows"],
     subtract: Int[Array, " 1"],
 ) -> tuple[Int[Array, " rows"]]:
-    def one(row: tuple[Array, Array]) -> Array:
+    def best_for_row(row: tuple[Array, Array]) -> Array:
+        query, first_slot = row
         scores = bias + jax.lax.cond(
             subtract[0] > 0,
-            lambda: -((row[0][None] - keys) ** 2).sum(1),
-            lambda: jnp.dot(row[0], keys.T, precision="highest"),
+            lambda: -((query[None] - keys) ** 2).sum(1),
+            lambda: jnp.dot(query, keys.T, precision="highest"),
         )
-        eligible = (jnp.arange(len(keys)) >= row[1]) & (scores > -jnp.inf)
+        eligible = (jnp.arange(len(keys)) >= first_slot) & (scores > -jnp.inf)
         return jnp.where(eligible.any(), jnp.where(eligible, scores, -jnp.inf).argmax(), -1).astype(jnp.int32)
 
     if len(queries) * len(keys) <= MAX_SCORES:
-        return (jax.vmap(one)((queries, first)),)
-    return (jax.lax.map(one, (queries, first), batch_size=max(1, MAX_SCORES // len(keys))),)
+        return (jax.vmap(best_for_row)((queries, first)),)
+    return (jax.lax.map(best_for_row, (queries, first), batch_size=max(1, MAX_SCORES // len(keys))),)

@@ -5,9 +5,8 @@ Veltkamp's splitting: `x * w * (2**16 + 1)` rounds, in float32, exactly where bf
 subtracting the exact `x * w * 2**16` leaves that rounded product. Each block of the operands is checked for this.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil, prod
-from typing import Any
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -16,6 +15,7 @@ from sneppx_kernels.runtime import simd
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, transpose
+from sneppx_kernels.runtime.simd import Lanes
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import load_tile, store_tile
 
@@ -34,17 +34,17 @@ Arrays = tuple[np.ndarray, ...]
 
 
 @inlined
-def _to_integer(x: Any, w: Any, _: Any) -> Any:
+def _to_integer(x: Lanes, w: Lanes, _: Lanes) -> Lanes:
     return simd.nearest_integer(x * w)
 
 
 @inlined
-def _to_bfloat16(x: Any, w: Any, _: Any) -> Any:
+def _to_bfloat16(x: Lanes, w: Lanes, _: Lanes) -> Lanes:
     return simd.nearest_bfloat16(x * w)
 
 
 @inlined
-def _split(x: Any, stretched: Any, shifted: Any) -> Any:
+def _split(x: Lanes, stretched: Lanes, shifted: Lanes) -> Lanes:
     return simd.multiply_add(shifted, x, stretched * x)
 
 
@@ -70,10 +70,10 @@ def _prepare_split(stretched: np.ndarray, shifted: np.ndarray) -> None:
             simd.store(shifted, (k, j), w * -(2.0**16))
 
 
-def _accumulator(product: Any) -> Any:
+def _accumulator(product: Callable[..., Lanes]) -> Callable[..., None]:
     """Make `add(sums, x, panel, other)`, which adds each `product(x[i, k], panel[k], other[k])` to `sums[i]`."""
 
-    def tiled(lanes: int) -> Any:
+    def tiled(lanes: int) -> Callable[..., None]:
         @inlined
         def add_columns(sums: np.ndarray, x: np.ndarray, panel: np.ndarray, other: np.ndarray, j: int) -> None:
             last = len(x) - 1
@@ -104,7 +104,9 @@ def _accumulator(product: Any) -> Any:
     return add
 
 
-_add_integers, _add_bfloat16s, _add_splits = map(_accumulator, (_to_integer, _to_bfloat16, _split))
+_add_integers = _accumulator(_to_integer)
+_add_bfloat16s = _accumulator(_to_bfloat16)
+_add_splits = _accumulator(_split)
 
 
 @compiled
@@ -144,10 +146,11 @@ def _linear(task: int, operands: Arrays, y: np.ndarray, scratch: Arrays, setting
 
 
 @compiled
-def _multiply(task: int, operands: Arrays, z: np.ndarray, _: Any, integer: int) -> None:
+def _multiply(task: int, operands: Arrays, z: np.ndarray, _: tuple[()], integer: int) -> None:
+    xs, ys = operands
     for i in range(task * CHUNK, min((task + 1) * CHUNK, len(z)), LANES):
-        x = simd.load_within(operands[0], (i,), LANES)
-        y = simd.load_within(operands[1], (i,), LANES)
+        x = simd.load_within(xs, (i,), LANES)
+        y = simd.load_within(ys, (i,), LANES)
         simd.store_within(z, (i,), _to_integer(x, y, y) if integer else _to_bfloat16(x, y, y))
 
 

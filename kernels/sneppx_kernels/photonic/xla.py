@@ -24,7 +24,8 @@ def linear(x: Float[Array, "rows inner"], w: Float[Array, "_ _"], *, integer: bo
     w = w.T if transposed else w
 
     def add(total: Array, factors: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + _product(factors[0][:, None], factors[1][None], integer), None
+        column, row = factors
+        return total + _product(column[:, None], row[None], integer), None
 
     # Without the barrier, XLA would simplify 0 + -0 to -0.
     zeros = lax.optimization_barrier(jnp.zeros_like(x, jnp.float32, (len(x), w.shape[1])))

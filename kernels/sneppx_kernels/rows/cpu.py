@@ -3,14 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import CORES
+from sneppx_kernels.runtime.bridge import CORES, Tree
 from sneppx_kernels.runtime.handler import COST_PER_THREAD
 from sneppx_kernels.runtime.simd import largest, load_padded, maximum, splat
 from sneppx_kernels.runtime.target import LANES, inlined
@@ -21,7 +20,7 @@ COST = 40
 """The time that an element takes, in a product's floating-point operations."""
 
 
-def uncovered(x: Any, *_: Any, **__: Any) -> str | None:
+def uncovered(x: Array, *_: object, **__: object) -> str | None:
     return f"a row may have {MAX_WIDTH} elements, not {x.shape[-1]}" if x.shape[-1] > MAX_WIDTH else None
 
 
@@ -34,8 +33,8 @@ class Runs:
         self.rows = math.prod(self.shape[:-1])
         self.width = self.shape[-1]
         self.cost = COST * self.rows * (self.width + 2 * LANES)
-        shared = 1 if self.cost < 2 * COST_PER_THREAD else min(self.rows, 4 * CORES)
-        self.count = max(shared, math.ceil(self.rows / PART_ROWS))
+        for_threads = 1 if self.cost < 2 * COST_PER_THREAD else min(self.rows, 4 * CORES)
+        self.count = max(for_threads, math.ceil(self.rows / PART_ROWS))
 
     def flat(self, x: Array) -> Array:
         """An operand with one axis of rows."""
@@ -49,9 +48,19 @@ class Runs:
     def like(self, x: Array) -> ShapeDtypeStruct:
         return ShapeDtypeStruct((self.rows, self.width), x.dtype)
 
-    def launch(self, task: Callable[..., None], operands: Any, results: Any, *settings: Any, scratch: Any = ()) -> Any:
-        options = {"operands": operands, "results": results, "scratch": scratch, "settings": (self.count, *settings)}
-        return bridge.launch(task, batch=self.batch, tasks=self.count, cost=self.cost, **options)
+    def launch(
+        self, task: Callable[..., None], operands: Tree, results: Tree, *settings: Tree, scratch: Tree = ()
+    ) -> Tree:
+        return bridge.launch(
+            task,
+            batch=self.batch,
+            tasks=self.count,
+            cost=self.cost,
+            operands=operands,
+            results=results,
+            scratch=scratch,
+            settings=(self.count, *settings),
+        )
 
     def total(self, parts: Array) -> Array:
         """The sum over the runs. XLA's reduction of a few is far slower than adding them."""

@@ -1,7 +1,6 @@
 """Cross entropy on a CPU, without storing the probabilities. Masked rows are never read."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,12 +17,15 @@ __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
 
 @compiled
-def _forward(task: int, operands: Any, results: Any, _: tuple[()], settings: tuple[int]) -> None:
+def _forward(
+    task: int, operands: tuple[np.ndarray, ...], results: tuple[np.ndarray, ...], _: tuple[()], settings: tuple[int]
+) -> None:
     logits, labels, mask = operands
     parts, tops, sums = results
+    (count,) = settings
     loss = 0.0
     counted = 0
-    for i in run_of(task, settings[0], logits):
+    for i in run_of(task, count, logits):
         tops[i] = sums[i] = 0
         if mask[i]:
             top = largest_in(logits, i)
@@ -33,23 +35,29 @@ def _forward(task: int, operands: Any, results: Any, _: tuple[()], settings: tup
                 weights += exp(load_padded(logits, (i, j), -np.inf, LANES) - top)
             tops[i] = top
             sums[i] = total(weights)
-            loss += np.log(sums[i]) - (item(logits, (i, label)) - top) if within(label, logits.shape[1]) else np.nan
+            if within(label, logits.shape[1]):
+                loss += np.log(sums[i]) - (item(logits, (i, label)) - top)
+            else:
+                loss = np.nan
             counted += 1
     parts[task, 0] = loss
     parts[task, 1] = counted
 
 
 @compiled
-def _backward(task: int, operands: Any, dlogits: np.ndarray, _: tuple[()], settings: tuple[int]) -> None:
-    logits, labels, mask, tops, sums, share = operands
-    for i in run_of(task, settings[0], logits):
+def _backward(
+    task: int, operands: tuple[np.ndarray, ...], dlogits: np.ndarray, _: tuple[()], settings: tuple[int]
+) -> None:
+    logits, labels, mask, tops, sums, row_weight = operands
+    (count,) = settings
+    for i in run_of(task, count, logits):
         label = item(labels, (i,))
         if mask[i] and within(label, logits.shape[1]):
             top = tops[i]
-            factor = share[()] / sums[i]
+            factor = row_weight[()] / sums[i]
             for j in range(0, logits.shape[1], LANES):
                 store_within(dlogits, (i, j), factor * exp(load_within(logits, (i, j), LANES) - top))
-            store_within(dlogits, (i, label), factor * exp(load_within(logits, (i, label), 1) - top) - share[()])
+            store_within(dlogits, (i, label), factor * exp(load_within(logits, (i, label), 1) - top) - row_weight[()])
         else:
             fill(dlogits[i : i + 1], np.nan if mask[i] else 0.0)
 

@@ -1,7 +1,7 @@
 """Layer norm and RMS norm on a CPU. The backward pass finds a row's statistics again, which is cheaper than a store."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from sneppx_kernels.rows.cpu import Runs, run_of, uncovered
 from sneppx_kernels.runtime.bridge import floats, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import copy, fill, padded
-from sneppx_kernels.runtime.simd import load, load_padded, load_within, splat, store, store_within, total
+from sneppx_kernels.runtime.simd import Lanes, load, load_padded, load_within, splat, store, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
@@ -73,12 +73,12 @@ def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statist
 
 
 @inlined
-def _unit(values: Any, row: Statistics) -> Any:
+def _unit(values: Lanes, row: Statistics) -> Lanes:
     return (values * row.scale - row.mean * row.scale) * row.factor - row.shift
 
 
 @compiled
-def _forward(task: int, operands: Any, y: np.ndarray, _: tuple[()], settings: Settings) -> None:
+def _forward(task: int, operands: tuple[np.ndarray, ...], y: np.ndarray, _: tuple[()], settings: Settings) -> None:
     x, gain, bias = operands
     count, centered, epsilon = settings
     for i in run_of(task, count, x):
@@ -89,7 +89,9 @@ def _forward(task: int, operands: Any, y: np.ndarray, _: tuple[()], settings: Se
 
 
 @compiled
-def _backward(task: int, operands: Any, results: Any, sums: np.ndarray, settings: Settings) -> None:
+def _backward(
+    task: int, operands: tuple[np.ndarray, ...], results: tuple[np.ndarray, ...], sums: np.ndarray, settings: Settings
+) -> None:
     """dx = factor * (dunit - mean(dunit) - unit * mean(dunit * unit)), without the second term for RMS norm."""
     x, gain, dy = operands
     dx, parts = results
@@ -98,17 +100,17 @@ def _backward(task: int, operands: Any, results: Any, sums: np.ndarray, settings
     fill(sums, 0.0)
     for i in run_of(task, count, x):
         row = _statistics(x, i, centered, epsilon)
-        along = across = splat(0.0, LANES)
+        products = dunit_sums = splat(0.0, LANES)
         for j in range(0, x.shape[1], LANES):
             unit = _unit(load_padded(x, (i, j), row.mean, LANES), row)
             part = load_within(dy, (i, j), LANES)
             store(sums, (GAIN, j), load(sums, (GAIN, j), LANES) + part * unit)
             store(sums, (BIAS, j), load(sums, (BIAS, j), LANES) + part)
             dunit = part * load_within(gain, (j,), LANES)
-            along += dunit * unit
-            across += dunit
-        slope = total(along) / width
-        shift = total(across) / width if centered else np.float32(0)
+            products += dunit * unit
+            dunit_sums += dunit
+        slope = total(products) / width
+        shift = total(dunit_sums) / width if centered else np.float32(0)
         factor = row.scale * row.factor
         for j in range(0, x.shape[1], LANES):
             unit = _unit(load_within(x, (i, j), LANES), row)

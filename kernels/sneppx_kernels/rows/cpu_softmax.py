@@ -1,7 +1,6 @@
 """Softmax and its logarithm on a CPU."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from jax import Array
@@ -36,7 +35,9 @@ def _forward(task: int, x: np.ndarray, y: np.ndarray, weights: np.ndarray, setti
 
 
 @compiled
-def _backward(task: int, operands: Any, dx: np.ndarray, _: tuple[()], settings: tuple[int, int]) -> None:
+def _backward(
+    task: int, operands: tuple[np.ndarray, ...], dx: np.ndarray, _: tuple[()], settings: tuple[int, int]
+) -> None:
     y, dy = operands
     count, log = settings
     for i in run_of(task, count, y):

@@ -9,6 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 
+def safe_reciprocal(size: Array) -> Array:
+    """`1 / size`, kept well away from overflow and from the numbers that processors flush to zero."""
+    limit = 2.0 ** (jnp.finfo(size.dtype).maxexp - 8)
+    return 1 / jnp.clip(size, 1 / limit, limit)
+
+
 class Frame(NamedTuple):
     center: Array
     scale: Array
@@ -18,8 +24,7 @@ class Frame(NamedTuple):
         """For values from `low` to `high`, whose `mean` may be rounded or have overflowed. Equal values become 0."""
         center = jnp.clip(jnp.where(jnp.isfinite(mean), mean, low / 2 + high / 2), low, high)
         spread = jnp.maximum(high / 2 - low / 2, jnp.sqrt(lax.stop_gradient(epsilon)).astype(mean.dtype))
-        limit = 2.0 ** (jnp.finfo(mean.dtype).maxexp - 8)
-        return cls(center, 1 / jnp.clip(spread, 1 / limit, limit))
+        return cls(center, safe_reciprocal(spread))
 
     def apply(self, x: Array) -> Array:
         """`(x - center) * scale`. The difference of the halves cannot overflow."""

@@ -1,18 +1,18 @@
 """The definitions, for arrays of any rank. Each computes in float32 or better."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Integer
 
-from sneppx_kernels.rows.frame import Frame
+from sneppx_kernels.rows.frame import safe_reciprocal
+from sneppx_kernels.runtime.operands import Abstract
 
 Rows = Float[Array, "*rows width"]
 PerColumn = Float[Array, " width"]
 
 
-def wide_type(x: Any) -> Any:
+def wide_type(x: Abstract) -> DTypeLike:
     return x.dtype if x.dtype.itemsize >= 4 else jnp.float32
 
 
@@ -21,27 +21,36 @@ def _wide(x: Array) -> Array:
 
 
 def softmax(x: Rows, *, log: bool) -> tuple[Rows]:
-    return ((jax.nn.log_softmax if log else jax.nn.softmax)(_wide(x)).astype(x.dtype),)
+    function = jax.nn.log_softmax if log else jax.nn.softmax
+    return (function(_wide(x)).astype(x.dtype),)
 
 
-def _frame_of(x: Rows, centered: bool, epsilon: float | Array) -> Frame:
-    if not centered:
-        top = jnp.abs(x).max(-1, keepdims=True, initial=0)
-        return Frame.of(-top, jnp.zeros_like(top), top, epsilon)
-    low = x.min(-1, keepdims=True, initial=jnp.inf)
-    high = x.max(-1, keepdims=True, initial=-jnp.inf)
-    return Frame.of(low, x.mean(-1, keepdims=True), high, epsilon)
+def _near_one(x: Rows, centered: bool, epsilon: float | Array) -> tuple[Rows, Array]:
+    """Each row shifted and scaled so that its variance neither cancels, overflows nor underflows, and its scale.
+
+    A normalised row does not depend on the shift or the scale, so derivatives treat both as constants.
+    """
+    constant = jax.lax.stop_gradient(x)
+    low = constant.min(-1, keepdims=True, initial=jnp.inf)
+    high = constant.max(-1, keepdims=True, initial=-jnp.inf)
+    if centered:
+        shift = jnp.clip(0, low, high)  # 0 unless the whole row has one sign, so no difference overflows.
+        x = x - shift
+        low = low - shift
+        high = high - shift
+    size = jnp.maximum(jnp.maximum(high, -low), jnp.sqrt(jax.lax.stop_gradient(epsilon)).astype(x.dtype))
+    scale = safe_reciprocal(size)
+    return x * scale, scale
 
 
 def normalize(x: Rows, gain: PerColumn, bias: PerColumn, *, centered: bool, epsilon: float | Array) -> tuple[Rows]:
     """Layer norm if `centered`, and else RMS norm."""
-    y = _wide(x)
-    frame = _frame_of(jax.lax.stop_gradient(y), centered, epsilon)
-    y = frame.apply(y)
+    y, scale = _near_one(_wide(x), centered, epsilon)
     if centered:
         y -= y.mean(-1, keepdims=True)
-    unit = y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + frame.squared(epsilon))
-    gain, bias = (jnp.expand_dims(vector, range(x.ndim - 1)) for vector in (gain, bias))
+    unit = y * jax.lax.rsqrt(jnp.mean(y**2, -1, keepdims=True) + epsilon * scale * scale)
+    gain = jnp.expand_dims(gain, range(x.ndim - 1))
+    bias = jnp.expand_dims(bias, range(x.ndim - 1))
     return ((unit * gain + bias).astype(x.dtype),)
 
 

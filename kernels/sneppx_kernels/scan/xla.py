@@ -9,7 +9,8 @@ Steps = Inexact[Array, "time width"]
 
 def _in_order(a: Steps, b: Steps, h0: Inexact[Array, " width"]) -> Steps:
     def step(h: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        h = inputs[0] * h + inputs[1]
+        decay, drive = inputs
+        h = decay * h + drive
         return h, h
 
     return lax.scan(step, h0, (a, b))[1]
@@ -17,9 +18,13 @@ def _in_order(a: Steps, b: Steps, h0: Inexact[Array, " width"]) -> Steps:
 
 def _as_tree(a: Steps, b: Steps, h0: Inexact[Array, " width"]) -> Steps:
     def compose(first: tuple[Array, Array], then: tuple[Array, Array]) -> tuple[Array, Array]:
-        return then[0] * first[0], then[0] * first[1] + then[1]
+        first_decay, first_drive = first
+        decay, drive = then
+        return decay * first_decay, decay * first_drive + drive
 
-    return lax.associative_scan(compose, (a, b.at[:1].add(a[:1] * h0[None])))[1]
+    from_zero = b.at[:1].add(a[:1] * h0[None])  # The first step takes in the initial state.
+    _, h = lax.associative_scan(compose, (a, from_zero))
+    return h
 
 
 def forward(a: Steps, b: Steps, h0: Inexact[Array, " width"]) -> tuple[Steps]:

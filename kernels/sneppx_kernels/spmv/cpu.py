@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Sequence
 from math import ceil
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import CORES, ints
+from sneppx_kernels.runtime.bridge import CORES, Tree, ints
 from sneppx_kernels.runtime.target import LANES
 from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_scatter, cpu_slices, cpu_walks
 from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Layout, Rows, Slices, Strategy, Tiles
@@ -63,16 +62,18 @@ class _Call:
         name: str,
         first: Array,
         second: Array,
-        results: Any,
+        results: Tree,
         lanes: int = 0,
         in_runs: bool = False,
-        **options: Any,
-    ) -> Any:
-        layout: Any = type(self.a)
+        **options: Tree,
+    ) -> Tree:
+        layout: type = type(self.a)
         if self.width > 1:
             lanes = lanes or cpu_dense.lanes_for(self.width)
-            options["variant"] = lanes, self.width % lanes != 0, self.dense_bytes > cpu_walks.CACHED_BYTES, in_runs
-            task = cpu_dense.tasks(layout, *options["variant"])[name]
+            ragged = self.width % lanes != 0
+            large = self.dense_bytes > cpu_walks.CACHED_BYTES
+            options["variant"] = lanes, ragged, large, in_runs
+            task = cpu_dense.tasks(layout, lanes, ragged, large, in_runs)[name]
         else:
             task = _FOR_VECTORS.get((layout, name)) or cpu_walks.tasks(layout)[name]
         options = {"tasks": self.parts, "settings": self.parts} | options
@@ -131,7 +132,7 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
     groups = ceil(call.width / lanes)
     affordable = (call.a.size + x.shape[-2]) // size if call.width == 1 else call.a.size // (4 * size)
     shares = max(1, min(CORES // groups, call.parts, affordable))
-    options: dict[str, Any] = {"tasks": groups * shares}
+    options: dict[str, Tree] = {"tasks": groups * shares}
     terms = ShapeDtypeStruct((cpu_scatter.CHUNK + LANES,), x.dtype)
     if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
         results = ShapeDtypeStruct((shares, size, groups * lanes), x.dtype)

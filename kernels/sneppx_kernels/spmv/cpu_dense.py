@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load, load_within, store, store_within, total, zeros
+from sneppx_kernels.runtime.simd import Lanes, load, load_within, store, store_within, total, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.spmv.cpu_walks import AHEAD, WALKS, extent, is_scattered, prefetch_entries
 from sneppx_kernels.spmv.layouts import Rows
@@ -45,21 +45,21 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
         write(y, (target, j), read(y, (target, j), lanes) + term)
 
     @inlined
-    def multiply_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+    def multiply_entry(work: Tree, entry: int, row: int, column: int, ahead: int) -> None:
         values, x, y, j = work
         fetch(x, ahead, j)
         if within(column, len(x)):
             add_row(y, row, item(values, (entry,)), x, column, j)
 
     @inlined
-    def scatter_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+    def scatter_entry(work: Tree, entry: int, row: int, column: int, ahead: int) -> None:
         values, x, y, j = work
         fetch(y, ahead, j)
         if within(column, len(y)):
             add_row(y, column, item(values, (entry,)), x, row, j)
 
     @inlined
-    def sample_entry(work: Any, entry: int, row: int, column: int, ahead: int) -> None:
+    def sample_entry(work: Tree, entry: int, row: int, column: int, ahead: int) -> None:
         y, x, values, j = work
         fetch(x, ahead, j)
         sum_ = item(values, (entry,)) if j else x.dtype.type(0)
@@ -67,16 +67,16 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
             sum_ += total(read(y, (row, j), lanes) * read(x, (column, j), lanes))
         put(values, (entry,), sum_)
 
-    def row_summer(ahead: int) -> Any:
+    def row_summer(ahead: int) -> Callable[..., None]:
         @inlined
-        def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Any:
+        def term(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, j: int) -> Lanes:
             if ahead:
                 fetch(x, item(columns, (min(entry + ahead, len(columns) - 1),)), j)
             column = item(columns, (entry,))
             return item(values, (entry,)) * read(x, (column, j), lanes) if within(column, len(x)) else zeros(x, lanes)
 
         @inlined
-        def sum_run(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, stop: int, j: int) -> Any:
+        def sum_run(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, stop: int, j: int) -> Lanes:
             """The sums stay in registers: two of them, so that each addition need not wait for the last."""
             even = zeros(x, lanes)
             odd = zeros(x, lanes)
@@ -92,7 +92,7 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
             return even + odd
 
         @inlined
-        def sum_rows(operands: Any, y: np.ndarray, first: int, last: int, j: int) -> None:
+        def sum_rows(operands: Tree, y: np.ndarray, first: int, last: int, j: int) -> None:
             values, x, a = operands
             for row in range(first, last):
                 start, stop = extent(a.row_ptrs, row, len(values))
@@ -110,8 +110,8 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
     sum_far_rows = row_summer(min(2 * AHEAD, LINES_AHEAD * 16 // lanes))
 
     @compiled
-    def multiply_rows(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
-        a = operands[2]
+    def multiply_rows(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
+        _values, _x, a = operands
         first, last = span(a, len(y), part, parts)
         begin = max(item(a.row_ptrs, (first,)), 0)
         end = min(item(a.row_ptrs, (last,)), len(a.col_indices))
@@ -122,14 +122,14 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
                 sum_near_rows(operands, y, first, last, j)
 
     @compiled
-    def multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+    def multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
         values, x, a = operands
         fill(y[slice(*span(a, len(y), part, parts))], 0.0)
         for j in range(0, y.shape[1], lanes):
             walk(a, len(y), part, parts, multiply_entry, (values, x, y, j))
 
     @compiled
-    def scatter(task: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
+    def scatter(task: int, operands: Tree, y: np.ndarray, _: tuple[()], __: int) -> None:
         """One vector's width of dense columns, for one of `len(y)` shares of the rows."""
         values, x, a = operands
         group, share = divmod(task, len(y))
@@ -137,7 +137,7 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
         walk(a, len(x), share, len(y), scatter_entry, (values, x, y[share], group * lanes))
 
     @compiled
-    def sample(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+    def sample(part: int, operands: Tree, values: np.ndarray, _: tuple[()], parts: int) -> None:
         y, x, a = operands
         for j in range(0, x.shape[1], lanes):
             walk(a, len(y), part, parts, sample_entry, (y, x, values, j))

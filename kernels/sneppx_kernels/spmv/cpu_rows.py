@@ -1,9 +1,10 @@
 """The four strategies for CSR or ELL times a vector."""
 
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
@@ -17,13 +18,13 @@ TAIL = 8
 
 
 @inlined
-def _term(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int) -> Any:
+def _term(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int) -> float:
     column = item(columns, (entry,))
     return item(values, (entry,)) * item(x, (column,)) if within(column, len(x)) else x.dtype.type(0)
 
 
 @inlined
-def _scalar_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> Any:
+def _scalar_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> float:
     sum_ = x.dtype.type(0)
     while entry + 1 < stop:
         sum_ += _term(values, columns, x, entry) + _term(values, columns, x, entry + 1)
@@ -32,7 +33,7 @@ def _scalar_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
 
 
 @inlined
-def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> Any:
+def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> float:
     sum_ = x.dtype.type(0)
     if entry + LANES <= stop:
         sums = zeros(x, LANES)
@@ -56,7 +57,7 @@ def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
 
 
 @inlined
-def _by_rows(part: int, operands: Any, y: np.ndarray, parts: int, dot: Any) -> None:
+def _by_rows(part: int, operands: Tree, y: np.ndarray, parts: int, dot: Callable[..., float]) -> None:
     values, x, a = operands
     for row in range(*span_rows(a, len(y), part, parts)):
         start, stop = extent(a.row_ptrs, row, len(values))
@@ -65,19 +66,19 @@ def _by_rows(part: int, operands: Any, y: np.ndarray, parts: int, dot: Any) -> N
 
 
 @compiled
-def scalar_csr(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def scalar_csr(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
     """One row at a time, one entry at a time."""
     _by_rows(part, operands, y, parts, _scalar_dot)
 
 
 @compiled
-def vector_csr(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def vector_csr(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
     """One row at a time, with the lanes along it."""
     _by_rows(part, operands, y, parts, _vector_dot)
 
 
 @inlined
-def _any_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, start: int, stop: int) -> Any:
+def _any_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, start: int, stop: int) -> float:
     if stop - start < LONG_ROW:
         return _scalar_dot(values, columns, x, start, stop)
     return _vector_dot(values, columns, x, start, stop)
@@ -90,11 +91,13 @@ def share_of(a: Rows, part: int, parts: int) -> tuple[int, int, int, int]:
     last = cut(a.row_ptrs, part + 1, parts)
     entries = len(a.col_indices)
     length = len(a.row_ptrs) - 1 + entries
-    return first, last, max(length * part // parts - first, 0), min(length * (part + 1) // parts - last, entries)
+    begin = max(length * part // parts - first, 0)
+    end = min(length * (part + 1) // parts - last, entries)
+    return first, last, begin, end
 
 
 @compiled
-def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int) -> None:
+def merge_path(part: int, operands: Tree, results: Tree, _: tuple[()], parts: int) -> None:
     """Equal shares of rows plus entries, even inside a row (Merrill and Garland 2016).
 
     A part finishes the rows that end in it, and leaves its sum for the row that runs on as a carry.
@@ -112,7 +115,7 @@ def merge_path(part: int, operands: Any, results: Any, _: tuple[()], parts: int)
 
 
 @compiled
-def ell(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def ell(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
     """Lanes across rows, which the column-major layout makes neighbours in memory."""
     values, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)

@@ -4,10 +4,9 @@ The rows of a scattered matrix vary in length, and a walk mispredicts the end of
 and then added in one loop over the entries.
 """
 
-from typing import Any
-
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load_within, store
 from sneppx_kernels.runtime.target import LANES, inlined
@@ -29,7 +28,7 @@ _by_walk = scatter_by_walk(Rows)
 
 
 @inlined
-def _lay_out(terms: np.ndarray, operands: Any, row: int, begin: int, end: int) -> int:
+def _lay_out(terms: np.ndarray, operands: Tree, row: int, begin: int, end: int) -> int:
     """Write each entry times its `x[row]`. A short row is one store, and the next overwrites what that has too many.
 
     Returns the row that is left open.
@@ -59,9 +58,8 @@ def _add(sums: np.ndarray, columns: np.ndarray, terms: np.ndarray, i: int) -> No
 
 
 @inlined
-def _scatter(sums: np.ndarray, share: int, shares: int, operands: Any, terms: np.ndarray) -> None:
-    values = operands[0]
-    a = operands[2]
+def _scatter(sums: np.ndarray, share: int, shares: int, operands: Tree, terms: np.ndarray) -> None:
+    values, _x, a = operands
     if not is_scattered(a.col_indices, 0, len(values)):
         _by_walk(sums, share, shares, operands, terms)
         return

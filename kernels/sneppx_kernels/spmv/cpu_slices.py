@@ -1,9 +1,8 @@
 """Products with a vector for the layouts whose lanes lie across a slice of rows."""
 
-from typing import Any
-
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import (
     first_lanes,
     gather,
@@ -15,24 +14,26 @@ from sneppx_kernels.runtime.indexed import (
     within,
 )
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.simd import load, load_within, store, store_within, where, zeros
+from sneppx_kernels.runtime.simd import Lanes, load, load_within, store, store_within, where, zeros
 from sneppx_kernels.runtime.target import compiled, inlined
 from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, extent, prefetch_entries, span_evenly
 from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 
 
 @inlined
-def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Any]:
+def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Lanes]:
     """A diagonal's first column, and the mask of its entries that lie inside the matrix."""
     column = item(a.columns, (diagonal,))
     bits = item(a.masks, (diagonal,))
     if within(column, max(columns - SLICE + 1, 0)):
         return column, lanes_of(bits, SLICE)
-    return column, lanes_of(bits & -1 << min(max(-column, 0), SLICE), SLICE) & first_lanes(columns - column, SLICE)
+    before_first_column = min(max(-column, 0), SLICE)
+    bits &= -1 << before_first_column
+    return column, lanes_of(bits, SLICE) & first_lanes(columns - column, SLICE)
 
 
 @compiled
-def diagonals_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def diagonals_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
     values, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
     for row in range(low, high, SLICE):
@@ -45,7 +46,7 @@ def diagonals_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], pa
 
 
 @compiled
-def diagonals_scatter(share: int, operands: Any, y: np.ndarray, _: tuple[()], __: int) -> None:
+def diagonals_scatter(share: int, operands: Tree, y: np.ndarray, _: tuple[()], __: int) -> None:
     values, x, a = operands
     fill(y[share : share + 1], 0.0)
     low, high = span_evenly(a, len(x), share, len(y))
@@ -59,7 +60,7 @@ def diagonals_scatter(share: int, operands: Any, y: np.ndarray, _: tuple[()], __
 
 
 @compiled
-def diagonals_sample(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+def diagonals_sample(part: int, operands: Tree, values: np.ndarray, _: tuple[()], parts: int) -> None:
     y, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
     for row in range(low, high, SLICE):
@@ -70,7 +71,7 @@ def diagonals_sample(part: int, operands: Any, values: np.ndarray, _: tuple[()],
 
 
 @compiled
-def slices_multiply(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+def slices_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
     values, x, a = operands
     low, high = span_evenly(a, len(y), part, parts)
     for row in range(low, high, SLICE):

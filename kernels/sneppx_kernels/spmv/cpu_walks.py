@@ -7,14 +7,24 @@ column, which also skips padding; `next_column` is only a hint for the prefetche
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import item, prefetch, put, within
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.target import compiled, inlined
-from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Columns, Diagonals, Rows, Slices, Tiles
+from sneppx_kernels.spmv.layouts import (
+    SLICE,
+    TILE_COLUMN_BITS,
+    TILE_ROW_BITS,
+    Columns,
+    Diagonals,
+    Layout,
+    Rows,
+    Slices,
+    Tiles,
+)
 
 AHEAD = 64
 """Entries between a prefetch and its use, which must cover the wait for memory."""
@@ -48,7 +58,10 @@ def cut(starts: np.ndarray, part: int, parts: int) -> int:
         return high if part else 0
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if middle + item(starts, (middle,)) <= goal else (low, middle - 1)
+        if middle + item(starts, (middle,)) <= goal:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
@@ -71,7 +84,7 @@ def span_rows(a: Rows, rows: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inlined
-def _walk_rows(a: Rows, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
+def _walk_rows(a: Rows, rows: int, part: int, parts: int, visit: Callable[..., None], work: Tree) -> None:
     entries = len(a.col_indices)
     for row in range(*span_rows(a, rows, part, parts)):
         for entry in range(*extent(a.row_ptrs, row, entries)):
@@ -80,13 +93,13 @@ def _walk_rows(a: Rows, rows: int, part: int, parts: int, visit: Any, work: Any)
 
 
 @inlined
-def span_evenly(a: Any, rows: int, part: int, parts: int) -> tuple[int, int]:
+def span_evenly(a: Layout, rows: int, part: int, parts: int) -> tuple[int, int]:
     size = -(-rows // (parts * SLICE)) * SLICE
     return min(part * size, rows), min((part + 1) * size, rows)
 
 
 @inlined
-def _walk_columns(a: Columns, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
+def _walk_columns(a: Columns, rows: int, part: int, parts: int, visit: Callable[..., None], work: Tree) -> None:
     low, high = span_evenly(a, rows, part, parts)
     for first in range(low, high, 4 * SLICE):
         for j in range(len(a.col_indices) // rows):
@@ -95,15 +108,15 @@ def _walk_columns(a: Columns, rows: int, part: int, parts: int, visit: Any, work
                 visit(work, j * rows + row, row, column, column)
 
 
-def _walk_steps(offset: Callable[[Any, int], int]) -> Any:
+def _walk_steps(offset: Callable[..., int]) -> Callable[..., None]:
     @inlined
-    def walk(a: Diagonals | Slices, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
+    def walk(a: Diagonals | Slices, rows: int, part: int, parts: int, visit: Callable[..., None], work: Tree) -> None:
         low, high = span_evenly(a, rows, part, parts)
         for first in range(low, high, SLICE):
             for step in range(*extent(a.starts, first // SLICE, len(a.columns))):
                 for lane in range(SLICE):
                     entry = step * SLICE + lane
-                    present = item(a.masks, (step,)) >> lane & 1 and first + lane < high
+                    present = ((item(a.masks, (step,)) >> lane) & 1) and first + lane < high
                     column = item(a.columns, (step,)) + offset(a, entry) if present else -1
                     visit(work, entry, min(first + lane, high - 1), column, column + SLICE)
 
@@ -117,7 +130,7 @@ def _span_tiles(a: Tiles, rows: int, part: int, parts: int) -> tuple[int, int]:
 
 
 @inlined
-def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Any, work: Any) -> None:
+def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Callable[..., None], work: Tree) -> None:
     bands = len(a.bands) - 1
     tiles = (len(a.starts) - 1) // bands
     for band in range(bands * part // parts, bands * (part + 1) // parts):
@@ -125,7 +138,7 @@ def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Any, work: An
         for tile in range(tiles):
             for entry in range(*extent(a.starts, band * tiles + tile, len(a.places))):
                 place = item(a.places, (entry,))
-                row = first + (place & (1 << TILE_ROW_BITS) - 1)
+                row = first + (place & ((1 << TILE_ROW_BITS) - 1))
                 column = (tile << TILE_COLUMN_BITS) + (place >> TILE_ROW_BITS)
                 prefetch(a.places, (entry + STREAM_AHEAD,))
                 if within(row, rows):
@@ -142,7 +155,7 @@ WALKS = {
 
 
 @inlined
-def _multiply_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
+def _multiply_one(work: Tree, entry: int, row: int, column: int, _: int) -> None:
     values, x, y = work
     prefetch(values, (entry + STREAM_AHEAD,))
     prefetch(x, (column + STREAM_AHEAD,))
@@ -151,14 +164,14 @@ def _multiply_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
 
 
 @inlined
-def _scatter_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
+def _scatter_one(work: Tree, entry: int, row: int, column: int, _: int) -> None:
     values, x, y = work
     if within(column, len(y)):
         put(y, (column,), item(y, (column,)) + item(values, (entry,)) * item(x, (row,)))
 
 
 @inlined
-def _sample_one(work: Any, entry: int, row: int, column: int, _: int) -> None:
+def _sample_one(work: Tree, entry: int, row: int, column: int, _: int) -> None:
     y, x, values = work
     put(values, (entry,), item(y, (row,)) * item(x, (column,)) if within(column, len(x)) else 0.0)
 
@@ -167,7 +180,7 @@ def scatter_by_walk(layout: type) -> Callable[..., None]:
     _, walk = WALKS[layout]
 
     @inlined
-    def add_share(sums: np.ndarray, share: int, shares: int, operands: Any, _: np.ndarray) -> None:
+    def add_share(sums: np.ndarray, share: int, shares: int, operands: Tree, _: np.ndarray) -> None:
         values, x, a = operands
         walk(a, len(x), share, shares, _scatter_one, (values, x, sums))
 
@@ -178,12 +191,12 @@ def scatter_tasks(add_share: Callable[..., None]) -> tuple[Callable[..., None], 
     """The two tasks for `A.T @ x`, given `add_share(sums, share, shares, operands, scratch)`."""
 
     @compiled
-    def scatter(share: int, operands: Any, y: np.ndarray, scratch: np.ndarray, _: int) -> None:
+    def scatter(share: int, operands: Tree, y: np.ndarray, scratch: np.ndarray, _: int) -> None:
         fill(y[share : share + 1], 0.0)
         add_share(y[share], share, len(y), operands, scratch)
 
     @compiled
-    def scatter_precisely(share: int, operands: Any, y: np.ndarray, scratch: Any, _: int) -> None:
+    def scatter_precisely(share: int, operands: Tree, y: np.ndarray, scratch: Tree, _: int) -> None:
         """Sums are float64, because a column's entries are added one by one, and a hub may have millions."""
         sums, rest = scratch
         for column in range(len(sums)):
@@ -201,14 +214,14 @@ def tasks(layout: type) -> dict[str, Callable[..., None]]:
     span, walk = WALKS[layout]
 
     @compiled
-    def multiply_one(part: int, operands: Any, y: np.ndarray, _: tuple[()], parts: int) -> None:
+    def multiply_one(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> None:
         values, x, a = operands
         for row in range(*span(a, len(y), part, parts)):
             put(y, (row,), 0.0)
         walk(a, len(y), part, parts, _multiply_one, (values, x, y))
 
     @compiled
-    def sample_one(part: int, operands: Any, values: np.ndarray, _: tuple[()], parts: int) -> None:
+    def sample_one(part: int, operands: Tree, values: np.ndarray, _: tuple[()], parts: int) -> None:
         y, x, a = operands
         walk(a, len(y), part, parts, _sample_one, (y, x, values))
 

@@ -5,10 +5,12 @@ layout. A value whose column is outside the matrix is padding: it counts for not
 whatever it or the other operand holds.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+
+from sneppx_kernels.runtime.operands import Operand
 
 SLICE = 16
 """Rows in a slice of `Diagonals` or `Slices`."""
@@ -40,8 +42,8 @@ def _owners(starts: Array, count: int) -> Array:
 class Rows(NamedTuple):
     """Compressed sparse rows."""
 
-    row_ptrs: Any  # [rows + 1] int32
-    col_indices: Any  # [values] int32
+    row_ptrs: Operand  # [rows + 1] int32
+    col_indices: Operand  # [values] int32
 
     @property
     def size(self) -> int:
@@ -54,7 +56,7 @@ class Rows(NamedTuple):
 class Columns(NamedTuple):
     """ELL, column-major: value `j * rows + i` is entry j of row i."""
 
-    col_indices: Any  # [values] int32, with -1 for padding
+    col_indices: Operand  # [values] int32, with -1 for padding
 
     @property
     def size(self) -> int:
@@ -67,9 +69,9 @@ class Columns(NamedTuple):
 class Diagonals(NamedTuple):
     """Each slice of rows is a list of short diagonals, so a value needs no index and `x` no gather."""
 
-    starts: Any  # [slices + 1] int32: each slice's first diagonal
-    columns: Any  # [diagonals] int32: the column in the slice's first row, which may be negative
-    masks: Any  # [diagonals] uint16: the rows that have an entry
+    starts: Operand  # [slices + 1] int32: each slice's first diagonal
+    columns: Operand  # [diagonals] int32: the column in the slice's first row, which may be negative
+    masks: Operand  # [diagonals] uint16: the rows that have an entry
 
     @property
     def size(self) -> int:
@@ -82,10 +84,10 @@ class Diagonals(NamedTuple):
 class Slices(NamedTuple):
     """Sliced ELL with 16-bit offsets: a step holds the next entry of each row of a slice."""
 
-    starts: Any  # [slices + 1] int32: each slice's first step
-    columns: Any  # [steps] int32: the column that a step's offsets count from
-    masks: Any  # [steps] uint16: the rows that have an entry
-    offsets: Any  # [values] uint16
+    starts: Operand  # [slices + 1] int32: each slice's first step
+    columns: Operand  # [steps] int32: the column that a step's offsets count from
+    masks: Operand  # [steps] uint16: the rows that have an entry
+    offsets: Operand  # [values] uint16
 
     @property
     def size(self) -> int:
@@ -108,26 +110,28 @@ class Tiles(NamedTuple):
     Every band is cut into the same number of tiles, 2 ** TILE_COLUMN_BITS columns wide.
     """
 
-    bands: Any  # [bands + 1] int32: each band's first row
-    starts: Any  # [tiles + 1] int32: each tile's first value
-    places: Any  # [values] uint32: the column in the tile, above the row in the band
+    bands: Operand  # [bands + 1] int32: each band's first row
+    starts: Operand  # [tiles + 1] int32: each tile's first value
+    places: Operand  # [values] uint32: the column in the tile, above the row in the band
 
     @property
     def size(self) -> int:
         return self.places.shape[-1]
 
     def coordinates(self, rows: int) -> tuple[Array, Array]:
-        band, tile = jnp.divmod(_owners(self.starts, len(self.places)), (len(self.starts) - 1) // (len(self.bands) - 1))
-        column, row = (x.astype(jnp.int32) for x in jnp.divmod(self.places, 1 << TILE_ROW_BITS))
+        tiles_in_band = (len(self.starts) - 1) // (len(self.bands) - 1)
+        band, tile = jnp.divmod(_owners(self.starts, len(self.places)), tiles_in_band)
+        column = (self.places >> TILE_ROW_BITS).astype(jnp.int32)
+        row = (self.places % (1 << TILE_ROW_BITS)).astype(jnp.int32)
         return jnp.asarray(self.bands)[band] + row, (tile << TILE_COLUMN_BITS) + column
 
 
 class Blocks(NamedTuple):
     """Dense row-major squares, sorted by their row and then their column."""
 
-    rows: Any  # [blocks] int32, in blocks
-    columns: Any  # [blocks] int32, in blocks
-    masks: Any  # [blocks * BLOCK // WORD * BLOCK] int32: for WORD rows and one column, the rows that have an entry
+    rows: Operand  # [blocks] int32, in blocks
+    columns: Operand  # [blocks] int32, in blocks
+    masks: Operand  # [blocks * BLOCK // WORD * BLOCK] int32: for WORD rows and one column, the rows that have an entry
 
     @property
     def size(self) -> int:
@@ -136,7 +140,9 @@ class Blocks(NamedTuple):
     def coordinates(self, rows: int) -> tuple[Array, Array]:
         bit = jnp.arange(WORD, dtype=jnp.int32)[None, :, None]
         present = ((self.masks.reshape(-1, 1, BLOCK) >> bit) & 1 == 1).reshape(-1, BLOCK, BLOCK)
-        row, column = (BLOCK * x[:, None] + jnp.arange(BLOCK, dtype=jnp.int32)[None] for x in self[:2])
+        in_block = jnp.arange(BLOCK, dtype=jnp.int32)[None]
+        row = BLOCK * self.rows[:, None] + in_block
+        column = BLOCK * self.columns[:, None] + in_block
         return jnp.repeat(row.ravel(), BLOCK), jnp.where(present, column[:, None], -1).ravel()
 
 

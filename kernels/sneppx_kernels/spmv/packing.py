@@ -17,7 +17,7 @@ NO_COLUMN, REACH = 2**31 - 1, 2**16
 _host = numba.njit(cache=True, nogil=True)
 
 
-def _room(row_ptrs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _allocate(row_ptrs: np.ndarray, steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The `starts`, `columns` and `masks` of at most `steps` steps."""
     slices = -(-(len(row_ptrs) - 1) // SLICE)
     return aligned_zeros(slices + 1, np.int32), aligned_zeros(steps, np.int32), aligned_zeros(steps, np.uint16)
@@ -31,7 +31,8 @@ def _fill_diagonals(
     count = 0
     after = np.zeros(columns + SLICE, np.int32)  # One more than the latest diagonal with each key.
     for first in range(0, rows, SLICE):
-        start = a.starts[first // SLICE] = count
+        start = count
+        a.starts[first // SLICE] = start
         for lane in range(min(SLICE, rows - first)):
             for entry in range(row_ptrs[first + lane], row_ptrs[first + lane + 1]):
                 column = col_indices[np.uint64(entry)] - lane
@@ -51,7 +52,7 @@ def _fill_diagonals(
 
 def pack_diagonals(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int, steps: int) -> Packed | None:
     """None if the matrix needs more than `steps` diagonals."""
-    a = Diagonals(*_room(row_ptrs, steps))
+    a = Diagonals(*_allocate(row_ptrs, steps))
     slots = aligned_zeros(len(col_indices), np.int32)
     if not _fill_diagonals(row_ptrs, col_indices, columns, a, slots):
         return None
@@ -80,14 +81,15 @@ def _fill_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Slices, slots
             for lane in range(len(ends)):
                 entry = np.uint64(cursors[lane])
                 if cursors[lane] < ends[lane] and col_indices[entry] - low < REACH:
-                    slot = slots[entry] = step * SLICE + lane
+                    slot = step * SLICE + lane
+                    slots[entry] = slot
                     a.offsets[np.uint64(slot)] = col_indices[entry] - low
                     a.masks[step] |= 1 << lane
                     cursors[lane] += 1
             step += 1
-        wide += (
-            step > a.starts[first // SLICE] and a.columns[step - 1] - a.columns[a.starts[first // SLICE]] > 4 * REACH
-        )
+        first_step = a.starts[first // SLICE]
+        if step > first_step and a.columns[step - 1] - a.columns[first_step] > 4 * REACH:
+            wide += 1
         if wide > 1 + len(a.starts) // 8:
             return False
     a.starts[-1] = step
@@ -96,7 +98,7 @@ def _fill_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Slices, slots
 
 def pack_slices(row_ptrs: np.ndarray, col_indices: np.ndarray, steps: int) -> Packed | None:
     """None if the matrix needs more than `steps` steps, or if many slices range over more of `x` than a cache holds."""
-    a = Slices(*_room(row_ptrs, steps), aligned_zeros(steps * SLICE, np.uint16))
+    a = Slices(*_allocate(row_ptrs, steps), aligned_zeros(steps * SLICE, np.uint16))
     slots = aligned_zeros(len(col_indices), np.int32)
     if not _fill_slices(row_ptrs, col_indices, a, slots):
         return None
@@ -111,13 +113,14 @@ def _fill_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Tiles, slots: 
     for band in range(len(a.bands) - 1):
         begin = row_ptrs[a.bands[band]]
         end = row_ptrs[a.bands[band + 1]]
-        mine = col_indices[begin:end]
-        low, high, shift = (mine.min(), mine.max(), 0) if end > begin else (0, 0, 0)
+        band_columns = col_indices[begin:end]
+        low, high = (band_columns.min(), band_columns.max()) if end > begin else (0, 0)
+        shift = 0
         while (high - low) >> shift > (end - begin) // 2 and shift < TILE_COLUMN_BITS:
             shift += 1
         low >>= shift
         next_slot = np.zeros((high >> shift) - low + 2, np.int32)
-        for column in mine:
+        for column in band_columns:
             next_slot[np.uint64((column >> shift) - low + 1)] += 1
         next_slot[0] = begin
         for bucket in range(1, len(next_slot)):
@@ -128,11 +131,12 @@ def _fill_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, a: Tiles, slots: 
         for row in range(a.bands[band], a.bands[band + 1]):
             for entry in range(row_ptrs[row], row_ptrs[row + 1]):
                 column = col_indices[np.uint64(entry)]
-                slot = slots[np.uint64(entry)] = next_slot[np.uint64((column >> shift) - low)]
-                next_slot[np.uint64((column >> shift) - low)] = slot + 1
-                a.places[np.uint64(slot)] = (column & (1 << TILE_COLUMN_BITS) - 1) << TILE_ROW_BITS | row - a.bands[
-                    band
-                ]
+                column_bucket = np.uint64((column >> shift) - low)
+                slot = next_slot[column_bucket]
+                next_slot[column_bucket] = slot + 1
+                slots[np.uint64(entry)] = slot
+                column_in_tile = column & ((1 << TILE_COLUMN_BITS) - 1)
+                a.places[np.uint64(slot)] = (column_in_tile << TILE_ROW_BITS) | (row - a.bands[band])
     a.starts[-1] = len(slots)
 
 

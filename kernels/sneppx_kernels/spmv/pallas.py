@@ -6,7 +6,6 @@ The dense operand is transposed, so that a vector lies along the lanes.
 import functools
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -14,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch, over_batch
+from sneppx_kernels.runtime.tpu import Ref
 from sneppx_kernels.spmv import xla
 from sneppx_kernels.spmv.layouts import BLOCK, WORD, Blocks, Layout, Strategy
 
@@ -32,7 +32,7 @@ def uncovered(first: Array, x: Array, a: Layout, **_: object) -> str | None:
     return dispatch.wrong_dtype(x.dtype, ["float32"])
 
 
-def _present(masks: Any) -> Array:
+def _present(masks: Ref) -> Array:
     words = [jnp.broadcast_to(masks[i : i + 1, :], (WORD, BLOCK)) for i in range(BLOCK // WORD)]
     bit = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 0) & (WORD - 1)
     return (jnp.concatenate(words) >> bit) & 1 == 1
@@ -47,36 +47,44 @@ def _dense(x: Array, batch: tuple[int, ...]) -> tuple[Examples, int]:
 def _places(a: Blocks, shape: tuple[int, int], rank: int) -> list[Array]:
     """Each square's row and column, kept inside the matrix whatever arrays were swapped in."""
     batch = common_batch(rank, a.rows, a.columns)
-    clipped = (jnp.clip(x, 0, (size - 1) // BLOCK) for x, size in zip(a[:2], shape, strict=True))
-    return [jnp.broadcast_to(x, batch + x.shape[-1:]) for x in clipped]
+
+    def inside(places: Array, size: int) -> Array:
+        return jnp.broadcast_to(jnp.clip(places, 0, (size - 1) // BLOCK), batch + places.shape[-1:])
+
+    return [inside(a.rows, shape[0]), inside(a.columns, shape[1])]
 
 
-def _squares(x: Array, height: int, batch: tuple[int, ...], square: Callable[..., Any]) -> tuple[Array, pl.BlockSpec]:
+def _squares(x: Array, height: int, batch: tuple[int, ...], square: Callable[..., Array]) -> tuple[Array, pl.BlockSpec]:
     examples = Examples.of(x.reshape(*x.shape[:-1], -1, height, BLOCK), batch)
     spec = pl.BlockSpec((None, None, height, BLOCK), lambda n, *rest: (examples.row(n), square(n, *rest), 0, 0))
     return examples.rows, spec
 
 
-def _multiply(values: Array, x: Array, a: Blocks, shape: tuple[int, int], transposed: bool, batch: Any) -> Array:
+def _multiply(
+    values: Array, x: Array, a: Blocks, shape: tuple[int, int], transposed: bool, batch: tuple[int, ...]
+) -> Array:
     count = a.rows.shape[-1]
     size = shape[transposed]
     width = x.shape[-1]
-    targets, sources = _places(a, shape, len(batch))[:: -1 if transposed else 1]
+    square_rows, square_columns = _places(a, shape, len(batch))
+    targets, sources = (square_columns, square_rows) if transposed else (square_rows, square_columns)
     # The squares that add to one block of the result must follow each other.
     order = lax.broadcasted_iota(jnp.int32, targets.shape, len(batch))
     scalars = [Examples.of(z, batch) for z in lax.sort((targets, sources, order), num_keys=2)]
     dense, panel = _dense(x, batch)
 
-    def read(which: int) -> Callable[..., Any]:
+    def read(which: int) -> Callable[..., Array]:
         return lambda n, _, step, *refs: refs[which][scalars[0].row(n) * count + step]
 
     target, source, square = map(read, range(3))
 
-    def kernel(targets: Any, _: Any, __: Any, values: Any, masks: Any, x: Any, y: Any) -> None:
+    def kernel(targets: Ref, _: Ref, __: Ref, values: Ref, masks: Ref, x: Ref, y: Ref) -> None:
         n = pl.program_id(0)
         step = pl.program_id(2)
 
-        @pl.when((step == 0) | (target(n, 0, step, targets) != target(n, 0, jnp.maximum(step - 1, 0), targets)))
+        previous_target = target(n, 0, jnp.maximum(step - 1, 0), targets)
+
+        @pl.when((step == 0) | (target(n, 0, step, targets) != previous_target))
         def start() -> None:
             y[...] = jnp.zeros(y.shape, y.dtype)
 
@@ -139,12 +147,12 @@ def sample(y: Array, x: Array, a: Blocks, *, shape: tuple[int, int], batch: tupl
     def factor(z: Array, which: int) -> tuple[Array, pl.BlockSpec]:
         dense = Examples.of(tpu.padded(z, BLOCK, panel), batch)
 
-        def index(n: Any, square: Any, p: Any, *places: Any) -> tuple[Any, ...]:
+        def index(n: Array, square: Array, p: Array, *places: Ref) -> tuple[Array | int, ...]:
             return dense.row(n), places[which][scalars[0].row(n) * count + square], p
 
         return dense.rows, pl.BlockSpec((None, BLOCK, panel), index)
 
-    def kernel(_: Any, __: Any, masks: Any, y: Any, x: Any, out: Any) -> None:
+    def kernel(_: Ref, __: Ref, masks: Ref, y: Ref, x: Ref, out: Ref) -> None:
         @pl.when(pl.program_id(2) == 0)
         def start() -> None:
             out[...] = jnp.zeros(out.shape, out.dtype)

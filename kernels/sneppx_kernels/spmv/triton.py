@@ -43,20 +43,20 @@ def product(
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    s = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
-    if 0 in (*batch, *shape, s.entries, s.width):
-        return [jnp.zeros((*batch, s.rows, s.width), x.dtype)]
+    dims = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
+    if 0 in (*batch, *shape, dims.entries, dims.width):
+        return [jnp.zeros((*batch, dims.rows, dims.width), x.dtype)]
     long_sums = strategy.has_long_sums(transposed)
     if transposed or not isinstance(a, Rows | Columns):
         sort = functools.partial(_sorted_by_row, shape=shape, transposed=transposed)
         values, a = over_batch(sort, common_batch(len(batch), values, a), values, a)
         strategy = Strategy(gpu="merge_path")
-    if isinstance(a, Rows) and s.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
-        return [_merge_path(values, x, a, s, batch)[..., None]]
+    if isinstance(a, Rows) and dims.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
+        return [_merge_path(values, x, a, dims, batch)[..., None]]
     one_lane = isinstance(a, Columns) or strategy.gpu == "scalar_csr"
 
     def by_rows(values: Array, x: Array) -> Array:
-        return _by_rows(values, x, a, s, batch, one_lane)[0]
+        return _by_rows(values, x, a, dims, batch, one_lane)[0]
 
     return [in_float64(by_rows, values, x) if long_sums else by_rows(values, x)]
 
@@ -73,25 +73,27 @@ def _sorted_by_row(values: Array, a: Layout, *, shape: tuple[int, int], transpos
     return values[order], Rows(pointers.astype(jnp.int32), columns[order])
 
 
-def _block(s: Shape) -> tuple[int, int]:
+def _block(dims: Shape) -> tuple[int, int]:
     """The entries and the dense columns that a task takes at a time."""
     sizes = SIZES[gpu.family()]
-    dense = gpu.power_of_two(s.width, high=64)
+    dense = gpu.power_of_two(dims.width, high=64)
     return min(sizes.vector, sizes.dense // dense), dense
 
 
 def _by_rows(
-    values: Array, x: Array, a: Rows | Columns, s: Shape, batch: tuple[int, ...], one_lane: bool
+    values: Array, x: Array, a: Rows | Columns, dims: Shape, batch: tuple[int, ...], one_lane: bool
 ) -> list[Array]:
-    entries, dense = _block(s)
-    lanes = 1 if one_lane else gpu.power_of_two(ceil(s.entries / s.rows / 2), 2, entries if s.width == 1 else 8)
+    entries, dense = _block(dims)
+    lanes = (
+        1 if one_lane else gpu.power_of_two(ceil(dims.entries / dims.rows / 2), 2, entries if dims.width == 1 else 8)
+    )
     return gpu.launch(
         spmv_rows,
         batch=batch,
-        tasks=ceil(s.rows / (entries // lanes)) * ceil(s.width / dense),
+        tasks=ceil(dims.rows / (entries // lanes)) * ceil(dims.width / dense),
         operands=(values, x, a[0], a.col_indices),
-        results=[ShapeDtypeStruct((s.rows, s.width), x.dtype)],
-        S=s,
+        results=[ShapeDtypeStruct((dims.rows, dims.width), x.dtype)],
+        S=dims,
         ELL=isinstance(a, Columns),
         ROWS=entries // lanes,
         LANES=lanes,
@@ -99,10 +101,10 @@ def _by_rows(
     )
 
 
-def _merge_path(values: Array, x: Array, a: Rows, s: Shape, batch: tuple[int, ...]) -> Array:
+def _merge_path(values: Array, x: Array, a: Rows, dims: Shape, batch: tuple[int, ...]) -> Array:
     part = SIZES[gpu.family()].part
-    parts = ceil((s.rows + s.entries) / part)
-    launch = functools.partial(gpu.launch, batch=batch, S=s, PART=part)
+    parts = ceil((dims.rows + dims.entries) / part)
+    launch = functools.partial(gpu.launch, batch=batch, S=dims, PART=part)
     carried = ShapeDtypeStruct((parts,), x.dtype)
     (first_rows,) = launch(
         merge.spmv_merge_split,
@@ -117,7 +119,7 @@ def _merge_path(values: Array, x: Array, a: Rows, s: Shape, batch: tuple[int, ..
         merge.spmv_merge,
         tasks=parts,
         operands=(values, x, *a, first_rows),
-        results=[ShapeDtypeStruct((s.rows,), x.dtype), carried],
+        results=[ShapeDtypeStruct((dims.rows,), x.dtype), carried],
         ROWS=128,
     )
     rows, sums = launch(
@@ -134,18 +136,18 @@ def _merge_path(values: Array, x: Array, a: Rows, s: Shape, batch: tuple[int, ..
 
 
 def sample(y: Array, x: Array, a: Layout, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:
-    s = Shape(*shape, a.size, x.shape[-1])
-    if 0 in (*batch, *shape, s.entries, s.width):
-        return [jnp.zeros((*batch, s.entries), x.dtype)]
-    places = over_batch(lambda a: a.coordinates(s.rows), common_batch(len(batch), a), a)
-    entries, dense = _block(s)
+    dims = Shape(*shape, a.size, x.shape[-1])
+    if 0 in (*batch, *shape, dims.entries, dims.width):
+        return [jnp.zeros((*batch, dims.entries), x.dtype)]
+    places = over_batch(lambda a: a.coordinates(dims.rows), common_batch(len(batch), a), a)
+    entries, dense = _block(dims)
     return gpu.launch(
         spmv_sample,
         batch=batch,
-        tasks=ceil(s.entries / entries),
+        tasks=ceil(dims.entries / entries),
         operands=(y, x, *places),
-        results=[ShapeDtypeStruct((s.entries,), x.dtype)],
-        S=s,
+        results=[ShapeDtypeStruct((dims.entries,), x.dtype)],
+        S=dims,
         ENTRIES=entries,
         DENSE=dense,
     )

@@ -13,8 +13,8 @@ ELEMENTS = 1 << 24
 
 def _entries(a: Layout, shape: tuple[int, int]) -> tuple[Array, Array, Array]:
     rows, columns = a.coordinates(shape[0])
-    real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
-    return jnp.where(real, rows, 0), jnp.where(real, columns, 0), real
+    is_entry = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    return jnp.where(is_entry, rows, 0), jnp.where(is_entry, columns, 0), is_entry
 
 
 def _groups(x: Array, entries: int) -> Array:
@@ -34,15 +34,15 @@ def product(
     strategy: Strategy,
 ) -> tuple[Shaped[Array, "outer width"]]:
     """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
-    rows, columns, real = _entries(a, shape)
+    rows, columns, is_entry = _entries(a, shape)
     targets, sources, size = (columns, rows, shape[1]) if transposed else (rows, columns, shape[0])
     if 0 in (*shape, *x.shape, len(values)):
         return (jnp.zeros_like(x, shape=(size, x.shape[1])),)
-    factors = jnp.where(real, values, 0).astype(x.dtype)[:, None]
+    factors = jnp.where(is_entry, values, 0).astype(x.dtype)[:, None]
 
     def multiply(x: Array) -> Array:
-        terms = factors * jnp.where(real[:, None], x[sources], 0)
-        return sums_by_target(terms, jnp.where(real, targets, size), size, strategy.has_long_sums(transposed))
+        terms = factors * jnp.where(is_entry[:, None], x[sources], 0)
+        return sums_by_target(terms, jnp.where(is_entry, targets, size), size, strategy.has_long_sums(transposed))
 
     y = lax.map(multiply, _groups(x, len(values)))
     return (y.swapaxes(0, 1).reshape(size, -1)[:, : x.shape[1]],)
@@ -56,13 +56,15 @@ def sample(
     shape: tuple[int, int],
 ) -> tuple[Shaped[Array, " entries"]]:
     """`y @ x.T` at the matrix's entries, and zero at its padding: the gradient in the values."""
-    rows, columns, real = _entries(a, shape)
-    zeros = jnp.zeros_like(x, shape=real.shape)
+    rows, columns, is_entry = _entries(a, shape)
+    zeros = jnp.zeros_like(x, shape=is_entry.shape)
     if 0 in (*shape, *x.shape):
         return (zeros,)
 
     def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
-        left, right = (jnp.where(real[:, None], z[at], 0) for z, at in zip(pair, (rows, columns), strict=True))
+        y_group, x_group = pair
+        left = jnp.where(is_entry[:, None], y_group[rows], 0)
+        right = jnp.where(is_entry[:, None], x_group[columns], 0)
         return total + (left * right).sum(1, dtype=total.dtype), None
 
-    return (lax.scan(add, zeros, (_groups(y, len(real)), _groups(x, len(real))))[0],)
+    return (lax.scan(add, zeros, (_groups(y, len(is_entry)), _groups(x, len(is_entry))))[0],)
