@@ -59,7 +59,7 @@ def probes(platform: str) -> dict[str, Probe]:
         ),
         "channels": Probe(_batch_norm, (_IMAGE_SHAPE, (8,), (8,))),
         "convolution": Probe(_convolution, (_IMAGE_SHAPE, (5, 3, 3, 8))),
-        "draws": Probe(_dropout, ((40, 70),)),
+        "random_numbers": Probe(_dropout, ((40, 70),)),
         "grouped_matmul": Probe(_grouped_matmul, ((40, 20), (3, 20, 33))),
         "maxpool": Probe(_maxpool, (_IMAGE_SHAPE,)),
         "nearest": Probe(_nearest, ((9, 16), (50, 16)), differentiable=False),

@@ -26,7 +26,7 @@ from sneppx_jax._core.options import Options
 from sneppx_jax._core.sharding import Place, automatically_sharded
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm import experts as dispatch
-from sneppx_kernels.draws import rules as draws
+from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.sharding import possible_shards
 
@@ -214,7 +214,7 @@ class SERLayer(nnx.Module):
     def _route(self, u: Tokens, key: PRNGKeyArray | None, backend: BackendName | None) -> Routing:
         scores = widen(self.router(u, backend))
         if key is not None and self.config.noise_std:
-            scores += self.config.noise_std * draws.normal(key, scores.shape, backend=backend)
+            scores += self.config.noise_std * random_numbers.normal(key, scores.shape, backend=backend)
         probabilities = ops.softmax(scores, backend=backend)
         best, experts = dispatch.top_k(probabilities, self.config.num_active)
         return Routing(probabilities, experts, best / best.sum(-1, keepdims=True))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from sneppx_jax._core.checks import check_array, check_broadcast, known
 from sneppx_jax._core.numerics import widen
-from sneppx_kernels.draws import rules as draws
+from sneppx_kernels.random_numbers import rules as random_numbers
 
 Norm = Literal["linf", "l2"]
 Bounds = tuple[ArrayLike, ArrayLike]
@@ -108,7 +108,7 @@ def linf_ball(x: Array, eps: Array, box: Box | None) -> Ball:
         return jnp.clip((point + delta).astype(x.dtype), low, high)
 
     def sample(key: Array) -> Array:
-        in_unit_ball = 2 * draws.uniform(key, x.shape, backend=None) - 1
+        in_unit_ball = 2 * random_numbers.uniform(key, x.shape, backend=None) - 1
         return move(x, eps * in_unit_ball.astype(eps.dtype))
 
     def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
@@ -123,7 +123,7 @@ def l2_ball(x: Array, eps: Array, box: Box | None) -> Ball:
     def sample(key: Array) -> Array:
         # Dropping two coordinates of a point on a sphere leaves a uniform point of the ball.
         features = math.prod(x.shape[1:])
-        normal = draws.normal(key, (len(x), features + 2), backend=None).astype(eps.dtype)
+        normal = random_numbers.normal(key, (len(x), features + 2), backend=None).astype(eps.dtype)
         on_sphere = polar(normal).direction
         in_unit_ball = on_sphere[:, :features].reshape(x.shape)
         return project_l2(x, eps * in_unit_ball, eps, box)

@@ -26,7 +26,7 @@ from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax.arc._geometry import check_examples
 from sneppx_jax.arc.attacks import Examples
 from sneppx_jax.rewrite.staging import stage
-from sneppx_kernels.draws.rules import normal
+from sneppx_kernels.random_numbers.rules import normal
 
 ABSTAIN = -1
 MAX_SAMPLES = 10**7

@@ -13,7 +13,7 @@ from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._elementwise import check_alike, in_float32
 from sneppx_jax.ops._matrices import Matrix
 from sneppx_jax.ops._types import as_axis
-from sneppx_kernels.draws import rules as draws
+from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -127,5 +127,5 @@ def dropout(
 @one_call("backend")
 def _dropout(a: Array, rate: float | Array, key: Array, backend: BackendName | None) -> Array:
     check_kind("a", a, jnp.floating)
-    keep = draws.uniform(key, a.shape, backend=backend) >= rate
+    keep = random_numbers.uniform(key, a.shape, backend=backend) >= rate
     return jnp.where(keep, widen(a) / (1 - rate), 0).astype(jnp.result_type(a))

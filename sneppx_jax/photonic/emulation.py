@@ -15,7 +15,7 @@ from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Integer, Number, Tcos, unit_gain
-from sneppx_kernels.draws import rules as draws
+from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.photonic import rules, xla
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.kernel import Kernel
@@ -187,7 +187,7 @@ def _with_noise(y: Array, x_range: Array, w_range: Array, terms: int, chip: Chip
     """Add the errors of `terms` products. A sum of independent Gaussian errors is one Gaussian error."""
     if chip.key is None or chip.noise_std is None:
         return y
-    errors = draws.normal(chip.key, y.shape, backend=backend) * x_range * w_range
+    errors = random_numbers.normal(chip.key, y.shape, backend=backend) * x_range * w_range
     noisy = y + chip.noise_std * math.sqrt(terms) * errors
     return jnp.where(chip.noise_std == 0, y, noisy)
 

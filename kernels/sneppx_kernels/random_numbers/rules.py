@@ -8,7 +8,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from sneppx_kernels.draws import xla
+from sneppx_kernels.random_numbers import xla
 from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel
 
@@ -20,7 +20,7 @@ _uniform = Kernel(
     ranks={"key": 1},
     results=lambda key, shape: [ShapeDtypeStruct(shape, jnp.float32)],
     xla=xla.uniform,
-    tuned={"cpu": Implementation("sneppx_kernels.draws.cpu", "uniform")},
+    tuned={"cpu": Implementation("sneppx_kernels.random_numbers.cpu", "uniform")},
     xla_if_partitioned=True,
 )
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sneppx_jax as sx
-from sneppx_kernels.draws import rules
+from sneppx_kernels.random_numbers import rules
 
 
 @pytest.mark.parametrize("backend", [None, "xla", "cpu"])
