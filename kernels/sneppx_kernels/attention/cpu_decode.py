@@ -31,8 +31,11 @@ from sneppx_kernels.runtime.simd import (
 )
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
-KEYS = 32
-"""Keys in a block, which all of a task's rows visit while it is in the L1 cache."""
+BLOCK_BYTES = 64 << 10
+"""About the size of a block of keys and values, which all of a task's rows visit while it is in cache."""
+
+MIN_KEYS, MAX_KEYS = 32, 256
+"""In a block. Each block costs a row one more step of the online softmax."""
 
 STEP = min(GROUP, 2 * LANES)
 """Channels in a vector. They share one scale."""
@@ -46,7 +49,7 @@ class Work(NamedTuple):
     q: Buffer  # [rows, dim], scaled
     out: Buffer  # [rows, value_dim]
     stats: Buffer  # [2, rows]
-    scores: Buffer  # [KEYS], for the row at hand
+    scores: Buffer  # [keys in a block], for the row at hand
 
 
 # Numba compiles a test of an argument for None away, so each optional array is the argument of a small function.
@@ -106,9 +109,8 @@ def _fetch(rows: np.ndarray, i: int, d: int) -> None:
 @inlined
 def _score(work: Work, row: int, k: np.ndarray, scales: np.ndarray | None, v: np.ndarray, fetch_ahead: bool) -> None:
     """Score one row against up to a block of keys, four at a time."""
-    for i in range(0, KEYS, LANES):
-        store(work.scores, (i,), splat(-np.inf, LANES))
     last = len(k) - 1
+    store(work.scores, (last - last % LANES,), splat(-np.inf, LANES))  # For the lanes past the last key.
     for key in range(0, len(k), 4):
         keys = key, min(key + 1, last), min(key + 2, last), min(key + 3, last)
         first = second = third = fourth = splat(0.0, STEP)
@@ -118,9 +120,9 @@ def _score(work: Work, row: int, k: np.ndarray, scales: np.ndarray | None, v: np
             second = _add_product(second, q, k, scales, keys[1], d)
             third = _add_product(third, q, k, scales, keys[2], d)
             fourth = _add_product(fourth, q, k, scales, keys[3], d)
-            if fetch_ahead:  # The next block's keys, and this one's values.
+            if fetch_ahead:  # Later keys, and these keys' values.
                 for i in range(4):
-                    _fetch(k, key + i + KEYS, d)
+                    _fetch(k, key + i + MIN_KEYS, d)
                     _fetch(v, key + i, d)
         put(work.scores, (keys[0],), total(first))
         put(work.scores, (keys[1],), total(second))
@@ -129,15 +131,15 @@ def _score(work: Work, row: int, k: np.ndarray, scales: np.ndarray | None, v: np
 
 
 @inlined
-def _weigh(work: Work, row: int) -> float:
+def _weigh(work: Work, row: int, keys: int) -> float:
     """One step of the online softmax: turn the scores into weights. Returns the factor for what was summed before."""
     old_top = work.stats[TOP, row]
     tops = splat(old_top, LANES)
-    for i in range(0, KEYS, LANES):
+    for i in range(0, keys, LANES):
         tops = maximum(load(work.scores, (i,), LANES), tops)
     top = largest(tops)
     sums = splat(0.0, LANES)
-    for i in range(0, KEYS, LANES):
+    for i in range(0, keys, LANES):
         weights = exp(load(work.scores, (i,), LANES) - top)
         store(work.scores, (i,), weights)
         sums += weights
@@ -179,13 +181,14 @@ def _attend(
     first_seen = x.band[0] + shift
     last_seen = x.band[1] + shift
     end = min(len(k), last_seen + len(x.q))
-    for block in range(max(0, first_seen), end, KEYS):
+    block_keys = max(len(work.scores), 1)
+    for block in range(max(0, first_seen), end, block_keys):
         fetched_head = -1
         for row in range(rows):
             query = work.rows[QUERY, row]
             kv_head = work.rows[KV_HEAD, row]
             start = max(block, first_seen + query)
-            stop = min(block + KEYS, end, last_seen + query + 1)
+            stop = min(block + block_keys, end, last_seen + query + 1)
             if start >= stop:
                 continue
             seen = slice(start, stop), kv_head
@@ -193,7 +196,7 @@ def _attend(
             fetched_head = kv_head
             any_hidden = _hide_masked(work.scores, x.mask, query, work.rows[HEAD, row], start, stop)
             any_hidden |= _hide_other_segments(work.scores, x.q_segments, x.k_segments, query, start, stop)
-            fade = _weigh(work, row)
+            fade = _weigh(work, row, stop - start)
             _add_values(work, row, fade, v[seen], optional_view(v_scales, seen), any_hidden)
 
 
@@ -242,6 +245,16 @@ def _decode(
             store_within(out, (query, head, d), load(work.out, (row, d), LANES) / (sum_ if sum_ else 1.0))
 
 
+def _block_keys(x: Operands, cache: Cache | None, rows: int) -> int:
+    """Keys in a block, for a task with this many rows."""
+    stored = x if cache is None else cache
+    queries, heads, _ = x.q.shape[-3:]
+    key_heads = ceil(rows * x.k.shape[-2] / max(1, queries * heads))
+    head_bytes = stored.k.shape[-1] * stored.k.dtype.itemsize + stored.v.shape[-1] * stored.v.dtype.itemsize
+    fitting = BLOCK_BYTES // max(1, key_heads * head_bytes)
+    return min(max(fitting - fitting % MIN_KEYS, MIN_KEYS), MAX_KEYS)
+
+
 def decode(
     x: Operands, cache: Cache | None, *, scale: float, batch: tuple[int, ...], reach: int | None = None
 ) -> tuple[Array, Array]:
@@ -256,7 +269,7 @@ def decode(
         q=floats(rows, dim + -dim % STEP),
         out=floats(rows, value_dim + -value_dim % (2 * STEP)),
         stats=floats(2, rows),
-        scores=floats(KEYS),
+        scores=floats(_block_keys(x, cache, rows)),
     )
     return launch(
         _decode,
