@@ -15,8 +15,8 @@ from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.photonic.device import IDEAL, Device, Integer, Number, Tcos, unit_gain
-from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.photonic import rules, xla
+from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.kernel import Kernel
 
