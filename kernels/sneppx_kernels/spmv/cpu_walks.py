@@ -145,7 +145,7 @@ def _walk_tiles(a: Tiles, rows: int, part: int, parts: int, visit: Callable[...,
                     visit(work, entry, row, column, column)
 
 
-WALKS = {
+WALKS: dict[type, tuple[Callable[..., tuple[int, int]], Callable[..., None]]] = {
     Rows: (span_rows, _walk_rows),
     Columns: (span_evenly, _walk_columns),
     Diagonals: (span_evenly, _walk_steps(inlined(lambda _, entry: entry % SLICE))),
