@@ -90,19 +90,23 @@ def generate(
         "no_repeat_ngram_size": no_repeat_ngram_size,
     }
     options: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    options["generation_config"] = generation_config
 
+    stated = getattr(loaded, "generation_json", "{}") if generation_config else "{}"
+    has_settings = sx.lm.settings.has_decoding_settings(stated)
     has_tokenizer = getattr(loaded, "source", None) is not None
     if not has_tokenizer:
+        if has_settings:
+            options.setdefault("temperature", None)
         if length is not None:
             options["length"] = length
         print(sx.model.continue_text(loaded, prompt, seed=seed, **options))
         return
 
-    stated = getattr(loaded, "generation_json", "{}") if generation_config else "{}"
-    if not sx.lm.settings.has_decoding_settings(stated):
+    if not has_settings:
         options = DEFAULT_SAMPLING | options
     key = jax.random.key(seed)
-    pieces = sx.zoo.reply(loaded, prompt, length, chat=chat, generation_config=generation_config, key=key, **options)
+    pieces = sx.zoo.reply(loaded, prompt, length, chat=chat, key=key, **options)
     for piece in pieces:
         print(harmless(piece), end="", flush=True)
     print()

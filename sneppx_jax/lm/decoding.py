@@ -6,15 +6,16 @@ prompt therefore needs no logits, and the compiler leaves the model's head out o
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
 
+from sneppx_jax._core.modes import in_evaluation_mode
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.lm.penalties import History, Penalties
-from sneppx_jax.lm.protocol import LanguageModel, backend_option
+from sneppx_jax.lm.protocol import Counts, LanguageModel, Tokens, backend_option, check_logits
 from sneppx_jax.lm.sampling import Sampler
 from sneppx_kernels.runtime.dispatch import BackendName
 
@@ -36,6 +37,14 @@ class State(NamedTuple):
     step: Int[Array, ""]
 
 
+def prefill(
+    model: LanguageModel, tokens: Tokens, cache: PyTree, counts: Counts | None, backend: BackendName | None
+) -> PyTree:
+    """The cache with these tokens of the prompts added."""
+    _, cache = in_evaluation_mode(model).extend(tokens, cache, counts, **backend_option(backend))
+    return cache
+
+
 def start(cache: PyTree, history: History, lengths: Int[Array, " batch"]) -> State:
     """The state before the first new token, given a cache that holds all of each prompt but its last token."""
     return State(cache, history, lengths, running=jnp.ones(len(history), bool), step=jnp.int32(0))
@@ -46,12 +55,12 @@ def step(
 ) -> tuple[State, Int[Array, " batch"]]:
     """One more token for each row. It is -1 for a row that has stopped, or whose logits hold NaN."""
     rows = jnp.arange(len(state.history))
-    latest = state.history[rows, state.lengths - 1]
+    latest = state.history[rows, state.lengths - 1][:, None]
     counts = state.running.astype(jnp.int32)
-    logits, cache = model.extend(latest[:, None], state.cache, counts, **backend_option(backend))
-    chex.assert_shape(logits, (len(rows), 1, model.vocab_size))
+    logits, cache = in_evaluation_mode(model).extend(latest, state.cache, counts, **backend_option(backend))
+    check_logits(logits, latest, vocab_size=len(policy.stops))
 
-    scores = policy.penalties(logits[:, 0], state.history, state.lengths, state.step, policy.stops)
+    scores = policy.penalties(widen(logits[:, 0]), state.history, state.lengths, state.step, policy.stops)
     tokens = policy.sampler(scores, jax.random.fold_in(policy.key, state.step))
     tokens = jnp.where(state.running, tokens, -1)
 

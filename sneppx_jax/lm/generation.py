@@ -1,7 +1,7 @@
 """Continue prompts of any lengths: prefill in chunks, then decode into the cache in place."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from sneppx_jax.lm.protocol import (
     Counts,
     LanguageModel,
     Tokens,
-    backend_option,
+    check_fits_context,
     check_model,
     check_token_ids,
     context_of,
@@ -71,8 +71,7 @@ def _grow(model: LanguageModel, state: State, capacity: int, dtype: np.dtype | N
 
 @functools.partial(jax.jit, static_argnames="backend", donate_argnames="state")
 def _prefill(model: LanguageModel, state: State, tokens: Tokens, counts: Counts, backend: BackendName | None) -> State:
-    _, cache = model.extend(tokens, state.cache, counts, **backend_option(backend))
-    return state._replace(cache=cache)
+    return state._replace(cache=decoding.prefill(model, tokens, state.cache, counts, backend))
 
 
 _decode = jax.jit(decoding.decode, static_argnames=("max_steps", "backend"), donate_argnames="state")
@@ -84,16 +83,16 @@ def _read_prompts(
     state = _start(model, *_padded(prompts, capacity), dtype)
     rows = [prompt[:-1] for prompt in prompts]  # The first step of decoding reads the last token.
     longest = max(map(len, rows))
-    largest_chunk = min(MAX_CHUNK, context_of(model))
-    for first in range(0, longest, largest_chunk):
-        size = _power_of_two(longest - first, MIN_CHUNK, largest_chunk)
+    for first in range(0, longest, MAX_CHUNK):
+        # The padding must fit too, since a model may write a whole chunk into its cache.
+        size = _power_of_two(longest - first, MIN_CHUNK, min(MAX_CHUNK, capacity - first))
         tokens, counts = _padded([row[first : first + size] for row in rows], size)
         state = _prefill(model, state, tokens, counts, backend)
     return state
 
 
 def _token_ids(name: str, tokens: Sequence[int], vocab_size: int) -> np.ndarray:
-    ids = np.asarray(tokens)
+    ids = np.asarray(list(tokens) if isinstance(tokens, Iterable) else tokens)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise TypeError(f"{name} must hold lists of token ids, got {ids.tolist()!r:.60}")
     check_token_ids(name, ids, vocab_size)
@@ -125,15 +124,12 @@ def stream(
     if 0 in lengths:
         raise ValueError("each of the prompts must have at least one token")
     longest = max(lengths, default=0)
-    if longest + max_new_tokens > context:
-        raise ValueError(
-            f"a prompt of {longest} tokens and max_new_tokens={max_new_tokens} pass the context of {context}"
-        )
+    check_fits_context(model, longest, max_new_tokens)
 
     if stop_tokens is None:
         stops = token_mask(getattr(model, "stop_tokens", ()), vocab_size)
     else:
-        stops = token_mask(_token_ids("stop_tokens", list(stop_tokens), vocab_size).tolist(), vocab_size)
+        stops = token_mask(_token_ids("stop_tokens", stop_tokens, vocab_size).tolist(), vocab_size)
     stated = getattr(model, "generation_json", "{}") if generation_config else "{}"
     resolved = resolve(stated, settings)
     policy = Policy(
@@ -189,6 +185,7 @@ def generate(
             `jax.random.key(0)` by default. `cache_dtype="int8"` quantises a zoo model's cache. `backend` forces one.
     """
     options |= {"temperature": temperature, "stop_tokens": stop_tokens, "steps_a_call": STEPS_A_CALL}
+    prompts = list(prompts)  # They are read twice.
     results: list[list[int]] = [[] for _ in prompts]
     for tokens in stream(model, prompts, max_new_tokens, **options):
         for result, token in zip(results, tokens, strict=True):

@@ -1,5 +1,6 @@
 """What generation and scoring ask of a model."""
 
+from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 import jax
@@ -49,9 +50,33 @@ def context_of(model: LanguageModel) -> int:
     return getattr(model, "context", None) or np.iinfo(np.int32).max
 
 
+def check_fits_context(model: LanguageModel, prompt_length: int, max_new_tokens: int) -> None:
+    context = context_of(model)
+    if prompt_length + max_new_tokens > context:
+        raise ValueError(
+            f"a prompt of {prompt_length} tokens and max_new_tokens={max_new_tokens} pass the context of {context}"
+        )
+
+
 def backend_option(backend: BackendName | None) -> dict[str, BackendName]:
     """Only a model that is asked for a backend has to take that argument."""
     return {} if backend is None else {"backend": backend}
+
+
+def check_logits(logits: Logits, tokens: Tokens, vocab_size: int) -> None:
+    wanted = *tokens.shape, vocab_size
+    if logits.shape != wanted:
+        raise ValueError(f"the model's logits must have shape [batch, time, vocab_size], {wanted}; got {logits.shape}")
+
+
+def token_array(tokens: Tokens | Sequence[Sequence[int]]) -> Tokens:
+    """Rows of ids may be given as lists."""
+    if not isinstance(tokens, Sequence):
+        return tokens
+    shapes = {np.shape(row) for row in tokens}
+    if len(shapes) > 1:
+        raise ValueError("tokens must have rows of one length; pad the shorter ones on the right")
+    return np.asarray(tokens)
 
 
 def check_token_ids(name: str, tokens: Array | np.ndarray, vocab_size: int) -> None:

@@ -119,6 +119,10 @@ def has_decoding_settings(text: str) -> bool:
     return any(name in DECODING for name in json.loads(text))
 
 
+def asks_to_sample(options: Mapping[str, Setting]) -> bool:
+    return any(options.get(name) is not None for name in _SAMPLING)
+
+
 def resolve(text: str, options: Mapping[str, Setting]) -> Settings:
     """The caller's settings, and the file's where the caller gives none. Giving a setting of sampling asks for it."""
     if unknown := [name for name in options if name not in _SUPPORTED]:
@@ -126,7 +130,8 @@ def resolve(text: str, options: Mapping[str, Setting]) -> Settings:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     Settings(**given)  # The caller's mistakes are not the file's.
     try:
-        return _merge(json.loads(text), given)
+        stated = {name: value for name, value in json.loads(text).items() if value is not None}
+        return _merge(stated, given)
     except (TypeError, ValueError) as error:
         remedy = "to do without that file, pass generation_config=False (--no-generation-config)"
         raise ValueError(f"in the model's {FILE}, {error}; {remedy}") from None
@@ -139,10 +144,9 @@ def _merge(stated: dict[str, Any], given: dict[str, Any]) -> Settings:
     if do_sample:
         defaults.setdefault("top_k", _TRANSFORMERS_TOP_K)
 
-    asks_to_sample = any(name in given for name in _SAMPLING)
-    if asks_to_sample and defaults.get("temperature") == 0:
+    if asks_to_sample(given) and defaults.get("temperature") == 0:
         del defaults["temperature"]
-    if given.get("temperature") == 0 or not (do_sample or asks_to_sample):
+    if given.get("temperature") == 0 or not (do_sample or asks_to_sample(given)):
         defaults = {name: value for name, value in defaults.items() if name not in _SAMPLING}
         defaults["temperature"] = 0
     settings = Settings(**defaults | given)

@@ -12,8 +12,8 @@ from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax._core.text import harmless
 from sneppx_jax.lm import decoding
-from sneppx_jax.lm.protocol import LanguageModel, check_model, check_token_ids, context_of
-from sneppx_jax.lm.settings import Setting, resolve
+from sneppx_jax.lm.protocol import LanguageModel, check_fits_context, check_model, check_token_ids, context_of
+from sneppx_jax.lm.settings import Setting, asks_to_sample, resolve
 
 
 @automatically_sharded
@@ -22,15 +22,14 @@ def generate(
     prompts: Int[Array, "batch time"],
     max_new_tokens: int,
     *,
-    temperature: float = 0.0,
-    top_p: float = 1.0,
+    temperature: float | None = None,
     key: PRNGKeyArray | None = None,
     **settings: Setting,
 ) -> Int[Array, "batch max_new_tokens"]:
     """The next tokens: the likeliest at temperature 0, or else sampled with `key`. NaN logits give -1.
 
-    Sampling is among the likeliest tokens that make up a share of `top_p`. `settings` are the other filters and
-    penalties of `sx.lm.generate`. Unlike that, this function works under `jit` and never stops early.
+    `settings` are the filters and penalties of `sx.lm.generate`. The temperature is by default 0, or 1 beside a filter
+    such as `top_p`. Unlike `sx.lm.generate`, this function works under `jit` and never stops early.
     """
     check_model(model)
     batch, time = check_array("prompts", prompts, "batch time", jnp.integer)
@@ -38,13 +37,16 @@ def generate(
         raise ValueError("prompts must hold at least one token")
     check_token_ids("prompts", prompts, model.vocab_size)
     check_int(0, max_new_tokens=max_new_tokens)
+    check_fits_context(model, time, max_new_tokens)
+    if temperature is None:
+        temperature = 1.0 if asks_to_sample(settings) else 0.0
     check_range(0, **known(temperature=temperature))
     is_greedy = known(temperature=temperature) == {"temperature": 0}
     if key is None and not is_greedy:
         raise ValueError("key is required unless temperature is 0")
 
     # The temperature may be traced, so it goes to the sampler directly.
-    resolved = resolve("{}", {"temperature": 0 if is_greedy else 1, "top_p": top_p, **settings})
+    resolved = resolve("{}", {"temperature": 0 if is_greedy else 1, **settings})
     sampler = resolved.sampler(model.vocab_size)
     policy = decoding.Policy(
         penalties=resolved.penalties(model.vocab_size, context_of(model), [time] * batch),
@@ -60,7 +62,7 @@ def _generate(model: LanguageModel, prompts: Array, policy: decoding.Policy, cou
     batch, time = prompts.shape
     cache = model.init_cache(batch, time + count)
     if time > 1:
-        _, cache = model.extend(prompts[:, :-1], cache)
+        cache = decoding.prefill(model, prompts[:, :-1], cache, None, None)
     history = jnp.pad(prompts.astype(jnp.int32), ((0, 0), (0, count)))
     state = decoding.start(cache, history, jnp.full(batch, time, jnp.int32))
     _, tokens = decoding.decode(model, state, policy, count, count, None)
@@ -72,15 +74,14 @@ def continue_text(
     prompt: str,
     *,
     length: int = 400,
-    temperature: float = 0.7,
-    top_p: float = 1.0,
+    temperature: float | None = 0.7,
     seed: int = 0,
     **settings: Any,
 ) -> str:
     """The prompt and `length` more bytes from a model of UTF-8 bytes, safe to print.
 
-    Broken characters, and control characters that a terminal would act on, become U+FFFD. `settings` are the other
-    filters and penalties of `sx.lm.generate`.
+    Broken characters, and control characters that a terminal would act on, become U+FFFD. `settings` are the
+    filters and penalties of `sx.lm.generate`. With `temperature=None`, the model's own settings decide.
     """
     check_model(model)
     if model.vocab_size > 256:
@@ -92,5 +93,5 @@ def continue_text(
     start = prompt.encode("utf-8", "surrogateescape")
     length = min(length, max(1, context_of(model) - len(start)))
     key = jax.random.key(seed)
-    (new,) = lm.generate(model, [list(start)], length, temperature=temperature, top_p=top_p, key=key, **settings)
+    (new,) = lm.generate(model, [list(start)], length, temperature=temperature, key=key, **settings)
     return harmless((start + bytes(new)).decode("utf-8", "replace"))

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from sneppx_jax import quant
 from sneppx_jax._core.checks import check_array, check_int, check_range
 from sneppx_jax._core.trees import nbytes
-from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts
+from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts, token_array
 from sneppx_jax.quant.weights import Precision, Weights, format_of
 from sneppx_jax.zoo.architecture import Architecture, Arrays, Forward
 from sneppx_jax.zoo.cache import Cache
@@ -127,8 +127,7 @@ class BaseDecoder(nnx.Module, abc.ABC):
         """Some of a whole model's arrays, as this model holds them."""
 
     def _checked(self, tokens: Tokens) -> Tokens:
-        if isinstance(tokens, list | tuple):
-            tokens = np.asarray(tokens)
+        tokens = token_array(tokens)
         batch, time = check_array("tokens", tokens, "batch time", jnp.integer)
         if batch == 0 or not 0 < time <= self.context:
             raise ValueError(f"tokens must have rows of 1 to {self.context} tokens, the context; got {batch} of {time}")

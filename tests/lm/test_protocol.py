@@ -59,12 +59,93 @@ def test_a_traced_last_token_outside_the_vocabulary_scores_nan():
     assert np.isnan(scores).tolist() == [[False, True]]
 
 
+class Regularized(own_model.RunningMean):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.norm = nnx.BatchNorm(self.vocab_size, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+
+    def extend(self, tokens, cache, counts=None):
+        logits, cache = super().extend(tokens, cache, counts)
+        return self.dropout(self.norm(logits)), cache
+
+
+def test_dropout_and_batch_norm_run_in_evaluation_mode():
+    model = Regularized(nnx.Rngs(0))  # New running averages change nothing, so this evaluates to MODEL.
+    expected = sx.lm.generate(MODEL, TOKENS, 5)
+    assert sx.lm.generate(model, TOKENS, 5) == expected
+    assert sx.model.generate(model, TOKENS, 5).tolist() == expected
+    np.testing.assert_allclose(sx.lm.log_probs(model, TOKENS), sx.lm.log_probs(MODEL, TOKENS), atol=1e-3)
+    assert not model.dropout.deterministic
+
+
+class Echo(nnx.Module):
+    """Repeats the token from 50 places back. Like many caches, its own takes in a chunk with the padding."""
+
+    vocab_size = 600
+    context = 600
+
+    def __call__(self, tokens):
+        return self.extend(tokens, self.init_cache(*tokens.shape))[0]
+
+    def init_cache(self, batch, capacity):
+        return jnp.zeros(capacity, jnp.int32), jnp.int32(0)
+
+    def extend(self, tokens, cache, counts=None):
+        stored, length = cache
+        stored = jax.lax.dynamic_update_slice(stored, tokens[0], [length])
+        earlier = stored[length + jnp.arange(tokens.shape[1]) - 50]
+        length += tokens.shape[1] if counts is None else counts[0]
+        return jax.nn.one_hot(earlier[None], self.vocab_size), (stored, length)
+
+
+def test_generation_stays_within_the_cache_and_the_context():
+    assert sx.lm.generate(Echo(), [range(590)], 2) == [[539, 540]]
+    with pytest.raises(ValueError, match="pass the context of 600"):
+        sx.model.generate(Echo(), np.arange(590)[None], 11)
+
+
+def test_prompts_may_come_from_an_iterator():
+    assert sx.lm.generate(MODEL, iter(TOKENS), 5) == sx.lm.generate(MODEL, TOKENS, 5)
+
+
+def test_a_filter_alone_asks_for_sampling():
+    sampled = sx.model.generate(MODEL, TOKENS, 5, top_p=0.9, key=jax.random.key(0)).tolist()
+    assert sampled == sx.lm.generate(MODEL, TOKENS, 5, top_p=0.9) != sx.lm.generate(MODEL, TOKENS, 5)
+    with pytest.raises(ValueError, match="key is required"):
+        sx.model.generate(MODEL, TOKENS, 5, top_k=3)
+
+
+def test_the_command_applies_or_leaves_out_the_settings_of_ones_own_model(monkeypatch, capsys):
+    monkeypatch.setattr(nnx.Module, "generation_json", '{"bad_words_ids": null, "num_beams": 2}', raising=False)
+    command = ["generate", f"{own_model.__file__}:make", "ab", "--length", "2"]
+    assert main(command) == 1
+    assert "num_beams=2" in capsys.readouterr().err
+    assert main([*command, "--no-generation-config"]) == 0
+
+    monkeypatch.setattr(nnx.Module, "generation_json", '{"do_sample": false}')
+    capsys.readouterr()
+    assert main(command) == 0
+    (greedy,) = sx.lm.generate(MODEL, [list(b"ab")], 2)
+    assert capsys.readouterr().out == harmless("ab" + bytes(greedy).decode()) + "\n"
+
+
+class WrongSize(own_model.RunningMean):
+    def extend(self, tokens, cache, counts=None):
+        logits, cache = super().extend(tokens, cache, counts)
+        return logits[..., :100], cache
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
         (lambda: sx.lm.generate(MODEL.head, [[1]], 1), TypeError, "Linear lacks vocab_size, init_cache, extend"),
         (lambda: sx.lm.log_probs(MODEL, [[1, 128]]), ValueError, "token id 128"),
         (lambda: sx.lm.log_probs(tiny.model("mistral"), np.ones((1, 65), int)), ValueError, "the context"),
+        (lambda: sx.lm.log_probs(MODEL, [[1, 2], [3]]), ValueError, "rows of one length"),
+        (lambda: sx.lm.log_probs(WrongSize(nnx.Rngs(0)), [[1, 120]]), ValueError, "logits must have shape"),
+        (lambda: sx.lm.generate(WrongSize(nnx.Rngs(0)), [[1]], 1), ValueError, "logits must have shape"),
+        (lambda: sx.lm.generate(MODEL, [[1]], 1, stop_tokens=2), TypeError, "stop_tokens must hold lists"),
         (lambda: sx.lm.log_probs(MODEL, [1, 2]), ValueError, "tokens must have shape"),
     ],
 )
