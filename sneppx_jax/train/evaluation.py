@@ -1,16 +1,15 @@
 """Score a model in evaluation mode: dropout is off, and batch norm uses its running statistics."""
 
 import inspect
-import sys
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PyTree
 
-from sneppx_jax._core.parameters import is_equinox_module
+from sneppx_jax._core import modes
 from sneppx_jax._core.trees import is_variable
-from sneppx_jax.train import linen_models, parts
+from sneppx_jax.train import linen_models, ties
 from sneppx_jax.train.losses import LossResult
 from sneppx_jax.train.recipe import Recipe
 
@@ -18,19 +17,8 @@ _LOSS_SWITCHES = {"train": False, "training": False, "deterministic": True}
 
 
 def in_evaluation_mode(model: PyTree) -> PyTree:
-    """A copy in which every NNX and Equinox module is switched."""
-
-    def is_module(node: PyTree) -> bool:
-        return isinstance(node, nnx.Module) or is_equinox_module(node)
-
-    def switch(node: PyTree) -> PyTree:
-        if is_equinox_module(node):
-            return sys.modules["equinox"].nn.inference_mode(node)
-        if isinstance(node, nnx.Module):
-            node.eval()
-        return node
-
-    return jax.tree.map(switch, parts.split(model).model(), is_leaf=is_module)
+    """A switched copy, in which variables that were shared still are."""
+    return ties.restore(modes.in_evaluation_mode(model))
 
 
 def score(recipe: Recipe, model: PyTree, batch: PyTree) -> tuple[Float[Array, ""], Float[Array, ""]]:
