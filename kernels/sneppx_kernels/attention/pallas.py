@@ -23,7 +23,8 @@ from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch
 from sneppx_kernels.runtime.tpu import Ref
 
-BLOCK, MAX_DIM = 512, 256
+BLOCK = 512
+MAX_DIM = 256
 
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16", "float16"))
 
@@ -33,7 +34,9 @@ def uncovered(x: Operands, *_: object, **__: object) -> str | None:
     if dim > MAX_DIM:
         return f"a head may have {MAX_DIM} channels, not {dim}"
     examples = prod(common_batch(x.band.ndim - 1, x.band, x.mask, x.q_segments, x.k_segments))
-    if examples * (2 + 4 * ceil(max(x.q.shape[-3], x.k.shape[-3]) / BLOCK)) > tpu.SCALAR_WORDS:
+    most_blocks = ceil(max(x.q.shape[-3], x.k.shape[-3]) / BLOCK)
+    scalars_each = 2 + 4 * most_blocks  # The band, and a span for each block.
+    if examples * scalars_each > tpu.SCALAR_WORDS:
         return f"the spans of {examples} examples with their own options do not fit scalar memory"
     return None
 
@@ -56,7 +59,11 @@ def _block_side(tokens: int) -> int:
 
 
 class _Pass:
-    """A grid of examples, heads, the blocks that tasks keep, then the heads and the blocks that they visit."""
+    """One launch, over the grid [example, head, kept block, group member, visited block].
+
+    A task is one value of the first three axes. It keeps a block of queries and visits the blocks of keys. With
+    `of_keys` it keeps a block of keys, and visits the blocks of queries of each query head in the key head's group.
+    """
 
     def __init__(self, x: Operands, batch: tuple[int, ...], *, of_keys: bool = False) -> None:
         self.x = x
@@ -67,19 +74,26 @@ class _Pass:
         self.height = _block_side(queries)
         self.width = _block_side(keys)
         self.group = heads // kv_heads
-        down = ceil(queries / self.height)
-        across = ceil(keys / self.width)
-        own = (kv_heads, across, self.group, down) if of_keys else (heads, down, 1, across)
-        self.grid = prod(batch), *own
-        sides = (self.width, self.height) if of_keys else (self.height, self.width)
+        query_blocks = ceil(queries / self.height)
+        key_blocks = ceil(keys / self.width)
+        if of_keys:
+            self.grid = prod(batch), kv_heads, key_blocks, self.group, query_blocks
+            self.kept_side = self.width
+            visited_side = self.height
+        else:
+            self.grid = prod(batch), heads, query_blocks, 1, key_blocks
+            self.kept_side = self.height
+            visited_side = self.width
         self.band = Examples.of(x.band, batch)
-        self.spans = Examples.of(blocks.spans(x, *sides, of_keys=of_keys), batch)
+        self.spans = Examples.of(blocks.spans(x, self.kept_side, visited_side, of_keys=of_keys), batch)
         self.dtype = jnp.float32 if x.q.dtype == jnp.float16 else x.q.dtype  # The chip has no float16.
 
     def place(self, example: Array, head: Array, kept: Array, member: Array, step: Array, _: Ref, spans: Ref) -> _Place:
-        at = 4 * (self.spans.row(example) * self.grid[2] + kept)
-        start = spans[at]
-        stop = spans[at + 3]
+        kept_blocks = self.grid[2]
+        span_offset = 4 * (self.spans.row(example) * kept_blocks + kept)
+        start = spans[span_offset]
+        stop = spans[span_offset + 3]
+        # Steps past the end of the span stay on its last block.
         visited = jnp.maximum(jnp.minimum(start + step, stop - 1), 0)
         active = start + step < stop
         if self.of_keys:
@@ -118,25 +132,34 @@ class _Pass:
         return blocked
 
     def run(
-        self, body: Callable[..., None], scale: float, more: Sequence[Blocked], like: Sequence[Array], scalars: int = 0
+        self,
+        body: Callable[..., None],
+        scale: float,
+        backward_operands: Sequence[Blocked],
+        like: Sequence[Array],
+        statistics: int = 0,
     ) -> list[Array]:
-        """Results shaped `like` these, each summed in scratch memory. Then `scalars` more, of one number a row."""
+        """Run `body(step, operands, *backward_operands, *results, *accumulators)` over the grid.
+
+        There is a result and an accumulator for each array in `like`, whose shape and dtype the result takes.
+        After those results come `statistics` more, with one number for each query.
+        """
+        examples, heads, kept_blocks, members, visited_blocks = self.grid
         operands = self.operands()
         given = {name: pair for name, pair in operands._asdict().items() if pair is not None}
-        side = self.width if self.of_keys else self.height
         widths = [tpu.LANES * max(1, ceil(x.shape[-1] / tpu.LANES)) for x in like]
 
         def kernel(band: Ref, spans: Ref, *refs: Ref) -> None:
             example, head, kept, member, visit = map(pl.program_id, range(len(self.grid)))
             place = self.place(example, head, kept, member, visit, band, spans)
-            at = 2 * self.band.row(example)
+            band_offset = 2 * self.band.row(example)
             step = passes.Step(
                 first=(member == 0) & (visit == 0),
-                last=(member == self.grid[3] - 1) & (visit == self.grid[4] - 1),
+                last=(member == members - 1) & (visit == visited_blocks - 1),
                 active=place.active,
-                query=place.query_block * self.height,
-                key=place.key_block * self.width,
-                band=(band[at], band[at + 1]),
+                first_query=place.query_block * self.height,
+                first_key=place.key_block * self.width,
+                band=(band[band_offset], band[band_offset + 1]),
                 keys=self.x.k.shape[-3],
                 scale=scale,
             )
@@ -145,8 +168,9 @@ class _Pass:
             body(step, Operands(**named_refs), *other_refs)
 
         def result(width: int, dtype: DTypeLike) -> tuple[ShapeDtypeStruct, pl.BlockSpec]:
-            spec = pl.BlockSpec((None, None, side, width), lambda example, head, kept, *_: (example, head, kept, 0))
-            return ShapeDtypeStruct((*self.grid[:2], self.grid[2] * side, width), dtype), spec
+            block_shape = None, None, self.kept_side, width
+            spec = pl.BlockSpec(block_shape, lambda example, head, kept, *_: (example, head, kept, 0))
+            return ShapeDtypeStruct((examples, heads, kept_blocks * self.kept_side, width), dtype), spec
 
         results = tpu.launch(
             kernel,
@@ -154,13 +178,19 @@ class _Pass:
             grid=self.grid,
             ordered=2,
             scalars=(self.band.rows, self.spans.rows),
-            operands=[*given.values(), *more],
-            results=[result(width, self.dtype) for width in widths] + [result(1, jnp.float32)] * scalars,
-            scratch=[(side, width) for width in widths],
+            operands=[*given.values(), *backward_operands],
+            results=[result(width, self.dtype) for width in widths] + [result(1, jnp.float32)] * statistics,
+            scratch=[(self.kept_side, width) for width in widths],
         )
-        whole = [x.reshape(self.batch + x.shape[1:])[..., : like[0].shape[-3], :] for x in results]
-        cut = [x[..., : y.shape[-1]].swapaxes(-2, -3).astype(y.dtype) for x, y in zip(whole, like, strict=False)]
-        return cut + [x[..., 0] for x in whole[len(like) :]]
+
+        # Cut off the padding, and put the tokens back before the heads.
+        tokens = like[0].shape[-3]
+        results = [x.reshape(self.batch + x.shape[1:])[..., :tokens, :] for x in results]
+        outputs = []
+        for output, template in zip(results[: len(like)], like, strict=True):
+            channels = template.shape[-1]
+            outputs.append(output[..., :channels].swapaxes(-2, -3).astype(template.dtype))
+        return outputs + [statistic[..., 0] for statistic in results[len(like) :]]
 
 
 def forward(x: Operands, *, scale: float, padded: bool, batch: tuple[int, ...]) -> Sequence[Array]:
@@ -168,9 +198,10 @@ def forward(x: Operands, *, scale: float, padded: bool, batch: tuple[int, ...]) 
     if x.empty:
         return zeros
     if padded:
-        # A hidden key's score is replaced, but its value is only multiplied by 0. So the key carries its NaN.
+        # A hidden key's score is replaced, but its value is only multiplied by 0. So a value that is not finite
+        # is set to 0 and its key to NaN, which reaches just the queries that see the key.
         x = x._replace(k=jnp.where(broken(x.v)[..., None], jnp.nan, x.k), v=zeroed(x.v))
-    out, *statistics = _Pass(x, batch).run(passes.attention, scale, (), zeros[:1], scalars=2)
+    out, *statistics = _Pass(x, batch).run(passes.attention, scale, (), zeros[:1], statistics=2)
     return out, jnp.stack(statistics, axis=-3).swapaxes(-1, -2)
 
 
@@ -181,10 +212,11 @@ def backward(
         return x.zero_gradients(batch)
     terms = jnp.moveaxis(blocks.backward_terms(out, statistics, dout), -3, -1)
 
-    def gradients(p: _Pass, body: Callable[..., None], *like: Array) -> list[Array]:
-        overhang = [(0, 0)] * (terms.ndim - 2) + [(0, -terms.shape[-2] % p.height), (0, 0)]
+    def gradients(backward_pass: _Pass, body: Callable[..., None], *like: Array) -> list[Array]:
+        overhang = [(0, 0)] * (terms.ndim - 2) + [(0, -terms.shape[-2] % backward_pass.height), (0, 0)]
         whole_blocks = jnp.pad(terms, overhang, constant_values=jnp.inf)  # The queries past the end are idle.
-        return p.run(body, scale, (p.tokens(dout, "queries"), p.blocked(whole_blocks, "queries")), like)
+        backward_operands = backward_pass.tokens(dout, "queries"), backward_pass.blocked(whole_blocks, "queries")
+        return backward_pass.run(body, scale, backward_operands, like)
 
     (dq,) = gradients(_Pass(x, batch), passes.attention_dq, x.q)
     dk, dv = gradients(_Pass(x, batch, of_keys=True), passes.attention_dkv, x.k, x.v)

@@ -15,21 +15,24 @@ from sneppx_kernels.runtime.tpu import Ref, product
 
 
 class Step(NamedTuple):
-    first: Array  # Of its task.
-    last: Array
-    active: Array  # Whether its blocks can see each other at all.
-    query: Array  # The first position in each block.
-    key: Array
-    band: tuple[Array, Array]
-    keys: int
+    first: Array  # Whether it is the first step of its task.
+    last: Array  # Whether it is the last.
+    active: Array  # Whether any of its queries may see any of its keys.
+    first_query: Array  # The position at which each block starts.
+    first_key: Array
+    band: tuple[Array, Array]  # The least and the greatest `key_pos - query_pos` that is visible.
+    keys: int  # Without the padding.
     scale: float
 
 
 def _scores(step: Step, x: Operands) -> Array:
+    """The scaled scores of a step's queries against its keys, with -inf where a key is hidden."""
     scores = step.scale * product(x.q[...], x.k[...], transpose_b=True)
-    t = step.query + lax.broadcasted_iota(jnp.int32, scores.shape, 0)
-    s = step.key + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
-    seen = (s - t >= step.band[0]) & (s - t <= step.band[1]) & (s < step.keys)
+    query_pos = step.first_query + lax.broadcasted_iota(jnp.int32, scores.shape, 0)
+    key_pos = step.first_key + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
+    band_low, band_high = step.band
+    in_band = (key_pos - query_pos >= band_low) & (key_pos - query_pos <= band_high)
+    seen = in_band & (key_pos < step.keys)
     if x.k_segments is not None:
         seen &= x.q_segments[...] == x.k_segments[...]
     if x.mask is not None:
@@ -37,71 +40,88 @@ def _scores(step: Step, x: Operands) -> Array:
     return jnp.where(seen, scores, -jnp.inf)
 
 
-def _start(step: Step, *fills: tuple[Ref, float]) -> None:
+def _fill_on_first_step(step: Step, *fills: tuple[Ref, float]) -> None:
     @pl.when(step.first)
-    def _() -> None:
+    def fill() -> None:
         for ref, value in fills:
             ref[...] = jnp.full(ref.shape, value, ref.dtype)
 
 
-def attention(step: Step, x: Operands, out: Ref, top: Ref, total: Ref, values: Ref) -> None:
-    _start(step, (top, LOWEST), (total, 0), (values, 0))
+def attention(step: Step, x: Operands, out: Ref, running_max: Ref, running_sum: Ref, accumulator: Ref) -> None:
+    """The forward pass: each step adds a block of keys to the online softmax of a block of queries."""
+    _fill_on_first_step(step, (running_max, LOWEST), (running_sum, 0), (accumulator, 0))
 
     @pl.when(step.active)
-    def _() -> None:
+    def accumulate() -> None:
         scores = _scores(step, x)
-        new_top = jnp.maximum(top[...], scores.max(1, keepdims=True))
-        weights = jnp.exp(scores - new_top)
-        fade = jnp.exp(top[...] - new_top)
-        top[...] = new_top
-        total[...] = fade * total[...] + weights.sum(1, keepdims=True)
-        values[...] = fade * values[...] + product(weights, x.v[...])
+        new_max = jnp.maximum(running_max[...], scores.max(1, keepdims=True))
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(running_max[...] - new_max)  # The sums so far are relative to the old maximum.
+        running_max[...] = new_max
+        running_sum[...] = rescale * running_sum[...] + weights.sum(1, keepdims=True)
+        accumulator[...] = rescale * accumulator[...] + product(weights, x.v[...])
 
     @pl.when(step.last)
-    def _() -> None:
-        out[...] = (values[...] / jnp.where(total[...] == 0, 1, total[...])).astype(out.dtype)
+    def store() -> None:
+        # A query that sees no key gets zeros.
+        normalised = accumulator[...] / jnp.where(running_sum[...] == 0, 1, running_sum[...])
+        out[...] = normalised.astype(out.dtype)
 
 
 def _unless_idle(block: Array, terms: Array) -> Array:
-    """Zero the rows of idle queries. Older chips select only among 32-bit values."""
+    """Zero the rows of idle queries: those that see no key or whose `dout` is zero. An infinite `log_sum` marks them.
+
+    The block passes through float32 because older chips select only among 32-bit values.
+    """
     log_sum = jnp.broadcast_to(terms[:, 1:2], block.shape)
     return jnp.where(log_sum == jnp.inf, 0, block.astype(jnp.float32)).astype(block.dtype)
 
 
-def _weights_and_gradient(step: Step, x: Operands, dout: Ref, terms: Ref) -> tuple[Array, Array]:
-    """Both are 0 for a hidden key and for an idle query, whatever they hold."""
-    top = terms[:, 0:1]
+def _finite_part(block: Array) -> Array:
+    return jnp.where(jnp.abs(block) < jnp.inf, block, 0)
+
+
+def _softmax_backward(step: Step, x: Operands, dout: Ref, terms: Ref) -> tuple[Array, Array]:
+    """The recomputed weights and the scores' gradient.
+
+    Both are 0 for a hidden key and for an idle query, whatever they hold.
+    """
+    max_score = terms[:, 0:1]
     log_sum = terms[:, 1:2]
-    mean = terms[:, 2:3]
-    weights = _unless_idle(jnp.exp((_scores(step, x) - top) - log_sum), terms)
+    delta = terms[:, 2:3]  # Each query's sum(out * dout).
+    scores = _scores(step, x)
+    weights = jnp.exp((scores - max_score) - log_sum)
+    weights = _unless_idle(weights, terms)
     dweights = product(dout[...], x.v[...], transpose_b=True)
-    return weights, jnp.where(weights == 0, 0, weights * (dweights - mean))
+    dscores = jnp.where(weights == 0, 0, weights * (dweights - delta))
+    return weights, dscores
 
 
 def attention_dq(step: Step, x: Operands, dout: Ref, terms: Ref, dq: Ref, dq_sum: Ref) -> None:
-    _start(step, (dq_sum, 0))
+    _fill_on_first_step(step, (dq_sum, 0))
 
     @pl.when(step.active)
-    def _() -> None:
-        _, dscores = _weights_and_gradient(step, x, dout, terms)
+    def accumulate() -> None:
+        _, dscores = _softmax_backward(step, x, dout, terms)
         keys = x.k[...].astype(jnp.float32)
-        dq_sum[...] += product(dscores, jnp.where(jnp.abs(keys) < jnp.inf, keys, 0).astype(x.k.dtype))
+        # A hidden key may hold NaN, and 0 * NaN is NaN.
+        dq_sum[...] += product(dscores, _finite_part(keys).astype(x.k.dtype))
 
     @pl.when(step.last)
-    def _() -> None:
+    def store() -> None:
         dq[...] = (step.scale * dq_sum[...]).astype(dq.dtype)
 
 
 def attention_dkv(step: Step, x: Operands, dout: Ref, terms: Ref, dk: Ref, dv: Ref, dk_sum: Ref, dv_sum: Ref) -> None:
-    _start(step, (dk_sum, 0), (dv_sum, 0))
+    _fill_on_first_step(step, (dk_sum, 0), (dv_sum, 0))
 
     @pl.when(step.active)
-    def _() -> None:
-        weights, dscores = _weights_and_gradient(step, x, dout, terms)
+    def accumulate() -> None:
+        weights, dscores = _softmax_backward(step, x, dout, terms)
         dk_sum[...] += product(dscores.T, _unless_idle(x.q[...], terms))
         dv_sum[...] += product(weights.T, _unless_idle(dout[...], terms))
 
     @pl.when(step.last)
-    def _() -> None:
+    def store() -> None:
         dk[...] = (step.scale * dk_sum[...]).astype(dk.dtype)
         dv[...] = dv_sum[...].astype(dv.dtype)

@@ -69,7 +69,7 @@ def _launch(
     x: Operands,
     scale: float,
     batch: tuple[int, ...],
-    more: Sequence[Array],
+    backward_operands: Sequence[Array],
     results: Sequence[ShapeDtypeStruct],
 ) -> list[Array]:
     dim = max(x.q.shape[-1], x.v.shape[-1])
@@ -82,7 +82,7 @@ def _launch(
         kernel,
         batch=batch,
         tasks=heads * ceil(tokens / height),
-        operands=(*x, spans(x, height, width, of_keys=of_keys), *more),
+        operands=(*x, spans(x, height, width, of_keys=of_keys), *backward_operands),
         results=results,
         warps=warps,
         stages=stages,
@@ -97,7 +97,8 @@ def forward(x: Operands, *, scale: float, batch: tuple[int, ...]) -> Sequence[Ar
     if queries <= FEW_QUERIES:
         return split_keys(attention_decode, x, x, scale, batch)
     out = ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype)
-    return _launch(passes.attention, x, scale, batch, (), [out, ShapeDtypeStruct((2, queries, heads), jnp.float32)])
+    statistics = ShapeDtypeStruct((2, queries, heads), jnp.float32)
+    return _launch(passes.attention, x, scale, batch, (), [out, statistics])
 
 
 def backward(
@@ -114,7 +115,7 @@ def backward(
     def like(z: Array) -> ShapeDtypeStruct:
         return ShapeDtypeStruct(z.shape[-3:], z.dtype)
 
-    more = dout, backward_terms(out, statistics, dout)
-    (dq,) = _launch(passes.attention_dq, x, scale, batch, more, [like(x.q)])
-    dk, dv = _launch(passes.attention_dkv, x, scale, batch, more, [like(x.k), like(x.v)])
+    backward_operands = dout, backward_terms(out, statistics, dout)
+    (dq,) = _launch(passes.attention_dq, x, scale, batch, backward_operands, [like(x.q)])
+    dk, dv = _launch(passes.attention_dkv, x, scale, batch, backward_operands, [like(x.k), like(x.v)])
     return Operands(q=dq, k=dk, v=dv)

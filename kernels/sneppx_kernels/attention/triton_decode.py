@@ -6,6 +6,7 @@ so the keys are read once.
 
 from collections.abc import Sequence
 from math import ceil, prod
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import triton
@@ -16,50 +17,70 @@ from jaxtyping import Float
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.attention.triton_steps import (
     Call,
-    attend,
     confine_values,
     load_keys,
     load_rows,
     scores_of,
     start_softmax,
     store_softmax,
+    update_softmax,
     visible,
 )
 from sneppx_kernels.runtime import gpu
 from sneppx_kernels.runtime.gpu import locate
 
-# By family: the bytes in a block of keys, the stages of the pipeline, and the tasks that fill the card.
-PLANS = {75: (4 << 10, 1, 320), 80: (16 << 10, 2, 864), 90: (16 << 10, 3, 1056)}
-ROWS, MIN_BLOCKS = 16, 4
+
+class Plan(NamedTuple):
+    block_bytes: int  # In a block of keys.
+    stages: int  # Of the pipeline that loads them.
+    tasks: int  # Enough to fill the card.
+
+
+PLANS = {75: Plan(4 << 10, 1, 320), 80: Plan(16 << 10, 2, 864), 90: Plan(16 << 10, 3, 1056)}
+"""By family of cards."""
+
+ROWS = 16
+"""The rows in a block of queries. Each is one head of one token."""
+
+MIN_BLOCKS = 4
+"""The fewest blocks of keys that are worth a split of their own."""
 
 
 @triton.jit
 def start_split(q: tl.tensor, task: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
-    """A task's key head and split, then the token, the head and the query of each of its rows."""
+    """A task's key head and split, then for each of its rows the position, the head and the query."""
     # Key heads lie side by side in memory, so neighbouring tasks take them.
     kv_head = task % C.kv_heads
     split = task // C.kv_heads % SPLITS
     block = task // (C.kv_heads * SPLITS)
     row = block * C.height + tl.arange(0, C.height)
-    t = row // C.group
+    query_pos = row // C.group
     head = kv_head * C.group + row % C.group
-    return kv_head, split, t, head, load_rows(q, t * C.heads + head, t < C.queries, C.dim, C.padded_dim)
+    queries = load_rows(q, query_pos * C.heads + head, query_pos < C.queries, C.dim, C.padded_dim)
+    return kv_head, split, query_pos, head, queries
 
 
 @triton.jit
-def share_of(begin: tl.tensor, end: tl.tensor, split: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
-    """One split's part of a range of keys."""
-    share = tl.cdiv(tl.maximum(end - begin, 0), SPLITS * C.width) * C.width
-    return begin + split * share, tl.minimum(begin + (split + 1) * share, end)
+def split_range(begin: tl.tensor, end: tl.tensor, split: tl.tensor, C: tl.constexpr, SPLITS: tl.constexpr) -> tl.tuple:
+    """Where one split's share of the keys from `begin` to `end` begins and ends. A share is whole blocks."""
+    keys = tl.maximum(end - begin, 0)
+    share = tl.cdiv(keys, SPLITS * C.width) * C.width
+    split_begin = begin + split * share
+    split_end = tl.minimum(begin + (split + 1) * share, end)
+    return split_begin, split_end
 
 
 @triton.jit
 def store_split(
-    out: tl.tensor, statistics: tl.tensor, split: tl.tensor, t: tl.tensor, head: tl.tensor, softmax: tl.tuple,
-    C: tl.constexpr,
+    out: tl.tensor, statistics: tl.tensor, split: tl.tensor, query_pos: tl.tensor, head: tl.tensor,
+    softmax: tl.tuple, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    before = split * C.queries * C.heads
-    store_softmax(out + before * C.value_dim, statistics + 2 * before, t * C.heads + head, t < C.queries, softmax, C)
+    """Store one split's softmax, after those of the splits before it."""
+    rows_before = split * C.queries * C.heads
+    split_out = out + rows_before * C.value_dim
+    split_statistics = statistics + 2 * rows_before
+    rows = query_pos * C.heads + head
+    store_softmax(split_out, split_statistics, rows, query_pos < C.queries, softmax, C)
 
 
 @triton.jit
@@ -69,20 +90,27 @@ def attention_decode(
 ) -> None:  # fmt: skip
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, out, statistics), PLACES)
     q, k, v, band, mask, q_ids, k_ids, out, statistics = pointers
-    kv_head, split, t, head, queries = start_split(q, task, C, SPLITS)
-    first = tl.load(band)
-    last = tl.load(band + 1)
-    begin, end = share_of(tl.maximum(first, 0), tl.minimum(last + C.queries, C.keys), split, C, SPLITS)
+    kv_head, split, query_pos, head, queries = start_split(q, task, C, SPLITS)
+    band_low = tl.load(band)
+    band_high = tl.load(band + 1)
+    masking = band_low, band_high, mask, q_ids, k_ids
+    # The keys that any query can see.
+    band_begin = tl.maximum(band_low, 0)
+    band_end = tl.minimum(band_high + C.queries, C.keys)
+    begin, end = split_range(band_begin, band_end, split, C, SPLITS)
 
     softmax = start_softmax(C)
     for start in range(begin, end, C.width):
-        s = start + tl.arange(0, C.width)
-        keys, values = load_keys(k, v, s * C.kv_heads + kv_head, s < end, C)
-        seen = visible((first, last, mask, q_ids, k_ids), head[:, None], t[:, None], s[None, :], C)
-        scores, values = confine_values(scores_of(queries, keys, seen & (s < end)[None, :], C), values)
-        softmax = attend(softmax, scores, values, C)
+        key_pos = start + tl.arange(0, C.width)
+        key_rows = key_pos * C.kv_heads + kv_head
+        in_split = key_pos < end
+        keys, values = load_keys(k, v, key_rows, in_split, C)
+        seen = visible(masking, head[:, None], query_pos[:, None], key_pos[None, :], C)
+        scores = scores_of(queries, keys, seen & in_split[None, :], C)
+        scores, values = confine_values(scores, values)
+        softmax = update_softmax(softmax, scores, values, C)
 
-    store_split(out, statistics, split, t, head, softmax, C)
+    store_split(out, statistics, split, query_pos, head, softmax, C)
 
 
 def split_keys(
@@ -96,26 +124,34 @@ def split_keys(
     """Run a kernel on `operands` for each split of the keys of `x`, and merge the splits' softmaxes."""
     queries, heads, dim = x.q.shape[-3:]
     keys, kv_heads, value_dim = x.v.shape[-3:]
-    block_bytes, stages, wanted = PLANS[gpu.family()]
+    plan = PLANS[gpu.family()]
     key_bytes = gpu.power_of_two(max(dim, value_dim)) * max(x.q.dtype.itemsize, x.k.dtype.itemsize)
-    width = gpu.power_of_two(block_bytes // key_bytes, 16, 64)
-    blocks = kv_heads * ceil(queries * heads / kv_heads / ROWS)
-    splits = max(1, min(wanted // (prod(batch) * blocks), keys // (MIN_BLOCKS * width)))
-    shapes = (splits, queries, heads, value_dim), (splits, 2, queries, heads)
-    parts, statistics = gpu.launch(
+    width = gpu.power_of_two(plan.block_bytes // key_bytes, 16, 64)
+    query_blocks = kv_heads * ceil(queries * heads / kv_heads / ROWS)
+    splits_to_fill_card = plan.tasks // (prod(batch) * query_blocks)
+    most_splits = keys // (MIN_BLOCKS * width)
+    splits = max(1, min(splits_to_fill_card, most_splits))
+    split_outs, statistics = gpu.launch(
         kernel,
         batch=batch,
-        tasks=blocks * splits,
+        tasks=query_blocks * splits,
         operands=operands,
-        results=[ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
-        stages=stages,
+        results=[
+            ShapeDtypeStruct((splits, queries, heads, value_dim), jnp.float32),
+            ShapeDtypeStruct((splits, 2, queries, heads), jnp.float32),
+        ],
+        stages=plan.stages,
         C=Call.of(x, scale, ROWS, width, tensor_cores=gpu.family() >= 80),
         SPLITS=splits,
         **constants,
     )
-    tops, totals = jnp.unstack(statistics, axis=-3)
-    top = tops.max(-3)
-    weights = totals * jnp.exp(abs(scale) * (tops - top[..., None, :, :]))
+
+    # Each split's output counts by its sum of weights, rescaled to the largest score of all splits.
+    split_maxima, split_sums = jnp.unstack(statistics, axis=-3)
+    max_score = split_maxima.max(-3)
+    rescale = jnp.exp(abs(scale) * (split_maxima - max_score[..., None, :, :]))
+    weights = split_sums * rescale
     total = weights.sum(-3)
-    out = (weights[..., None] * parts).sum(-4) / jnp.where(total == 0, 1, total)[..., None]
-    return out.astype(x.q.dtype), jnp.stack([top, total], axis=-3)
+    accumulator = (weights[..., None] * split_outs).sum(-4)
+    out = accumulator / jnp.where(total == 0, 1, total)[..., None]
+    return out.astype(x.q.dtype), jnp.stack([max_score, total], axis=-3)

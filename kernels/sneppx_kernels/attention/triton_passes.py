@@ -1,7 +1,8 @@
 """FlashAttention-2 (Dao 2023) in Triton.
 
-A task keeps one block and visits the blocks of the other side: first those that need no masking, then the
-edges. The gradient in the queries has a pass of its own, so that no sum is shared between tasks.
+A task keeps one block of queries and visits the blocks of keys, or the reverse. Its loop is compiled twice: for the
+inner blocks, which need no masking, and then with `EDGE` set for the rest. The gradient in the queries has a pass of
+its own, so that no sum is shared between tasks.
 """
 
 import triton
@@ -10,21 +11,21 @@ import triton.language as tl
 from sneppx_kernels.attention.triton_steps import (
     INFINITY,
     LOG2_E,
-    attend,
+    block_positions,
     confine_values,
+    count_blocks,
     load_keys,
     load_rows,
     load_span,
     not_finite,
     product,
     scores_of,
+    softmax_backward,
     start_softmax,
     store_rows,
     store_softmax,
+    update_softmax,
     visible,
-    visit,
-    visits,
-    weigh,
     zeroed,
 )
 from sneppx_kernels.runtime.gpu import locate
@@ -32,19 +33,30 @@ from sneppx_kernels.runtime.gpu import locate
 
 @triton.jit
 def _query_block(task: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A head's blocks run side by side to share its keys in cache, the last first because it sees the most."""
+    """A task's head, its block of queries, and their positions.
+
+    Neighbouring tasks take blocks of one head, so they share its keys in cache. The last block goes first,
+    because under a causal mask it has the most work.
+    """
     blocks = (C.queries + C.height - 1) // C.height
     block = blocks - 1 - task % blocks
-    return task // blocks, block, block * C.height + tl.arange(0, C.height)
+    head = task // blocks
+    query_pos = block * C.height + tl.arange(0, C.height)
+    return head, block, query_pos
 
 
 @triton.jit
 def _score_keys(
-    q: tl.tensor, k: tl.tensor, v: tl.tensor, options: tl.tuple, head: tl.tensor, t: tl.tensor, s: tl.tensor,
-    EDGE: tl.constexpr, C: tl.constexpr,
+    queries: tl.tensor, k: tl.tensor, v: tl.tensor, masking: tl.tuple, head: tl.tensor, query_pos: tl.tensor,
+    key_pos: tl.tensor, EDGE: tl.constexpr, C: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
-    keys, values = load_keys(k, v, s * C.kv_heads + head // C.group, s < C.keys if EDGE else None, C)
-    return keys, values, scores_of(q, keys, visible(options, head, t[:, None], s[None, :], C) if EDGE else None, C)
+    """Load a block of keys and values, and score the queries against it."""
+    key_rows = key_pos * C.kv_heads + head // C.group
+    present = key_pos < C.keys if EDGE else None
+    keys, values = load_keys(k, v, key_rows, present, C)
+    seen = visible(masking, head, query_pos[:, None], key_pos[None, :], C) if EDGE else None
+    scores = scores_of(queries, keys, seen, C)
+    return keys, values, scores
 
 
 @triton.jit
@@ -52,39 +64,46 @@ def attention(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, band: tl.tensor, mask: tl.tensor, q_ids: tl.tensor, k_ids: tl.tensor,
     spans: tl.tensor, out: tl.tensor, statistics: tl.tensor, PLACES: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The forward pass for one block of queries."""
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, out, statistics), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, out, statistics = pointers
-    head, block, t = _query_block(task, C)
-    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    head, block, query_pos = _query_block(task, C)
+    band_low = tl.load(band)
+    band_high = tl.load(band + 1)
+    masking = band_low, band_high, mask, q_ids, k_ids
     span = load_span(spans, block, C)
-    rows = t * C.heads + head
-    present = t < C.queries
+    rows = query_pos * C.heads + head
+    present = query_pos < C.queries
     queries = load_rows(q, rows, present, C.dim, C.padded_dim)
 
     softmax = start_softmax(C)
-    for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
-        for i in range(visits(span, EDGE)):
-            _, values, scores = _score_keys(queries, k, v, options, head, t, visit(span, i, EDGE, C), EDGE, C)
+    for EDGE in tl.static_range(tl.constexpr(C.first_loop), 2):
+        for i in range(count_blocks(span, EDGE)):
+            key_pos = block_positions(span, i, EDGE, C)
+            _, values, scores = _score_keys(queries, k, v, masking, head, query_pos, key_pos, EDGE, C)
             if EDGE:
                 scores, values = confine_values(scores, values)
-            softmax = attend(softmax, scores, values, C)
+            softmax = update_softmax(softmax, scores, values, C)
 
     store_softmax(out, statistics, rows, present, softmax, C)
 
 
 @triton.jit
-def _load_queries(sources: tl.tuple, head: tl.tensor, t: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    q, dout, terms = sources
-    rows = t * C.heads + head
-    terms = terms + head * C.queries + t
-    plane = C.heads * C.queries
-    return (
-        load_rows(q, rows, present, C.dim, C.padded_dim),
-        load_rows(dout, rows, present, C.value_dim, C.padded_value_dim),
-        tl.load(terms, t < C.queries, other=0.0),
-        tl.load(terms + plane, t < C.queries, other=0.0) * LOG2_E,
-        tl.load(terms + plane + plane, t < C.queries, other=0.0),
-    )
+def _load_queries(
+    q: tl.tensor, dout: tl.tensor, terms: tl.tensor, head: tl.tensor, query_pos: tl.tensor, present: tl.tensor,
+    C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A block of queries, the gradients of their outputs, and their three `blocks.backward_terms`."""
+    rows = query_pos * C.heads + head
+    first_term = terms + head * C.queries + query_pos
+    term_stride = C.heads * C.queries
+    queries = load_rows(q, rows, present, C.dim, C.padded_dim)
+    douts = load_rows(dout, rows, present, C.value_dim, C.padded_value_dim)
+    in_bounds = query_pos < C.queries
+    max_score = tl.load(first_term, in_bounds, other=0.0)
+    log2_sum = tl.load(first_term + term_stride, in_bounds, other=0.0) * LOG2_E
+    delta = tl.load(first_term + term_stride + term_stride, in_bounds, other=0.0)
+    return queries, douts, max_score, log2_sum, delta
 
 
 @triton.jit
@@ -93,22 +112,29 @@ def attention_dq(
     spans: tl.tensor, dout: tl.tensor, terms: tl.tensor, dq: tl.tensor,
     PLACES: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    """The gradient in one block of queries."""
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dq), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dq = pointers
-    head, block, t = _query_block(task, C)
-    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    head, block, query_pos = _query_block(task, C)
+    band_low = tl.load(band)
+    band_high = tl.load(band + 1)
+    masking = band_low, band_high, mask, q_ids, k_ids
     span = load_span(spans, block, C)
-    queries, douts, top, log_sum, mean = _load_queries((q, dout, terms), head, t, t < C.queries, C)
+    present = query_pos < C.queries
+    queries, douts, max_score, log2_sum, delta = _load_queries(q, dout, terms, head, query_pos, present, C)
 
     dqueries = tl.full([C.height, C.padded_dim], 0.0, tl.float32)
-    for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
-        for i in range(visits(span, EDGE)):
-            keys, values, scores = _score_keys(queries, k, v, options, head, t, visit(span, i, EDGE, C), EDGE, C)
+    for EDGE in tl.static_range(tl.constexpr(C.first_loop), 2):
+        for i in range(count_blocks(span, EDGE)):
+            key_pos = block_positions(span, i, EDGE, C)
+            keys, values, scores = _score_keys(queries, k, v, masking, head, query_pos, key_pos, EDGE, C)
             dweights = product(douts, tl.trans(values), None, C)
-            _, dscores = weigh(scores, dweights, top[:, None], log_sum[:, None], mean[:, None], C)
-            dqueries = product(dscores, zeroed(keys, not_finite(keys)), dqueries, C)
+            _, dscores = softmax_backward(scores, dweights, max_score[:, None], log2_sum[:, None], delta[:, None], C)
+            finite_keys = zeroed(keys, not_finite(keys))  # A hidden key may hold NaN, and 0 * NaN is NaN.
+            dqueries = product(dscores, finite_keys, dqueries, C)
 
-    store_rows(dq, t * C.heads + head, t < C.queries, C.dim, dqueries * C.scale)
+    rows = query_pos * C.heads + head
+    store_rows(dq, rows, present, C.dim, dqueries * C.scale)
 
 
 @triton.jit
@@ -117,31 +143,37 @@ def attention_dkv(
     spans: tl.tensor, dout: tl.tensor, terms: tl.tensor, dk: tl.tensor, dv: tl.tensor,
     PLACES: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Keys are the rows here, so that the weights need no transposing."""
+    """The gradients in one block of keys and values. Keys are the rows here, so the weights need no transposing."""
     task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dk, dv), PLACES)
     q, k, v, band, mask, q_ids, k_ids, spans, dout, terms, dk, dv = pointers
     blocks = (C.keys + C.height - 1) // C.height
     kv_head = task // blocks
     block = task % blocks
-    s = block * C.height + tl.arange(0, C.height)
-    options = tl.load(band), tl.load(band + 1), mask, q_ids, k_ids
+    key_pos = block * C.height + tl.arange(0, C.height)
+    band_low = tl.load(band)
+    band_high = tl.load(band + 1)
+    masking = band_low, band_high, mask, q_ids, k_ids
     span = load_span(spans, block, C)
-    rows = s * C.kv_heads + kv_head
-    present = s < C.keys
+    rows = key_pos * C.kv_heads + kv_head
+    present = key_pos < C.keys
     keys, values = load_keys(k, v, rows, present, C)
 
-    sources = q, dout, terms
     dkeys = tl.zeros(keys.shape, tl.float32)
     dvalues = tl.zeros(values.shape, tl.float32)
-    for EDGE in tl.static_range(tl.constexpr(C.first_part), 2):
-        for i in range(visits(span, EDGE) * C.group):
+    for EDGE in tl.static_range(tl.constexpr(C.first_loop), 2):
+        # Each block of queries is visited once for every query head that shares this key head.
+        for i in range(count_blocks(span, EDGE) * C.group):
             head = kv_head * C.group + i % C.group
-            t = visit(span, i // C.group, EDGE, C)
-            queries, douts, top, log_sum, mean = _load_queries(sources, head, t, t < C.queries if EDGE else None, C)
-            scores = scores_of(keys, queries, visible(options, head, t[None, :], s[:, None], C) if EDGE else None, C)
+            query_pos = block_positions(span, i // C.group, EDGE, C)
+            in_bounds = query_pos < C.queries if EDGE else None
+            queries, douts, max_score, log2_sum, delta = _load_queries(q, dout, terms, head, query_pos, in_bounds, C)
+            seen = visible(masking, head, query_pos[None, :], key_pos[:, None], C) if EDGE else None
+            scores = scores_of(keys, queries, seen, C)
             dweights = product(values, tl.trans(douts), None, C)
-            weights, dscores = weigh(scores, dweights, top[None, :], log_sum[None, :], mean[None, :], C)
-            idle = (log_sum == INFINITY)[:, None]
+            weights, dscores = softmax_backward(
+                scores, dweights, max_score[None, :], log2_sum[None, :], delta[None, :], C
+            )
+            idle = (log2_sum == INFINITY)[:, None]  # Such a query may be padding that holds NaN.
             dvalues = product(weights, zeroed(douts, idle), dvalues, C)
             dkeys = product(dscores, zeroed(queries, idle), dkeys, C)
 

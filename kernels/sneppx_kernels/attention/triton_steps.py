@@ -1,4 +1,8 @@
-"""The steps that the Triton attention kernels share. `C` is always a `Call`."""
+"""The steps that the Triton attention kernels share. `C` is always a `Call`.
+
+The online softmax of a block of queries is the tuple `(running_max, running_sum, accumulator)`: for each query, the
+largest score so far, the sum of its weights, and the sum of its weighted values.
+"""
 
 from dataclasses import dataclass
 from math import e, inf, log2
@@ -10,7 +14,8 @@ from sneppx_kernels.attention import blocks
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.gpu import power_of_two
 
-LOWEST, LOG2_E = tl.constexpr(blocks.LOWEST), tl.constexpr(log2(e))
+LOWEST = tl.constexpr(blocks.LOWEST)
+LOG2_E = tl.constexpr(log2(e))
 INFINITY = tl.constexpr(inf)
 
 
@@ -18,22 +23,23 @@ INFINITY = tl.constexpr(inf)
 class Call:
     """What a kernel is compiled for.
 
-    Scores have only the sign of the scale. Its size is applied to their differences, so that the largest weight
-    is exactly 1: the GPU would fuse an earlier product into the subtraction, and keep its rounding error.
+    Scores are multiplied only by the sign of the scale. Its magnitude is applied after the running maximum has been
+    subtracted, so that the largest weight is exactly 1. Were it applied before, the GPU would fuse the multiplication
+    into the subtraction, and the largest score would differ from the maximum by a rounding error.
     """
 
     queries: int
     keys: int
     heads: int
     kv_heads: int
-    group: int
+    group: int  # Query heads that share a key head.
     dim: int
     value_dim: int
     padded_dim: int
     padded_value_dim: int
     scale: float
     sign: float
-    rate: float  # A weight is 2 ** (rate * (score - largest score)).
+    exp2_scale: float  # A weight is 2 ** (exp2_scale * (score - running maximum)).
     precision: str
     segmented: bool
     masked: bool
@@ -43,9 +49,14 @@ class Call:
     width: int  # Of the blocks that it visits.
 
     @property
-    def first_part(self) -> int:
-        """Part 0 of a span is its inner blocks and part 1 its edges. With a mask or segments, all are edges."""
-        return int(self.masked or self.segmented)
+    def edges_only(self) -> bool:
+        """Whether every block needs masking, since a mask or segments may hide a key anywhere."""
+        return self.masked or self.segmented
+
+    @property
+    def first_loop(self) -> int:
+        """Where a kernel's loop over `EDGE` starts: 0 visits the inner blocks, and 1 the edge blocks."""
+        return int(self.edges_only)
 
     @classmethod
     def of(cls, x: Operands, scale: float, height: int, width: int, tensor_cores: bool) -> "Call":
@@ -64,7 +75,7 @@ class Call:
             padded_value_dim=power_of_two(value_dim, 16),
             scale=scale,
             sign=float((scale > 0) - (scale < 0)),
-            rate=(abs(scale) or 1) * log2(e),
+            exp2_scale=(abs(scale) or 1) * log2(e),
             # Triton's default rounds float32 factors to 11 bits. Three such products keep nearly all 24.
             precision="tf32x3" if tensor_cores and x.q.dtype.itemsize == 4 else "ieee",
             segmented=x.k_segments is not None,
@@ -93,13 +104,16 @@ def load_rows(x: tl.tensor, rows: tl.tensor, present: tl.tensor, DIM: tl.constex
 @triton.jit
 def store_rows(x: tl.tensor, rows: tl.tensor, present: tl.tensor, DIM: tl.constexpr, block: tl.tensor) -> None:
     channels = tl.arange(0, block.shape[1])[None, :]
-    tl.store(x + rows[:, None] * DIM + channels, block.to(x.dtype.element_ty), present[:, None] & (channels < DIM))
+    pointers = x + rows[:, None] * DIM + channels
+    rounded = block.to(x.dtype.element_ty)
+    tl.store(pointers, rounded, present[:, None] & (channels < DIM))
 
 
 @triton.jit
 def load_keys(k: tl.tensor, v: tl.tensor, rows: tl.tensor, present: tl.tensor, C: tl.constexpr) -> tl.tuple:
     keys = load_rows(k, rows, present, C.dim, C.padded_dim)
-    return keys, load_rows(v, rows, present, C.value_dim, C.padded_value_dim)
+    values = load_rows(v, rows, present, C.value_dim, C.padded_value_dim)
+    return keys, values
 
 
 @triton.jit
@@ -109,51 +123,59 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl
 
 
 @triton.jit
-def visible(options: tl.tuple, head: tl.tensor, t: tl.tensor, s: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether queries `t` see keys `s`. One is a row and the other a column."""
-    first, last, mask, q_segments, k_segments = options
-    seen = (s >= first + t) & (s <= last + t) & (t < C.queries) & (s < C.keys)
+def visible(masking: tl.tuple, head: tl.tensor, query_pos: tl.tensor, key_pos: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """Whether each query sees each key. One of the two arrays of positions is a row, and the other a column.
+
+    The band is the range of `key_pos - query_pos` that causality and the sliding window allow.
+    """
+    band_low, band_high, mask, q_segments, k_segments = masking
+    in_band = (key_pos >= band_low + query_pos) & (key_pos <= band_high + query_pos)
+    seen = in_band & (query_pos < C.queries) & (key_pos < C.keys)
     if C.segmented:
-        seen &= tl.load(q_segments + t, t < C.queries, other=0) == tl.load(k_segments + s, s < C.keys, other=0)
+        query_segment = tl.load(q_segments + query_pos, query_pos < C.queries, other=0)
+        key_segment = tl.load(k_segments + key_pos, key_pos < C.keys, other=0)
+        seen &= query_segment == key_segment
     if C.masked:
-        place = head * C.mask_head_stride + t.to(tl.int64) * C.mask_query_stride + s
-        seen &= tl.load(mask + place, (t < C.queries) & (s < C.keys), other=0) != 0
+        offsets = head * C.mask_head_stride + query_pos.to(tl.int64) * C.mask_query_stride + key_pos
+        allowed = tl.load(mask + offsets, (query_pos < C.queries) & (key_pos < C.keys), other=0)
+        seen &= allowed != 0
     return seen
 
 
 @triton.jit
 def load_span(spans: tl.tensor, block: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The blocks to visit, as `start, inner_start, inner_stop, stop`. All of an inner block is visible."""
+    """The blocks to visit, as `start, inner_start, inner_stop, stop`.
+
+    All of an inner block is visible. The edge blocks, before and after the inner ones, need masking.
+    """
     start = tl.load(spans + 4 * block)
     stop = tl.load(spans + 4 * block + 3)
-    if C.first_part == 1:
-        span = start, start, start, stop
+    if C.edges_only:
+        inner_start = start
+        inner_stop = start
     else:
-        span = start, tl.load(spans + 4 * block + 1), tl.load(spans + 4 * block + 2), stop
-    return span
+        inner_start = tl.load(spans + 4 * block + 1)
+        inner_stop = tl.load(spans + 4 * block + 2)
+    return start, inner_start, inner_stop, stop
 
 
 @triton.jit
-def visits(span: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
-    """The number of a span's blocks that lie on either edge, or else between them."""
+def count_blocks(span: tl.tuple, EDGE: tl.constexpr) -> tl.tensor:
+    """The number of a span's edge blocks, or else of its inner blocks."""
     start, inner_start, inner_stop, stop = span
-    return stop - start - (inner_stop - inner_start) if EDGE else inner_stop - inner_start
+    return (stop - start) - (inner_stop - inner_start) if EDGE else inner_stop - inner_start
 
 
 @triton.jit
-def visit(span: tl.tuple, i: tl.tensor, EDGE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
-    """The positions in the i-th of those blocks."""
+def block_positions(span: tl.tuple, i: tl.tensor, EDGE: tl.constexpr, C: tl.constexpr) -> tl.tensor:
+    """The token positions in a span's i-th edge block, or else in its i-th inner block."""
     start, inner_start, inner_stop, _ = span
-    block = start + i + tl.where(start + i < inner_start, 0, inner_stop - inner_start) if EDGE else inner_start + i
+    if EDGE:
+        block = start + i
+        block += tl.where(block < inner_start, 0, inner_stop - inner_start)  # Skip over the inner blocks.
+    else:
+        block = inner_start + i
     return block * C.width + tl.arange(0, C.width)
-
-
-@triton.jit
-def start_softmax(C: tl.constexpr) -> tl.tuple:
-    """For each query: the largest score, the sum of the weights, and the weighted values."""
-    top = tl.full([C.height], LOWEST, tl.float32)
-    total = tl.full([C.height], 0.0, tl.float32)
-    return top, total, tl.full([C.height, C.padded_value_dim], 0.0, tl.float32)
 
 
 @triton.jit
@@ -176,36 +198,65 @@ def not_finite(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def confine_values(scores: tl.tensor, v: tl.tensor) -> tl.tuple:
-    """Move what is not finite from the values, where a weight of 0 would not cancel it, to the visible scores."""
-    broken = not_finite(v)
-    spoiled = (tl.max(broken.to(tl.int32), 1) > 0)[None, :] & (scores > -INFINITY)
-    return tl.where(spoiled, INFINITY, scores), zeroed(v, broken)
+def confine_values(scores: tl.tensor, values: tl.tensor) -> tl.tuple:
+    """Keep a NaN or an infinity in a value from reaching the queries that do not see its key.
+
+    A weight of 0 would not cancel it. So it is set to 0, and the key's visible scores are made infinite, which
+    gives NaN to just the queries that see the key.
+    """
+    broken = not_finite(values)
+    key_is_broken = tl.max(broken.to(tl.int32), 1) > 0
+    sees_broken_key = key_is_broken[None, :] & (scores > -INFINITY)
+    scores = tl.where(sees_broken_key, INFINITY, scores)
+    return scores, zeroed(values, broken)
 
 
 @triton.jit
-def weigh(
-    scores: tl.tensor, dweights: tl.tensor, top: tl.tensor, log_sum: tl.tensor, mean: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """The weights and the scores' gradient. Both are 0 for a hidden key and for an idle query, whatever they hold."""
-    weights = tl.where(log_sum == INFINITY, 0.0, tl.exp2((scores - top) * C.rate - log_sum))
-    return weights, tl.where(weights == 0, 0.0, weights * (dweights - mean))
+def start_softmax(C: tl.constexpr) -> tl.tuple:
+    """The online softmax before any key."""
+    running_max = tl.full([C.height], LOWEST, tl.float32)
+    running_sum = tl.full([C.height], 0.0, tl.float32)
+    accumulator = tl.full([C.height, C.padded_value_dim], 0.0, tl.float32)
+    return running_max, running_sum, accumulator
 
 
 @triton.jit
-def attend(softmax: tl.tuple, scores: tl.tensor, v: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    top, total, values = softmax
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2((scores - new_top[:, None]) * C.rate)
-    fade = tl.exp2((top - new_top) * C.rate)
-    return new_top, fade * total + tl.sum(weights, 1), product(weights, v, fade[:, None] * values, C)
+def update_softmax(softmax: tl.tuple, scores: tl.tensor, values: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """Add a block of keys to the online softmax."""
+    running_max, running_sum, accumulator = softmax
+    new_max = tl.maximum(running_max, tl.max(scores, 1))
+    weights = tl.exp2((scores - new_max[:, None]) * C.exp2_scale)
+    # The sums so far are relative to the old maximum.
+    rescale = tl.exp2((running_max - new_max) * C.exp2_scale)
+    running_sum = rescale * running_sum + tl.sum(weights, 1)
+    accumulator = product(weights, values, rescale[:, None] * accumulator, C)
+    return new_max, running_sum, accumulator
 
 
 @triton.jit
 def store_softmax(
     out: tl.tensor, statistics: tl.tensor, rows: tl.tensor, present: tl.tensor, softmax: tl.tuple, C: tl.constexpr
 ) -> None:
-    top, total, values = softmax
-    store_rows(out, rows, present, C.value_dim, values * (1 / tl.where(total == 0, 1.0, total))[:, None])
-    tl.store(statistics + rows, top, present)
-    tl.store(statistics + C.queries * C.heads + rows, total, present)
+    """Store the normalised output, and as `statistics` a plane of maxima and then a plane of sums."""
+    running_max, running_sum, accumulator = softmax
+    reciprocal = 1 / tl.where(running_sum == 0, 1.0, running_sum)  # A query that sees no key gets zeros.
+    store_rows(out, rows, present, C.value_dim, accumulator * reciprocal[:, None])
+    tl.store(statistics + rows, running_max, present)
+    sums = statistics + C.queries * C.heads
+    tl.store(sums + rows, running_sum, present)
+
+
+@triton.jit
+def softmax_backward(
+    scores: tl.tensor, dweights: tl.tensor, max_score: tl.tensor, log2_sum: tl.tensor, delta: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
+    """The recomputed weights and the scores' gradient. `delta` is each query's `sum(out * dout)`.
+
+    Both are 0 for a hidden key and for an idle query, whatever they hold. A query is idle if it sees no key or its
+    `dout` is zero, and an infinite `log2_sum` marks it.
+    """
+    idle = log2_sum == INFINITY
+    weights = tl.exp2((scores - max_score) * C.exp2_scale - log2_sum)
+    weights = tl.where(idle, 0.0, weights)
+    dscores = tl.where(weights == 0, 0.0, weights * (dweights - delta))
+    return weights, dscores

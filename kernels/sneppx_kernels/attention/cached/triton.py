@@ -9,12 +9,15 @@ from jax import Array
 
 from sneppx_kernels.attention import triton as attention
 from sneppx_kernels.attention.operands import Cache, Operands
-from sneppx_kernels.attention.triton_decode import share_of, split_keys, start_split, store_split
-from sneppx_kernels.attention.triton_steps import attend, load_keys, load_rows, scores_of, start_softmax
+from sneppx_kernels.attention.triton_decode import split_keys, split_range, start_split, store_split
+from sneppx_kernels.attention.triton_steps import load_keys, load_rows, scores_of, start_softmax, update_softmax
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.runtime.gpu import locate
 
 GROUP = tl.constexpr(layout.GROUP)
+
+NEW_BLOCK = tl.constexpr(16)
+"""The new tokens that are taken at a time."""
 
 unsupported = attention.unsupported
 
@@ -28,17 +31,19 @@ def uncovered(q: Array, k: Array, v: Array, cache: Cache, **_: object) -> str | 
 
 @triton.jit
 def _load_cached(
-    cache: tl.tensor, scales: tl.tensor, before: tl.tensor, rows: tl.tensor, present: tl.tensor,
+    cache: tl.tensor, scales: tl.tensor, rows_before: tl.tensor, rows: tl.tensor, present: tl.tensor,
     DIM: tl.constexpr, PADDED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The floats in these rows of a layer that starts after `before` rows."""
-    block = load_rows(cache + before * DIM, rows, present, DIM, PADDED)
+    """Rows of the layer that starts after `rows_before` rows of the cache, dequantised if they are INT8."""
+    block = load_rows(cache + rows_before * DIM, rows, present, DIM, PADDED)
     if block.dtype == tl.int8:
         GROUPS: tl.constexpr = (DIM + GROUP - 1) // GROUP
-        factors = load_rows(scales + before * GROUPS, rows, present, GROUPS, (PADDED + GROUP - 1) // GROUP)
-        codes = tl.reshape(block, [block.shape[0], factors.shape[1], PADDED // factors.shape[1]]).to(tl.float32)
-        codes = tl.where(factors[:, :, None] < 0, codes * codes * codes, codes)  # A negative scale marks cubic codes.
-        block = tl.reshape(codes * factors[:, :, None], block.shape)
+        PADDED_GROUPS: tl.constexpr = (PADDED + GROUP - 1) // GROUP
+        group_scales = load_rows(scales + rows_before * GROUPS, rows, present, GROUPS, PADDED_GROUPS)
+        codes = tl.reshape(block, [block.shape[0], PADDED_GROUPS, PADDED // PADDED_GROUPS]).to(tl.float32)
+        cubic = group_scales[:, :, None] < 0  # A negative scale marks a group whose codes are to be cubed.
+        codes = tl.where(cubic, codes * codes * codes, codes)
+        block = tl.reshape(codes * group_scales[:, :, None], block.shape)
     return block
 
 
@@ -50,28 +55,39 @@ def cached_attention(
 ) -> None:  # fmt: skip
     task, pointers = locate((q, k, v, k_cache, v_cache, k_scales, v_scales, layer, length, out, statistics), PLACES)
     q, k, v, k_cache, v_cache, k_scales, v_scales, layer, length, out, statistics = pointers
-    kv_head, split, t, head, queries = start_split(q, task, C, SPLITS)
-    before = tl.minimum(tl.maximum(tl.load(layer), 0), LAYERS - 1).to(tl.int64) * (C.keys * C.kv_heads)
-    cached = tl.minimum(tl.maximum(tl.load(length), 0), C.keys).to(tl.int32)
-    begin, end = share_of(tl.maximum(cached - WINDOW + 1, 0), cached, split, C, SPLITS)
+    kv_head, split, query_pos, head, queries = start_split(q, task, C, SPLITS)
+    # Both numbers are known only at run time, so they are clamped to stay inside the cache.
+    layer_index = tl.minimum(tl.maximum(tl.load(layer), 0), LAYERS - 1)
+    rows_before = layer_index.to(tl.int64) * (C.keys * C.kv_heads)
+    cached_tokens = tl.minimum(tl.maximum(tl.load(length), 0), C.keys).to(tl.int32)
+    window_begin = tl.maximum(cached_tokens - WINDOW + 1, 0)
+    begin, end = split_range(window_begin, cached_tokens, split, C, SPLITS)
 
     softmax = start_softmax(C)
     for start in range(begin, end, C.width):
-        s = start + tl.arange(0, C.width)
-        rows = s * C.kv_heads + kv_head
-        keys = _load_cached(k_cache, k_scales, before, rows, s < end, C.dim, C.padded_dim)
-        values = _load_cached(v_cache, v_scales, before, rows, s < end, C.value_dim, C.padded_value_dim)
-        seen = (s < end)[None, :] & (cached + t[:, None] - s[None, :] < WINDOW)
-        softmax = attend(softmax, scores_of(queries, keys.to(queries.dtype), seen, C), values.to(queries.dtype), C)
+        key_pos = start + tl.arange(0, C.width)
+        rows = key_pos * C.kv_heads + kv_head
+        in_split = key_pos < end
+        keys = _load_cached(k_cache, k_scales, rows_before, rows, in_split, C.dim, C.padded_dim)
+        values = _load_cached(v_cache, v_scales, rows_before, rows, in_split, C.value_dim, C.padded_value_dim)
+        seen = in_split[None, :]
+        distance = cached_tokens + query_pos[:, None] - key_pos[None, :]  # The queries follow the cached tokens.
+        seen &= distance < WINDOW
+        scores = scores_of(queries, keys.to(queries.dtype), seen, C)
+        softmax = update_softmax(softmax, scores, values.to(queries.dtype), C)
 
     # The last split has the smallest share of the cache, so it also takes the new tokens.
-    for start in tl.range(0, tl.where(split == SPLITS - 1, C.queries, 0), 16, num_stages=1):
-        new = start + tl.arange(0, 16)
-        new_keys, new_values = load_keys(k, v, new * C.kv_heads + kv_head, new < C.queries, C)
-        behind = t[:, None] - new[None, :]
-        softmax = attend(softmax, scores_of(queries, new_keys, (behind >= 0) & (behind < WINDOW), C), new_values, C)
+    new_tokens = tl.where(split == SPLITS - 1, C.queries, 0)
+    for start in tl.range(0, new_tokens, NEW_BLOCK, num_stages=1):
+        new_pos = start + tl.arange(0, NEW_BLOCK)
+        new_rows = new_pos * C.kv_heads + kv_head
+        new_keys, new_values = load_keys(k, v, new_rows, new_pos < C.queries, C)
+        distance = query_pos[:, None] - new_pos[None, :]
+        seen = (distance >= 0) & (distance < WINDOW)
+        scores = scores_of(queries, new_keys, seen, C)
+        softmax = update_softmax(softmax, scores, new_values, C)
 
-    store_split(out, statistics, split, t, head, softmax, C)
+    store_split(out, statistics, split, query_pos, head, softmax, C)
 
 
 def forward(
