@@ -1,11 +1,13 @@
-"""Sparse products on TPUs, over dense squares. Their places are prefetched and decide what each step is given.
+"""Sparse products on TPUs, for a matrix stored as dense squares.
 
-The dense operand is transposed, so that a vector lies along the lanes.
+Each step of the grid takes one square and one panel of the dense operand's columns. The squares' coordinates are
+prefetched, and choose the blocks that a step is given. The dense operand is transposed, so that a vector lies along
+the lanes.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from math import prod
+from math import ceil, prod
 
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
@@ -33,18 +35,21 @@ def uncovered(first: Array, x: Array, a: Layout, **_: object) -> str | None:
 
 
 def _present(masks: Ref) -> Array:
+    """Unpack a square's bit masks: which of its places hold an entry."""
     words = [jnp.broadcast_to(masks[i : i + 1, :], (WORD, BLOCK)) for i in range(BLOCK // WORD)]
     bit = lax.broadcasted_iota(jnp.int32, (BLOCK, BLOCK), 0) & (WORD - 1)
     return (jnp.concatenate(words) >> bit) & 1 == 1
 
 
-def _dense(x: Array, batch: tuple[int, ...]) -> tuple[Examples, int]:
-    """`x.T` in whole blocks, and the number of its rows in one."""
-    panel = min(PANEL, x.shape[-1] + -x.shape[-1] % tpu.SUBLANES)
-    return Examples.of(tpu.padded(x.swapaxes(-1, -2), panel, BLOCK), batch), panel
+def _transposed_panels(x: Array, batch: tuple[int, ...]) -> tuple[Examples, int]:
+    """`x.T` padded to whole blocks, and the number of its rows in a panel."""
+    padded_width = tpu.SUBLANES * ceil(x.shape[-1] / tpu.SUBLANES)
+    panel = min(PANEL, padded_width)
+    transposed = tpu.padded(x.swapaxes(-1, -2), panel, BLOCK)
+    return Examples.of(transposed, batch), panel
 
 
-def _places(a: Blocks, shape: tuple[int, int], rank: int) -> list[Array]:
+def _coordinates(a: Blocks, shape: tuple[int, int], rank: int) -> list[Array]:
     """Each square's row and column, kept inside the matrix whatever arrays were swapped in."""
     batch = common_batch(rank, a.rows, a.columns)
 
@@ -55,8 +60,11 @@ def _places(a: Blocks, shape: tuple[int, int], rank: int) -> list[Array]:
 
 
 def _squares(x: Array, height: int, batch: tuple[int, ...], square: Callable[..., Array]) -> tuple[Array, pl.BlockSpec]:
+    """An array with `height` rows for each square, of which a step gets those of the square that `square` names."""
     examples = Examples.of(x.reshape(*x.shape[:-1], -1, height, BLOCK), batch)
-    spec = pl.BlockSpec((None, None, height, BLOCK), lambda n, *rest: (examples.row(n), square(n, *rest), 0, 0))
+    spec = pl.BlockSpec(
+        (None, None, height, BLOCK), lambda example, *rest: (examples.row(example), square(example, *rest), 0, 0)
+    )
     return examples.rows, spec
 
 
@@ -66,41 +74,55 @@ def _multiply(
     count = a.rows.shape[-1]
     size = shape[transposed]
     width = x.shape[-1]
-    square_rows, square_columns = _places(a, shape, len(batch))
+    square_rows, square_columns = _coordinates(a, shape, len(batch))
     targets, sources = (square_columns, square_rows) if transposed else (square_rows, square_columns)
-    # The squares that add to one block of the result must follow each other.
+    # A square multiplies its source block of x into its target block of y. A block of y stays in fast memory only
+    # between consecutive steps, so the squares are sorted by target.
     order = lax.broadcasted_iota(jnp.int32, targets.shape, len(batch))
     scalars = [Examples.of(z, batch) for z in lax.sort((targets, sources, order), num_keys=2)]
-    dense, panel = _dense(x, batch)
+    dense, panel = _transposed_panels(x, batch)
 
-    def read(which: int) -> Callable[..., Array]:
-        return lambda n, _, step, *refs: refs[which][scalars[0].row(n) * count + step]
+    def prefetched(which: int) -> Callable[..., Array]:
+        """A function from a step of the grid to its element of one of the `scalars`."""
 
-    target, source, square = map(read, range(3))
+        def read(example: Array, _panel: Array | int, step: Array, *refs: Ref) -> Array:
+            return refs[which][scalars[0].row(example) * count + step]
 
-    def kernel(targets: Ref, _: Ref, __: Ref, values: Ref, masks: Ref, x: Ref, y: Ref) -> None:
-        n = pl.program_id(0)
+        return read
+
+    target = prefetched(0)
+    source = prefetched(1)
+    square = prefetched(2)
+
+    def kernel(targets: Ref, _sources: Ref, _order: Ref, values: Ref, masks: Ref, x: Ref, y: Ref) -> None:
+        example = pl.program_id(0)
         step = pl.program_id(2)
+        previous_target = target(example, 0, jnp.maximum(step - 1, 0), targets)
+        first_of_target = (step == 0) | (target(example, 0, step, targets) != previous_target)
 
-        previous_target = target(n, 0, jnp.maximum(step - 1, 0), targets)
-
-        @pl.when((step == 0) | (target(n, 0, step, targets) != previous_target))
+        @pl.when(first_of_target)
         def start() -> None:
             y[...] = jnp.zeros(y.shape, y.dtype)
 
         entries = jnp.where(_present(masks), values[...].astype(jnp.float32), 0)
         y[...] += tpu.product(x[...], entries, transpose_b=not transposed)
 
+    def x_index(example: Array, panel_index: Array, *rest: Ref) -> tuple[Array | int, ...]:
+        return dense.row(example), panel_index, source(example, panel_index, *rest)
+
+    def y_index(example: Array, panel_index: Array, *rest: Ref) -> tuple[Array | int, ...]:
+        return example, panel_index, target(example, panel_index, *rest)
+
     examples = prod(batch)
-    rows = dense.rows.shape[1]
-    blocks = -(-size // BLOCK)
-    x_spec = pl.BlockSpec((None, panel, BLOCK), lambda n, p, *rest: (dense.row(n), p, source(n, p, *rest)))
-    y_spec = pl.BlockSpec((None, panel, BLOCK), lambda n, p, *rest: (n, p, target(n, p, *rest)))
+    padded_width = dense.rows.shape[1]
+    blocks = ceil(size / BLOCK)
+    x_spec = pl.BlockSpec((None, panel, BLOCK), x_index)
+    y_spec = pl.BlockSpec((None, panel, BLOCK), y_index)
     stored = values.astype(jnp.float32) if values.dtype == jnp.float16 else values  # The chip has no float16.
     (y,) = tpu.launch(
         kernel,
         name="spmv",
-        grid=(examples, rows // panel, count),
+        grid=(examples, padded_width // panel, count),
         ordered=1,
         scalars=[z.rows for z in scalars],
         operands=[
@@ -108,10 +130,13 @@ def _multiply(
             _squares(a.masks, BLOCK // WORD, batch, square),
             (dense.rows, x_spec),
         ],
-        results=[(ShapeDtypeStruct((examples, rows, blocks * BLOCK), jnp.float32), y_spec)],
+        results=[(ShapeDtypeStruct((examples, padded_width, blocks * BLOCK), jnp.float32), y_spec)],
     )
-    written = over_batch(lambda at: jnp.zeros(blocks, bool).at[at].set(True), targets.shape[:-1], targets)
-    y = jnp.where(jnp.repeat(written, BLOCK, axis=-1)[..., None, :], y.reshape(batch + y.shape[1:]), 0)
+
+    # A block of y that no square targets was never written, and holds garbage.
+    block_written = over_batch(lambda at: jnp.zeros(blocks, bool).at[at].set(True), targets.shape[:-1], targets)
+    written = jnp.repeat(block_written, BLOCK, axis=-1)[..., None, :]
+    y = jnp.where(written, y.reshape(batch + y.shape[1:]), 0)
     return y[..., :width, :size].swapaxes(-1, -2)
 
 
@@ -138,32 +163,36 @@ def product(
 
 
 def sample(y: Array, x: Array, a: Blocks, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:
+    """The sampled dense product (SDDMM): `y @ x.T` at the matrix's entries, a square at a time."""
     if 0 in (*batch, *shape, a.size, x.shape[-1]):
         return [jnp.zeros((*batch, a.size), x.dtype)]
     count = a.rows.shape[-1]
-    scalars = [Examples.of(z, batch) for z in _places(a, shape, len(batch))]
+    scalars = [Examples.of(z, batch) for z in _coordinates(a, shape, len(batch))]
     panel = tpu.LANES
 
-    def factor(z: Array, which: int) -> tuple[Array, pl.BlockSpec]:
-        dense = Examples.of(tpu.padded(z, BLOCK, panel), batch)
+    def factor(array: Array, axis: int) -> tuple[Array, pl.BlockSpec]:
+        """A dense factor, of which a step gets the block at its square's row (axis 0) or column (axis 1)."""
+        dense = Examples.of(tpu.padded(array, BLOCK, panel), batch)
 
-        def index(n: Array, square: Array, p: Array, *places: Ref) -> tuple[Array | int, ...]:
-            return dense.row(n), places[which][scalars[0].row(n) * count + square], p
+        def index(example: Array, square: Array, panel_index: Array, *coordinates: Ref) -> tuple[Array | int, ...]:
+            dense_example = dense.row(example)
+            block = coordinates[axis][scalars[0].row(example) * count + square]
+            return dense_example, block, panel_index
 
         return dense.rows, pl.BlockSpec((None, BLOCK, panel), index)
 
-    def kernel(_: Ref, __: Ref, masks: Ref, y: Ref, x: Ref, out: Ref) -> None:
+    def kernel(_rows: Ref, _columns: Ref, masks: Ref, y: Ref, x: Ref, out: Ref) -> None:
         @pl.when(pl.program_id(2) == 0)
         def start() -> None:
             out[...] = jnp.zeros(out.shape, out.dtype)
 
         out[...] += jnp.where(_present(masks), tpu.product(y[...], x[...], transpose_b=True), 0)
 
-    out_spec = pl.BlockSpec((None, None, BLOCK, BLOCK), lambda n, square, *_: (n, square, 0, 0))
+    out_spec = pl.BlockSpec((None, None, BLOCK, BLOCK), lambda example, square, *_: (example, square, 0, 0))
     (out,) = tpu.launch(
         kernel,
         name="spmv_sample",
-        grid=(prod(batch), count, -(-x.shape[-1] // panel)),
+        grid=(prod(batch), count, ceil(x.shape[-1] / panel)),
         ordered=1,
         scalars=[z.rows for z in scalars],
         operands=[_squares(a.masks, BLOCK // WORD, batch, lambda _, square, *__: square), factor(y, 0), factor(x, 1)],

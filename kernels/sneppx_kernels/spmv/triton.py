@@ -43,7 +43,8 @@ def product(
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    dims = Shape(shape[transposed], shape[not transposed], a.size, x.shape[-1])
+    rows, columns = shape[::-1] if transposed else shape
+    dims = Shape(rows, columns, a.size, x.shape[-1])
     if 0 in (*batch, *shape, dims.entries, dims.width):
         return [jnp.zeros((*batch, dims.rows, dims.width), x.dtype)]
     long_sums = strategy.has_long_sums(transposed)
@@ -64,11 +65,12 @@ def product(
 def _sorted_by_row(values: Array, a: Layout, *, shape: tuple[int, int], transposed: bool) -> tuple[Array, Rows]:
     """Any layout, or its transpose, as CSR. Scattering with atomics would be faster, but would not repeat."""
     rows, columns = a.coordinates(shape[0])
-    real = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
+    valid = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
     count = shape[transposed]
     if transposed:
         rows, columns = columns, rows
-    rows, order = lax.sort_key_val(jnp.where(real, rows, count), jnp.arange(len(rows), dtype=jnp.int32))
+    rows = jnp.where(valid, rows, count)  # Invalid entries sort after the last row.
+    rows, order = lax.sort_key_val(rows, jnp.arange(len(rows), dtype=jnp.int32))
     pointers = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled")
     return values[order], Rows(pointers.astype(jnp.int32), columns[order])
 
@@ -84,18 +86,23 @@ def _by_rows(
     values: Array, x: Array, a: Rows | Columns, dims: Shape, batch: tuple[int, ...], one_lane: bool
 ) -> list[Array]:
     entries, dense = _block(dims)
-    lanes = (
-        1 if one_lane else gpu.power_of_two(ceil(dims.entries / dims.rows / 2), 2, entries if dims.width == 1 else 8)
-    )
+    if one_lane:
+        lanes = 1
+    else:
+        half_mean_row = ceil(dims.entries / dims.rows / 2)
+        most_lanes = entries if dims.width == 1 else 8
+        lanes = gpu.power_of_two(half_mean_row, 2, most_lanes)
+    rows_per_task = entries // lanes
+    row_ptrs = a[0]  # ELL has none, and the kernel does not read what stands in for them.
     return gpu.launch(
         spmv_rows,
         batch=batch,
-        tasks=ceil(dims.rows / (entries // lanes)) * ceil(dims.width / dense),
-        operands=(values, x, a[0], a.col_indices),
+        tasks=ceil(dims.rows / rows_per_task) * ceil(dims.width / dense),
+        operands=(values, x, row_ptrs, a.col_indices),
         results=[ShapeDtypeStruct((dims.rows, dims.width), x.dtype)],
         S=dims,
         ELL=isinstance(a, Columns),
-        ROWS=entries // lanes,
+        ROWS=rows_per_task,
         LANES=lanes,
         DENSE=dense,
     )
@@ -139,13 +146,13 @@ def sample(y: Array, x: Array, a: Layout, *, shape: tuple[int, int], batch: tupl
     dims = Shape(*shape, a.size, x.shape[-1])
     if 0 in (*batch, *shape, dims.entries, dims.width):
         return [jnp.zeros((*batch, dims.entries), x.dtype)]
-    places = over_batch(lambda a: a.coordinates(dims.rows), common_batch(len(batch), a), a)
+    coordinates = over_batch(lambda a: a.coordinates(dims.rows), common_batch(len(batch), a), a)
     entries, dense = _block(dims)
     return gpu.launch(
         spmv_sample,
         batch=batch,
         tasks=ceil(dims.entries / entries),
-        operands=(y, x, *places),
+        operands=(y, x, *coordinates),
         results=[ShapeDtypeStruct((dims.entries,), x.dtype)],
         S=dims,
         ENTRIES=entries,
