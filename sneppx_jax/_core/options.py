@@ -44,10 +44,10 @@ def given_settings(options: Options) -> dict[str, Any]:
 
 def _walk(options: Options, only_given: bool) -> Iterator[tuple[str, Any]]:
     for field in _fields(options):
-        if only_given and field.name not in getattr(options, "_given", [field.name]):
+        if only_given and field.name not in options._given:
             continue
         value = getattr(options, field.name)
-        if dataclasses.is_dataclass(value):
+        if isinstance(value, Options):
             yield from ((f"{field.name}.{name}", inner) for name, inner in _walk(value, only_given))
         else:
             yield field.name, value
