@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import Index
-from sneppx_kernels.runtime.target import BYTE_DOT_LANES
+from sneppx_kernels.runtime.target import ISA, LANES
 from sneppx_kernels.runtime.tile import Tile
 from sneppx_kernels.runtime.vector import F32, I8, Emitter, Memory, nothing, operation
 
@@ -40,9 +40,8 @@ def store_record(
 def _add_byte_products(emit: Emitter, sums: ir.Value, unsigned: ir.Value, signed: ir.Value) -> ir.Value:
     """Add to each int32 lane the four products of the bytes in that lane."""
     builder = emit.builder
-    if BYTE_DOT_LANES:
-        lanes = BYTE_DOT_LANES
-        return emit.by_registers(f"x86.avx512.vpdpbusd.{32 * lanes}", lanes, sums, unsigned, signed)
+    if ISA.byte_products == "vnni":
+        return emit.by_registers(f"x86.avx512.vpdpbusd.{32 * LANES}", LANES, sums, unsigned, signed)
     # Pairs of 16-bit products, in the form that LLVM turns into the processor's own instruction for them.
     halves = ir.VectorType(ir.IntType(16), 2 * COLUMNS)
     wide = ir.VectorType(I32, 2 * COLUMNS)

@@ -8,11 +8,12 @@ import numpy as np
 from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.native import Intrinsic
 from sneppx_kernels.runtime.simd import load, load_within, store, store_within, zeros
-from sneppx_kernels.runtime.target import LANES, REGISTERS, compiled, inlined
+from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import load_tile, outer_adder, store_tile, transposed, zero_tile
 from sneppx_kernels.runtime.vector import Emitter
 
-PANEL = LANES * (4 if REGISTERS == 32 else 2)
+TILE_ROWS, _TILE_VECTORS = ISA.float_tile
+PANEL = LANES * _TILE_VECTORS
 """Columns in the widest register tile."""
 
 PACKED = 96 * 64
@@ -49,7 +50,7 @@ def _tiled(add_outer: Intrinsic, rows: int, lanes: int) -> Callable[..., int]:
 def product_by(multiply_add: Callable[..., object]) -> Callable[..., None]:
     """Make `matmul`, given the way to emit `x * y + z`."""
     add_outer = outer_adder(multiply_add)
-    tall = _tiled(add_outer, 6, PANEL)
+    tall = _tiled(add_outer, TILE_ROWS, PANEL)
     short = _tiled(add_outer, 4, PANEL)
     half = _tiled(add_outer, 8, PANEL // 2)
     single = _tiled(add_outer, 8, LANES)
@@ -75,7 +76,7 @@ def product_by(multiply_add: Callable[..., object]) -> Callable[..., None]:
                     i += single(c, a, b, i, j, accumulate)
                 elif lanes < PANEL:
                     i += half(c, a, b, i, j, accumulate)
-                elif height - i > 8 or 4 < height - i <= 6:
+                elif height - i > 8 or 4 < height - i <= TILE_ROWS:
                     i += tall(c, a, b, i, j, accumulate)
                 else:
                     i += short(c, a, b, i, j, accumulate)
@@ -108,7 +109,7 @@ def _gathered_product(rows: int, lanes: int) -> Callable[..., None]:
     return multiply
 
 
-_gathered_wide = _gathered_product(6, PANEL)
+_gathered_wide = _gathered_product(TILE_ROWS, PANEL)
 _gathered_half = _gathered_product(8, PANEL // 2)
 _gathered_narrow = _gathered_product(10, LANES)
 

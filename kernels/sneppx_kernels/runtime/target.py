@@ -11,19 +11,19 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import get_host_cpu_features
 
+from sneppx_kernels.runtime import processors
+
 CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 
 _X86 = platform.machine() == "x86_64"
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
 
-LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4
+ISA = processors.best_for(_ENABLED)
+LANES = ISA.lanes
 """float32 values in one vector register."""
 
-REGISTERS = 16 if _X86 and LANES < 16 else 32
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
-BYTE_DOT_LANES = 16 if "avx512vnni" in _ENABLED else 8 if "avxvnni" in _ENABLED else 0
-"""Lanes of the instruction that adds four products of bytes to each int32, or 0 if there is none."""
 MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
 """Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""
 
