@@ -1,5 +1,6 @@
 """Choose the backend of a kernel call, once the platform is known."""
 
+import functools
 import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +26,9 @@ class Implementation:
     The function takes the kernel's operands and parameters, and `batch`, the shape of the batch. Its module
     has a function `unsupported(dtype)`, and may have `uncovered(*operands, **params)` for shapes and options.
     Each says why it cannot run a call, or returns None.
+
+    The module may also have `block_sizes(*operands, **params)`: the few settings that are worth timing for a call
+    on this card, the likeliest first. Its functions then get the chosen one as `blocks`.
 
     Attributes:
         function: Empty where the backend leaves this kernel to the XLA definition.
@@ -54,8 +58,15 @@ class Implementation:
             reason = module.uncovered(*operands, **params)
         return reason
 
-    def load(self) -> Callable[..., Any]:
+    def block_sizes(self, operands: Sequence[Operand], **params: Static) -> Sequence[Static]:
+        """`[None]` for a backend that has no such settings."""
+        module = importlib.import_module(self.module)
+        return module.block_sizes(*operands, **params) if hasattr(module, "block_sizes") else [None]
+
+    def load(self, blocks: Static = None) -> Callable[..., Any]:
         function = getattr(importlib.import_module(self.module), self.function)
+        if blocks is not None:
+            function = functools.partial(function, blocks=blocks)
 
         def call(*operands: Operand, **params: Static) -> object:
             taken = {name: value for name, value in params.items() if name not in self.ignores}

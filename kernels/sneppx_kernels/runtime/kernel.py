@@ -134,7 +134,9 @@ class Kernel(core.Primitive):
         if backend == "xla":
             return self.definition(*values, absent=absent, **params)
         operands = self.signature.unflatten(values, absent)
-        return jax.tree.leaves(self.tuned[backend].load()(*operands, batch=self.batch_shape(values), **params))
+        implementation = self.tuned[backend]
+        function = implementation.load(implementation.block_sizes(operands, **params)[0])
+        return jax.tree.leaves(function(*operands, batch=self.batch_shape(values), **params))
 
     def definition_jvp(
         self, values: Sequence[Array], tangents: Sequence[Array | ad.Zero], **params: Static
