@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
+JAXLIB = $$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/*.py))) wide
 
 .PHONY: train test test-optimized test-peers test-accelerators test-notebooks test-install docs lint bench gpu
@@ -20,7 +21,7 @@ test-optimized: $(VENV)/.installed-dev
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 	$(PYTEST) --dist loadfile -m peers tests/peers tests/test_docs.py $(ARGS)
 
-test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin
+test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin $(VENV)/.installed-xla-gpu
 	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \
 		-m accelerators tests/accelerators $(ARGS)
 
@@ -60,6 +61,12 @@ $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 # jax-triton needs the plugin's library to lower a call. Its dependency is the GPU runtime, which is large, and which
 # JAX would try to start in every process.
 $(VENV)/.installed-cuda-plugin: $(VENV)/.installed-accelerator-checks
-	$(BIN)/python -m pip install --quiet --no-deps \
-		jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
+	$(BIN)/python -m pip install --quiet --no-deps jax-cuda13-plugin==$(JAXLIB)
+	touch $@
+
+# That runtime holds XLA's GPU compiler, which also needs ptxas and libdevice. They get a folder off the path.
+$(VENV)/.installed-xla-gpu: $(VENV)/.installed-accelerator-checks
+	rm -rf $(VENV)/xla-gpu
+	$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/xla-gpu \
+		jax-cuda13-pjrt==$(JAXLIB) 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
 	touch $@
