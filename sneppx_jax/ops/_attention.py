@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax._core.checks import (
     check_array,
@@ -38,9 +38,15 @@ def attention(
     q_offset: ArrayLike | None = None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
     segment_ids: SegmentIds | None = None,
+    bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
+    softcap: float | None = None,
+    sinks: Float[Array, " #heads"] | None = None,
+    dropout_rate: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    return_lse: bool = False,
     backend: BackendName | None = None,
-) -> Float[Array, "batch queries heads value_dim"]:
-    """`softmax(scale * q @ k.T) @ v` over the visible keys, in memory linear in the length.
+) -> rules.Attended:
+    """`softmax(scale * q @ k.T + bias) @ v` over the visible keys, in memory linear in the length.
 
     Query head `h` reads key head `h // (heads // kv_heads)`. A key is visible if every option allows it; a
     query that sees none gives zeros. Softmax and sums are at least float32. The method is FlashAttention
@@ -57,6 +63,13 @@ def attention(
             By default `keys - queries`, which aligns the last query with the last key.
         mask: False hides a key from a query.
         segment_ids: A query sees only keys with its own id. One array serves both when they are equally long.
+        bias: Added to the scores. -inf hides a key, as `mask` does.
+        softcap: Replace each score `s` by `softcap * tanh(s / softcap)`, before the bias is added.
+        sinks: For each head, a score that joins every softmax and has no value.
+        dropout_rate: Zero each weight with this probability, and divide the rest by `1 - dropout_rate`.
+        key: The random key for dropout. It drops the same weights on every backend.
+        return_lse: Also return the log-sum-exp of each query's scores, sinks included, as `[batch, queries, heads]`
+            in at least float32. It is -inf over no scores, and differentiable.
         backend: Force a backend.
 
     >>> q, k = jnp.zeros((1, 1, 1, 1)), jnp.ones((1, 3, 1, 1))
@@ -67,29 +80,59 @@ def attention(
         check_int(1, window=window)
     if not isinstance(causal, bool | np.bool_):
         raise TypeError(f"causal must be a Python bool, got {causal!r}")
+    if softcap is not None:
+        check_range(0, open_low=True, softcap=softcap)
+    check_range(0, 1, dropout_rate=dropout_rate)
+    if dropout_rate and key is None:
+        raise ValueError("dropout_rate needs a random `key`; in a Flax layer, use attention_fn=sx.ops.flax_attention")
     check_backend(backend)
     check_int32("segment_ids", segment_ids)
     check_int32("q_offset", q_offset)
     # A Python number is compiled in. Any other scale is an operand, which may be traced.
     static_scale = float(scale) if isinstance(scale, Real) else None
     traced_scale = scale if static_scale is None else None
-    return _attention(q, k, v, traced_scale, q_offset, mask, segment_ids, static_scale, bool(causal), window, backend)
+    return _attention(
+        q,
+        k,
+        v,
+        traced_scale=traced_scale,
+        q_offset=q_offset,
+        mask=mask,
+        segment_ids=segment_ids,
+        bias=bias,
+        sinks=sinks,
+        key=key,
+        scale=static_scale,
+        causal=bool(causal),
+        window=window,
+        softcap=None if softcap is None else float(softcap),
+        dropout_rate=float(dropout_rate),
+        return_lse=bool(return_lse),
+        backend=backend,
+    )
 
 
-@one_call("scale", "causal", "window", "backend")
+@one_call("scale", "causal", "window", "softcap", "dropout_rate", "return_lse", "backend")
 def _attention(
     q: Array,
     k: Array,
     v: Array,
+    *,
     traced_scale: ArrayLike | None,
     q_offset: ArrayLike | None,
     mask: Array | None,
     segment_ids: SegmentIds | None,
+    bias: Array | None,
+    sinks: Array | None,
+    key: Array | None,
     scale: float | None,
     causal: bool,
     window: int | None,
+    softcap: float | None,
+    dropout_rate: float,
+    return_lse: bool,
     backend: BackendName | None,
-) -> Array:
+) -> rules.Attended:
     batch, queries, heads, dim = check_array("q", q, "batch queries heads dim")
     _, keys, kv_heads, _ = check_array("k", k, "batch keys kv_heads dim", batch=batch, dim=dim)
     check_array("v", v, "batch keys kv_heads value_dim", batch=batch, keys=keys, kv_heads=kv_heads)
@@ -111,6 +154,10 @@ def _attention(
         mask = check_broadcast("mask", mask, (batch, heads, queries, keys), jnp.bool)
     if segment_ids is not None:
         segment_ids = _segment_id_pair(segment_ids, batch, queries, keys)
+    if bias is not None:
+        bias = check_broadcast("bias", bias, (batch, heads, queries, keys), jnp.floating)
+    if sinks is not None:
+        sinks = check_broadcast("sinks", sinks, (heads,), jnp.floating)
     return rules.attention(
         q,
         k,
@@ -121,6 +168,12 @@ def _attention(
         q_offset=q_offset,
         mask=mask,
         segment_ids=segment_ids,
+        bias=bias,
+        softcap=softcap,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        key=key,
+        return_lse=return_lse,
         backend=backend,
     )
 

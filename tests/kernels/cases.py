@@ -29,8 +29,7 @@ class Case:
         return tuple(jnp.asarray((scale * rng.normal(size=batch + shape)).astype(dtype)) for shape, scale in pairs)
 
 
-def dense_attention(q, k, v, *, scale=None, causal=False, window=None, q_offset=None, mask=None, segment_ids=None):
-    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
+def visible_keys(batch, heads, queries, keys, causal=False, window=None, q_offset=None, mask=None, segment_ids=None):
     offset = np.reshape(keys - queries if q_offset is None else q_offset, (-1, 1, 1, 1)).astype(np.int64)
     distance = offset + np.arange(queries)[:, None] - np.arange(keys)
     seen = np.ones((batch, heads, queries, keys), bool)
@@ -43,6 +42,12 @@ def dense_attention(q, k, v, *, scale=None, causal=False, window=None, q_offset=
     if segment_ids is not None:
         of_queries, of_keys = segment_ids if isinstance(segment_ids, tuple) else (segment_ids, segment_ids)
         seen &= of_queries[:, None, :, None] == of_keys[:, None, None, :]
+    return seen
+
+
+def dense_attention(q, k, v, *, scale=None, **options):
+    (batch, queries, heads, dim), keys = q.shape, k.shape[1]
+    seen = visible_keys(batch, heads, queries, keys, **options)
     k, v = (jnp.repeat(x, heads // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bthd,bshd->bhts", q, k) * (max(dim, 1) ** -0.5 if scale is None else scale)
     return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(jnp.where(seen, scores, -1e30)) * seen, v)

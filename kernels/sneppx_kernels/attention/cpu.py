@@ -9,17 +9,21 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.attention import cpu_passes as passes
 from sneppx_kernels.attention.cpu_decode import decode
 from sneppx_kernels.attention.cpu_sweep import KEYS, TILE, Stripe
-from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.attention.operands import Operands, unread_option
 from sneppx_kernels.runtime.bridge import CORES, Tree, floats, ints, launch, unsupported
 from sneppx_kernels.runtime.matrix import padded
 
-__all__ = ["backward", "forward", "tangent", "unsupported"]
+__all__ = ["backward", "forward", "tangent", "uncovered", "unsupported"]
 
 STRIPE_BYTES = 512 << 10
 """The most that a stripe's queries and outputs take: about half of an L2 cache."""
 
 FEW_ROWS = 4
 """Up to this many rows for a key head would leave most lanes of a tile empty, so they are decoded instead."""
+
+
+def uncovered(x: Operands, *_: object, **params: object) -> str | None:
+    return unread_option(x, params)
 
 
 class _Plan:
@@ -100,7 +104,7 @@ def tangent(
 
 
 def backward(
-    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, batch: tuple[int, ...]
+    x: Operands, out: Array, statistics: Array, dout: Array, dlse: None = None, *, scale: float, batch: tuple[int, ...]
 ) -> Operands:
     plan = _Plan(x, batch, scale)
     work = passes.Backward(

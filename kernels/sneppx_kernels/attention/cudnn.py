@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.attention.operands import Operands, unread_option
 from sneppx_kernels.runtime import dispatch
 
 Pattern = tuple[bool, int | None]
@@ -16,7 +16,9 @@ Pattern = tuple[bool, int | None]
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("bfloat16", "float16"))
 
 
-def uncovered(x: Operands, *_: object, pattern: Pattern | None, **__: object) -> str | None:
+def uncovered(x: Operands, *_: object, pattern: Pattern | None, **params: object) -> str | None:
+    if reason := unread_option(x, params):
+        return reason
     dim = x.q.shape[-1]
     value_dim = x.v.shape[-1]
     if dispatch.compute_capability() < 80:
@@ -66,7 +68,15 @@ def forward(x: Operands, *, scale: float, pattern: Pattern, batch: tuple[int, ..
 
 
 def backward(
-    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, pattern: Pattern, batch: tuple[int, ...]
+    x: Operands,
+    out: Array,
+    statistics: Array,
+    dout: Array,
+    dlse: None,
+    *,
+    scale: float,
+    pattern: Pattern,
+    batch: tuple[int, ...],
 ) -> Operands:
     _, pullback = _attend(x, scale, pattern, batch)
     dq, dk, dv = pullback(_unshared(dout, batch))

@@ -1,5 +1,6 @@
 """The operands that every backend of attention takes."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -18,6 +19,10 @@ class Operands(NamedTuple):
     mask: Operand = None  # [heads or 1, queries or 1, keys], or None
     q_segments: Operand = None  # [queries], or None
     k_segments: Operand = None  # [keys], given together with q_segments
+    bias: Operand = None  # [heads or 1, queries or 1, keys], in float32 or the dtype of q, or None
+    keep: Operand = None  # [heads or 1, queries or 1, keys]: False zeroes a weight after the softmax; or None
+    q_seeds: Operand = None  # [heads, queries], for `dropout`, or None
+    k_seeds: Operand = None  # [keys], given together with q_seeds
 
     @property
     def empty(self) -> bool:
@@ -37,8 +42,21 @@ class Operands(NamedTuple):
         return Operands(q=zeros_like(self.q), k=zeros_like(self.k), v=zeros_like(self.v))
 
 
-RANKS = Operands(q=3, k=3, v=3, band=1, mask=3, q_segments=1, k_segments=1)
-DIFFERENTIABLE = "q", "k", "v"
+RANKS = Operands(q=3, k=3, v=3, band=1, mask=3, q_segments=1, k_segments=1, bias=3, keep=3, q_seeds=2, k_seeds=1)
+DIFFERENTIABLE = "q", "k", "v", "bias"
+
+
+def unread_option(x: Operands, params: Mapping[str, object], reads: Collection[str] = ()) -> str | None:
+    """Why a backend must decline a call, if of the options below it reads only those in `reads`."""
+    in_use = {
+        "bias": x.bias is not None,
+        "softcap": params.get("softcap") is not None,
+        "dropout": x.q_seeds is not None,
+        "keep-mask": x.keep is not None,
+        "log-sum-exp": params.get("with_lse"),
+    }
+    unread = [name for name, used in in_use.items() if used and name not in reads]
+    return f"it has no {' and no '.join(unread)}" if unread else None
 
 
 class Cache(NamedTuple):

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from sneppx_kernels.attention import blocks
 from sneppx_kernels.attention import pallas_passes as passes
 from sneppx_kernels.attention.nonfinite import broken, zeroed
-from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.attention.operands import Operands, unread_option
 from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch
 from sneppx_kernels.runtime.tpu import Ref
@@ -29,7 +29,9 @@ MAX_DIM = 256
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16", "float16"))
 
 
-def uncovered(x: Operands, *_: object, **__: object) -> str | None:
+def uncovered(x: Operands, *_: object, **params: object) -> str | None:
+    if reason := unread_option(x, params):
+        return reason
     dim = max(x.q.shape[-1], x.v.shape[-1])
     if dim > MAX_DIM:
         return f"a head may have {MAX_DIM} channels, not {dim}"
@@ -206,7 +208,15 @@ def forward(x: Operands, *, scale: float, padded: bool, batch: tuple[int, ...]) 
 
 
 def backward(
-    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, padded: bool, batch: tuple[int, ...]
+    x: Operands,
+    out: Array,
+    statistics: Array,
+    dout: Array,
+    dlse: None,
+    *,
+    scale: float,
+    padded: bool,
+    batch: tuple[int, ...],
 ) -> Operands:
     if x.empty:
         return x.zero_gradients(batch)

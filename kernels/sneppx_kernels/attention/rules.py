@@ -1,20 +1,27 @@
 """Reduce attention's options to the operands that every backend takes.
 
+A score is `scale * q . k`, then `softcap * tanh(score / softcap)`, then plus the bias, where -inf hides the key. After
+the softmax, `keep` and dropout zero some weights. They change no sum of weights, and the rest are scaled up here.
+
 The results are the output and, as [2, queries, heads], each softmax's largest score and sum, in the backend's units.
+In a padded call, the sum is zero just where a query sees no key. The parameter `with_lse` adds the log-sum-exp of the
+scores, as [queries, heads]. The parameter `bias_gradient` says that the bias has a tangent, or needs a gradient.
 The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN.
 
 The parameter `padded` is false where the options alone show that every key is seen and every query sees one.
 
 In a padded call, a key that no query sees may hold anything. So may an *idle* query, which sees no key or has a
-cotangent of zero, and so may a key that segments or a mask with rows show to idle queries only. None of these reaches
-another result or any gradient. A backend on which that guard costs time leaves it out of other calls.
+cotangent of zero, and so may a key that segments, or a mask or a bias with rows, show to idle queries only. None
+of these reaches another result or any gradient. A backend on which that guard costs time leaves it out of other calls.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sneppx_kernels.attention import xla
+from sneppx_kernels.attention import dropout, xla
+from sneppx_kernels.attention.nonfinite import broken, zeroed
 from sneppx_kernels.attention.operands import DIFFERENTIABLE, RANKS, Operands
 from sneppx_kernels.runtime.derivatives import define_derivatives
 from sneppx_kernels.runtime.dispatch import Implementation
@@ -22,12 +29,22 @@ from sneppx_kernels.runtime.kernel import Kernel
 
 MAX_WINDOW = 2**30
 
+Window = int | tuple[int, int] | None
+"""Keys this many or more positions from a query are hidden. A pair gives the distances before it and after it."""
 
-def _results(x: Operands, **_: object) -> list[ShapeDtypeStruct]:
+Output = Float[Array, "batch queries heads value_dim"]
+Attended = Output | tuple[Output, Float[Array, "batch queries heads"]]
+"""The output, or that and the log-sum-exp."""
+
+_OPTIONS = "softcap", "dropout_rate", "with_lse", "bias_gradient"
+
+
+def _results(x: Operands, *, with_lse: bool, **_: object) -> list[ShapeDtypeStruct]:
     queries, heads, _dim = x.q.shape
     out = ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype)
     statistics = ShapeDtypeStruct((2, queries, heads), jnp.promote_types(x.q.dtype, jnp.float32))
-    return [out, statistics]
+    lse = ShapeDtypeStruct((queries, heads), statistics.dtype)
+    return [out, statistics, lse] if with_lse else [out, statistics]
 
 
 _forward = Kernel(
@@ -36,20 +53,28 @@ _forward = Kernel(
     results=_results,
     xla=xla.forward,
     tuned={
-        "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern", "padded")),
-        "cudnn": Implementation("sneppx_kernels.attention.cudnn", "forward", ignores=("padded",), has_tangent=False),
-        "triton": Implementation(
-            "sneppx_kernels.attention.triton", "forward", ignores=("pattern", "padded"), has_tangent=False
+        "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern", "padded", *_OPTIONS)),
+        "cudnn": Implementation(
+            "sneppx_kernels.attention.cudnn", "forward", ignores=("padded", *_OPTIONS), has_tangent=False
         ),
-        "pallas": Implementation("sneppx_kernels.attention.pallas", "forward", ignores=("pattern",), has_tangent=False),
+        "triton": Implementation(
+            "sneppx_kernels.attention.triton", "forward", ignores=("pattern", "padded", *_OPTIONS), has_tangent=False
+        ),
+        "pallas": Implementation(
+            "sneppx_kernels.attention.pallas", "forward", ignores=("pattern", *_OPTIONS), has_tangent=False
+        ),
     },
 )
 define_derivatives(
-    _forward, differentiable=[f"x.{name}" for name in DIFFERENTIABLE], result_ranks={"out": 3, "statistics": 3}
+    _forward,
+    differentiable=[f"x.{name}" for name in DIFFERENTIABLE],
+    result_ranks={"out": 3, "statistics": 3},
+    optional_outputs={"lse": 2},
+    on_demand={"x.bias": "bias_gradient"},
 )
 
 
-def _band(offset: Array, queries: int, keys: int, causal: bool, window: int | None) -> Int[Array, "#batch 2"]:
+def _band(offset: Array, queries: int, keys: int, causal: bool, window: Window) -> Int[Array, "#batch 2"]:
     def shifted(shift: int) -> Array:
         """`offset + shift`, clipped without overflow to the range in which it still makes a difference."""
         limits = jnp.iinfo(offset.dtype)
@@ -60,10 +85,11 @@ def _band(offset: Array, queries: int, keys: int, causal: bool, window: int | No
     first = jnp.full(offset.shape, -queries, jnp.int32)
     last = jnp.full(offset.shape, keys, jnp.int32)
     if window is not None:
-        first = shifted(1 - window)
-        last = shifted(window - 1)
+        before, after = window if isinstance(window, tuple) else (window, window)
+        first = shifted(1 - before)
+        last = shifted(after - 1)
     if causal:
-        last = shifted(0)
+        last = jnp.minimum(last, shifted(0))
     return jnp.stack([first, last], axis=-1)
 
 
@@ -73,36 +99,136 @@ def attention(
     v: Float[Array, "batch keys kv_heads value_dim"],
     *,
     scale: float,
-    causal: bool,
-    window: int | None,
-    q_offset: Int[Array, " #batch"] | None,
-    mask: Bool[Array, "#batch #heads #queries #keys"] | None,
-    segment_ids: tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None,
-    backend: str | None,
-) -> Float[Array, "batch queries heads value_dim"]:
-    queries = q.shape[1]
+    causal: bool = False,
+    window: Window = None,
+    q_offset: Int[Array, " #batch"] | None = None,
+    mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
+    segment_ids: tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None = None,
+    bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
+    softcap: float | None = None,
+    sinks: Float[Array, " #heads"] | None = None,
+    dropout_rate: float = 0.0,
+    key: PRNGKeyArray | None = None,
+    keep: Bool[Array, "#batch #heads #queries #keys"] | None = None,
+    uniform_if_blind: bool = False,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Attended:
+    """`sx.ops.attention` without its checks, and with two more options for code that must match a plain softmax.
+
+    Args:
+        keep: The weights that dropout keeps, in place of a `key`. They are divided by `1 - dropout_rate`.
+        uniform_if_blind: A query that sees no key weighs all keys equally, as it would if hidden scores were replaced
+            by a large negative number. This does not go with `key` or `sinks`.
+    """
+    batch, queries, heads, _ = q.shape
     keys = k.shape[1]
     offset = jnp.asarray([keys - queries]) if q_offset is None else q_offset
     x = Operands(q, k, v, band=_band(offset, queries, keys, causal, window))
     if segment_ids is not None and queries and keys:
         q_segments, k_segments = segment_ids
         x = x._replace(q_segments=q_segments, k_segments=k_segments)
+    if dropout_rate and key is not None:
+        q_seeds, k_seeds = dropout.seeds(key, batch, queries, heads, keys)
+        x = x._replace(q_seeds=q_seeds, k_seeds=k_seeds)
+    if keep is not None and queries and keys:
+        x = x._replace(keep=jnp.broadcast_to(keep, (*keep.shape[:-1], keys)))
+    x, query_bias = _with_mask_and_bias(x, mask, bias)
 
-    # A mask that hides whole queries is applied here. Spread over the keys, it would take quadratic memory.
-    query_mask = None
-    if mask is not None and mask.shape[-1] != keys:
-        query_mask = mask.swapaxes(1, 2)
-        x = x._replace(q=jnp.where(query_mask, q, 0))
-    elif mask is not None and mask.size:
-        x = x._replace(mask=mask)
-
-    aligned = (q_offset is None and queries == keys) or (not causal and window is None)
+    is_symmetric = not isinstance(window, tuple)
+    aligned = (q_offset is None and queries == keys and is_symmetric) or (not causal and window is None)
     if aligned:
         band_leaves_padding = False
     elif q_offset is None and window is None:
         band_leaves_padding = queries > keys
     else:
         band_leaves_padding = True
-    padded = band_leaves_padding or x.mask is not None or x.k_segments is not None
-    out, _ = _forward(x, scale=scale, padded=padded, pattern=(causal, window) if aligned else None, backend=backend)
-    return out if query_mask is None else jnp.where(query_mask, out, 0)
+    padded = band_leaves_padding or any(option is not None for option in (x.mask, x.k_segments, x.bias))
+    with_lse = return_lse or sinks is not None
+    out, statistics, *lse_if_wanted = _forward(
+        x,
+        scale=scale,
+        padded=padded,
+        pattern=(causal, window) if aligned else None,
+        softcap=softcap,
+        dropout_rate=0.0 if x.q_seeds is None else dropout_rate,
+        with_lse=with_lse,
+        bias_gradient=False,
+        backend=backend,
+    )
+
+    blind = statistics[:, 1] == 0 if padded else None
+    if query_bias is not None:
+        is_hidden = query_bias == -jnp.inf
+        out = jnp.where(is_hidden[..., None], 0, out)
+        blind = is_hidden if blind is None else blind | is_hidden
+    if uniform_if_blind and blind is not None and keys:
+        out = _with_uniform_rows(out, blind, x)
+    if dropout_rate:
+        out = (out.astype(statistics.dtype) / (1 - dropout_rate)).astype(out.dtype)
+    if not with_lse:
+        return out
+    (lse,) = lse_if_wanted
+    if query_bias is not None:
+        lse = jnp.where(is_hidden, -jnp.inf, lse + query_bias)
+    if sinks is not None:
+        out, lse = _with_sinks(out, lse, sinks)
+    return (out, lse) if return_lse else out
+
+
+def _with_mask_and_bias(
+    x: Operands, mask: Array | None, bias: Array | None
+) -> tuple[Operands, Float[Array, "#batch #queries #heads"] | None]:
+    """Add those that vary with the key to the operands, and return the others as one bias for each query.
+
+    Spread over the keys, those would take quadratic memory.
+    """
+    keys = x.k.shape[1]
+    wide = jnp.promote_types(x.q.dtype, jnp.float32)
+    query_bias = None
+    if bias is not None and bias.shape[-1] != keys:
+        query_bias = bias[..., 0].swapaxes(1, 2).astype(wide)
+    elif bias is not None and bias.size:
+        x = x._replace(bias=bias if bias.dtype == x.q.dtype else bias.astype(wide))
+    if mask is not None and mask.shape[-1] != keys:
+        shown_bias = jnp.zeros((), wide) if query_bias is None else query_bias
+        query_bias = jnp.where(mask[..., 0].swapaxes(1, 2), shown_bias, -jnp.inf)
+    elif mask is not None and mask.size:
+        x = x._replace(mask=mask)
+    if query_bias is not None:
+        x = x._replace(q=jnp.where(query_bias[..., None] == -jnp.inf, 0, x.q))
+    return x, query_bias
+
+
+def _with_uniform_rows(out: Array, rows: Bool[Array, "#batch #queries #heads"], x: Operands) -> Array:
+    """Replace these rows of the output by what equal weights on all keys give."""
+    heads = out.shape[2]
+    _, keys, kv_heads, _ = x.v.shape
+    wide = jnp.promote_types(out.dtype, jnp.float32)
+
+    def for_each_head(values: Array) -> Array:
+        return jnp.repeat(values, heads // kv_heads, axis=2)
+
+    if x.keep is None:
+        mean = x.v.mean(1, dtype=wide, keepdims=True).astype(out.dtype)
+        return jnp.where(rows[..., None], for_each_head(mean), out)
+
+    @jax.checkpoint
+    def replace(out: Array, v: Array) -> Array:
+        sums = jnp.matmul(x.keep.astype(v.dtype), for_each_head(v).swapaxes(1, 2), preferred_element_type=wide)
+        return jnp.where(rows[..., None], (sums / keys).swapaxes(1, 2).astype(out.dtype), out)
+
+    # This product costs half as much as the attention, and few calls have such a row.
+    return jax.lax.cond(rows.any(), replace, lambda out, _: out, out, x.v)
+
+
+def _with_sinks(out: Array, lse: Array, sinks: Array) -> tuple[Array, Array]:
+    """Add to each softmax a score that has no value. It takes its share of the weight from all keys alike."""
+    sinks = sinks.astype(lse.dtype)[None, None]
+    # The other rows see no key, or are padding whose NaN must not reach the gradient in the sinks.
+    is_plain = jnp.isfinite(lse) & ~broken(out)
+    plain_lse = jnp.where(is_plain, lse, 0)
+    share = jax.nn.sigmoid(plain_lse - sinks)
+    out = jnp.where(is_plain[..., None], (zeroed(out) * share[..., None]).astype(out.dtype), out)
+    other_lse = jnp.where(lse == -jnp.inf, sinks, lse)
+    return out, jnp.where(is_plain, jnp.logaddexp(plain_lse, sinks), other_lse)

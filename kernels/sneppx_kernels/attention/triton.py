@@ -11,7 +11,7 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.attention import triton_passes as passes
 from sneppx_kernels.attention.blocks import backward_terms, spans
-from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.attention.operands import Operands, unread_option
 from sneppx_kernels.attention.triton_decode import attention_decode, split_keys
 from sneppx_kernels.attention.triton_steps import Call
 from sneppx_kernels.runtime import gpu
@@ -53,7 +53,9 @@ def _tilings(q: Array) -> dict[int, tuple[Tiling, Tiling]]:
     }
 
 
-def uncovered(x: Operands, *_: object, **__: object) -> str | None:
+def uncovered(x: Operands, *_: object, **params: object) -> str | None:
+    if reason := unread_option(x, params):
+        return reason
     dim = max(x.q.shape[-1], x.v.shape[-1])
     limit = max(_tilings(x.q))
     if dim > limit:
@@ -82,7 +84,7 @@ def _launch(
         kernel,
         batch=batch,
         tasks=heads * ceil(tokens / height),
-        operands=(*x, spans(x, height, width, of_keys=of_keys), *backward_operands),
+        operands=(*x[:7], spans(x, height, width, of_keys=of_keys), *backward_operands),
         results=results,
         warps=warps,
         stages=stages,
@@ -95,14 +97,14 @@ def forward(x: Operands, *, scale: float, batch: tuple[int, ...]) -> Sequence[Ar
         return x.zero_results(batch)
     queries, heads, _ = x.q.shape[-3:]
     if queries <= FEW_QUERIES:
-        return split_keys(attention_decode, x, x, scale, batch)
+        return split_keys(attention_decode, x, x[:7], scale, batch)
     out = ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype)
     statistics = ShapeDtypeStruct((2, queries, heads), jnp.float32)
     return _launch(passes.attention, x, scale, batch, (), [out, statistics])
 
 
 def backward(
-    x: Operands, out: Array, statistics: Array, dout: Array, *, scale: float, batch: tuple[int, ...]
+    x: Operands, out: Array, statistics: Array, dout: Array, dlse: None, *, scale: float, batch: tuple[int, ...]
 ) -> Operands:
     if x.empty:
         return x.zero_gradients(batch)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from sneppx_kernels.attention import dropout
 from sneppx_kernels.attention.nonfinite import broken, spoil, zeroed
 from sneppx_kernels.attention.operands import Operands
 
@@ -47,8 +48,13 @@ def _visible(x: Operands, t: Array, s: Array, whole: bool) -> Bool[Array, "#kv_h
         seen &= x.q_segments.at[t].get(mode="clip")[:, None] == x.k_segments.at[s].get(mode="clip")[None]
     if x.mask is None:
         return seen[None, None]
-    shown = x.mask if whole else x.mask.at[:, t[:, None], s[None]].get(mode="clip")
-    return seen[None, None] & shown.reshape(min(len(x.mask), kv_heads), -1, *shown.shape[1:])
+    return seen[None, None] & _pairs(x.mask, t, s, kv_heads, whole)
+
+
+def _pairs(array: Array, t: Array, s: Array, kv_heads: int, whole: bool) -> Array:
+    """The part of a mask or a bias for queries `t` and keys `s`, with its heads in groups."""
+    part = array if whole else array.at[:, t[:, None], s[None]].get(mode="clip")
+    return part.reshape(min(len(array), kv_heads), -1, *part.shape[1:])
 
 
 def _without_unseen(x: Operands) -> Keys:
@@ -89,8 +95,8 @@ def _with_broken_marked(x: Operands, mark: Array) -> Keys:
 
 
 def forward(
-    x: Operands, *, scale: float, padded: bool, pattern: object = None
-) -> tuple[Float[Array, "queries heads value_dim"], Float[Array, "2 queries heads"]]:
+    x: Operands, *, scale: float, padded: bool, softcap: float | None, dropout_rate: float, with_lse: bool, **_: object
+) -> list[Array]:
     queries, heads, dim = x.q.shape
     keys, kv_heads, value_dim = x.v.shape
     group = heads // kv_heads
@@ -101,22 +107,36 @@ def forward(
     mark = jnp.asarray(jnp.finfo(wide).max, wide)
     if not padded:
         all_keys = Keys(x.k, x.v, None)
-    elif x.k_segments is None and (x.mask is None or x.mask.shape[1] == 1):
+    elif x.k_segments is None and x.bias is None and (x.mask is None or x.mask.shape[1] == 1):
         all_keys = _without_unseen(x)
     else:  # Padded queries may see padded keys, so those are found by what they hold.
         all_keys = _with_broken_marked(x, mark)
 
-    def attend(state: Softmax, q: Array, block: Keys, seen: Array) -> Softmax:
+    def attend(state: Softmax, q: Array, block: Keys, seen: Array, t: Array, s: Array) -> Softmax:
         scores = scale * jnp.einsum("hgtd,shd->hgts", q, block.k, preferred_element_type=wide)
-        if block.offsets is not None:
-            scores += block.offsets.T[:, None, None]
+        if softcap is not None:
+            scores = softcap * jnp.tanh(scores / softcap)
+        offsets = None if block.offsets is None else block.offsets.T[:, None, None]
+        if x.bias is not None:
+            bias = _pairs(x.bias, t, s, kv_heads, whole).astype(wide)
+            seen &= bias != -jnp.inf
+            offsets = jnp.where(offsets == 0, bias, offsets)
+        if offsets is not None:
+            scores += offsets
         scores = jnp.where(seen, scores, -jnp.inf)
         top = lax.stop_gradient(jnp.maximum(state.top, scores.max(-1, keepdims=True, initial=-jnp.inf)))
         weights = jnp.exp(scores - top)
         fade = jnp.exp(state.top - top)
+        total = fade * state.total + weights.sum(-1, keepdims=True)
+        if x.keep is not None:
+            weights = jnp.where(_pairs(x.keep, t, s, kv_heads, whole), weights, 0)
+        if x.q_seeds is not None:
+            q_seeds = x.q_seeds.at[:, t].get(mode="clip").reshape(kv_heads, group, len(t), 1)
+            k_seeds = x.k_seeds.at[s].get(mode="clip")[None, None, None]
+            weights = jnp.where(dropout.kept(q_seeds, k_seeds, dropout_rate), weights, 0)
         return Softmax(
             top=top,
-            total=fade * state.total + weights.sum(-1, keepdims=True),
+            total=total,
             values=fade * state.values + jnp.einsum("hgts,shd->hgtd", weights, block.v.astype(wide)),
         )
 
@@ -128,13 +148,13 @@ def forward(
             values=jnp.broadcast_to(zeros, (*q.shape[:-1], value_dim)),
         )
         if whole:
-            return attend(state, q, all_keys, _visible(x, t, jnp.arange(keys), whole))
+            return attend(state, q, all_keys, _visible(x, t, jnp.arange(keys), whole), t, jnp.arange(keys))
 
         @jax.checkpoint
         def key_block(state: Softmax, placed: tuple[Keys, Array]) -> tuple[Softmax, None]:
             block, s = placed
             seen = _visible(x, t, s, whole)
-            return lax.cond(seen.any(), attend, lambda state, *_: state, state, q, block, seen), None
+            return lax.cond(seen.any(), attend, lambda state, *_: state, state, q, block, seen, t, s), None
 
         blocks = jax.tree.map(lambda array: _blocks(array, width), all_keys)
         return lax.scan(key_block, state, (blocks, _positions(keys, width)))[0]
@@ -155,10 +175,13 @@ def forward(
     top, total, values = map(by_query, state)
     sees_none = total == 0
     out = values / jnp.where(sees_none, 1, total)
+    lse = top + jnp.log(jnp.where(sees_none, 1, total))
     if padded:
         spoiled = (top[..., 0] == mark) | broken(x.q)
         out = jnp.where(sees_none, 0, spoil(out, spoiled))
-    return out.astype(x.q.dtype), jnp.stack([top[..., 0], total[..., 0]])
+        lse = spoil(lse, spoiled)
+    results = [out.astype(x.q.dtype), jnp.stack([top[..., 0], total[..., 0]])]
+    return [*results, jnp.where(sees_none, -jnp.inf, lse)[..., 0]] if with_lse else results
 
 
 def _positions(count: int, size: int) -> Int[Array, "blocks size"]:

@@ -30,64 +30,85 @@ def define_product_rule(kernel: Kernel, *factors: str) -> None:
     kernel.define_jvp(jvp)
 
 
-def define_derivatives(forward: Kernel, *, differentiable: Sequence[str], result_ranks: Mapping[str, int]) -> None:
+def define_derivatives(
+    forward: Kernel,
+    *,
+    differentiable: Sequence[str],
+    result_ranks: Mapping[str, int],
+    optional_outputs: Mapping[str, int] | None = None,
+    on_demand: Mapping[str, str] | None = None,
+) -> None:
     """Differentiate the first result of `forward` in those of the `differentiable` arrays that are present.
 
-    Further results are statistics for the derivatives' own use. Beside its forward function, each tuned
-    backend's module has two more. Their XLA definitions, and through those all higher derivatives, come from the
+    The other results in `result_ranks` are statistics for the derivatives' own use. Beside its forward function, each
+    tuned backend's module has two more. Their XLA definitions, and through those all higher derivatives, come from the
     forward definition.
 
     `tangent(*operands, *results, *tangents)` gets a tangent for each operand that is or holds a differentiable array.
     `backward(*operands, *results, cotangent)` returns the gradients in that same form.
+
+    Args:
+        optional_outputs: The names and ranks of differentiable results that follow the statistics in some calls.
+            `tangent` returns their tangents too, and `backward` gets their cotangents last, or None.
+        on_demand: Arrays whose gradient is costly, each with the name of a boolean parameter. It is set in all three
+            calls if the array has a tangent. If not, its tangent and its gradient are None.
     """
     signature = forward.signature
     output, *_ = result_ranks
+    flags = on_demand or {}
     varying = {name.partition(".")[0] for name in differentiable}
     known_ranks = {**signature.ranks, **result_ranks}
+    output_ranks = {output: result_ranks[output], **(optional_outputs or {})}
     tangent_ranks = {f"d{name}": rank for name, rank in signature.ranks.items() if name in varying}
+    cotangent_ranks = {f"d{name}": rank for name, rank in output_ranks.items()}
     tangent_signature = Signature(known_ranks | tangent_ranks)
-    backward_signature = Signature(known_ranks | {f"d{output}": result_ranks[output]})
+    backward_signature = Signature(known_ranks | cotangent_ranks)
 
     def by_name(of_kernel: Signature, operands: Sequence[Operand]) -> Arrays:
         return of_kernel.flatten(dict(zip(of_kernel.ranks, operands, strict=True)))
 
-    def variables(arrays: Arrays) -> list[str]:
-        """The names of the differentiable arrays that are present, in the signature's order."""
-        return [name for name in signature.array_ranks if name in differentiable and name in arrays]
+    def variables(arrays: Arrays, params: Mapping[str, Static]) -> list[str]:
+        """The names of the arrays that a call is differentiated in, in the signature's order."""
+        present = [name for name in signature.array_ranks if name in differentiable and name in arrays]
+        return [name for name in present if name not in flags or params[flags[name]]]
 
-    def output_function(arrays: Arrays, params: Mapping[str, Static]) -> Callable[..., Array]:
-        """The definition's first result, as a function of the variables alone."""
+    def outputs(results: Sequence[Operand]) -> list[Operand]:
+        """The results without the statistics."""
+        return [results[0], *results[len(result_ranks) :]]
 
-        def function(*values: Array) -> Array:
-            changed = dict(zip(variables(arrays), values, strict=True))
-            return forward.xla(*signature.nest(arrays | changed), **params)[0]
+    def output_function(arrays: Arrays, params: Mapping[str, Static]) -> Callable[..., list[Array]]:
+        """The definition's outputs, as a function of the variables alone."""
+
+        def function(*values: Array) -> list[Array]:
+            changed = dict(zip(variables(arrays, params), values, strict=True))
+            return outputs(forward.xla(*signature.nest(arrays | changed), **params))
 
         return function
 
     def xla_tangent(*operands: Operand, **params: Static) -> list[Array]:
         arrays = by_name(tangent_signature, operands)
-        primals = [arrays[name] for name in variables(arrays)]
-        tangents = [arrays[f"d{name}"] for name in variables(arrays)]
-        _, output_tangent = jax.jvp(output_function(arrays, params), primals, tangents)
-        return [output_tangent]
+        primals = [arrays[name] for name in variables(arrays, params)]
+        tangents = [arrays[f"d{name}"] for name in variables(arrays, params)]
+        _, output_tangents = jax.jvp(output_function(arrays, params), primals, tangents)
+        return output_tangents
 
     def xla_backward(*operands: Operand, **params: Static) -> Sequence[Array]:
         arrays = by_name(backward_signature, operands)
-        primals = [arrays[name] for name in variables(arrays)]
+        primals = [arrays[name] for name in variables(arrays, params)]
         _, pullback = jax.vjp(output_function(arrays, params), *primals)
-        return pullback(arrays[f"d{output}"])
+        return pullback([arrays[name] for name in cotangent_ranks if name in arrays])
 
-    def like_output(*operands: Operand, **_: Static) -> list[ShapeDtypeStruct]:
-        return [by_name(tangent_signature, operands)[output]]
+    def like_outputs(*operands: Operand, **params: Static) -> list[ShapeDtypeStruct]:
+        return outputs(forward.results(*operands[: len(signature.ranks)], **params))
 
-    def like_variables(*operands: Operand, **_: Static) -> list[ShapeDtypeStruct]:
+    def like_variables(*operands: Operand, **params: Static) -> list[ShapeDtypeStruct]:
         arrays = by_name(backward_signature, operands)
-        return [arrays[name] for name in variables(arrays)]
+        return [arrays[name] for name in variables(arrays, params)]
 
     tangent = Kernel(
         f"{forward.name}_tangent",
         ranks=tangent_signature.ranks,
-        results=like_output,
+        results=like_outputs,
         xla=xla_tangent,
         tuned={name: _tangent_of(backend) for name, backend in forward.tuned.items()},
         xla_if_partitioned=forward.xla_if_partitioned,
@@ -102,23 +123,26 @@ def define_derivatives(forward: Kernel, *, differentiable: Sequence[str], result
     )
 
     def jvp(arrays: Arrays, tangents: Arrays, **params: Static) -> WithTangents:
+        for name, flag in flags.items():
+            params[flag] = name in arrays and not isinstance(tangents[name], ad.Zero)
         results = forward.call_by_name(arrays, **params)
-        named_results = dict(zip(result_ranks, results, strict=True))
-        named_tangents = {f"d{name}": ad.instantiate_zeros(tangents[name]) for name in variables(arrays)}
-        (output_tangent,) = tangent.call_by_name(arrays | named_results | named_tangents, **params)
-        statistics_tangents = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[1:]]
-        return results, [output_tangent, *statistics_tangents]
+        named_results = dict(zip(result_ranks, results, strict=False))
+        named_tangents = {f"d{name}": ad.instantiate_zeros(tangents[name]) for name in variables(arrays, params)}
+        first_tangent, *optional_tangents = tangent.call_by_name(arrays | named_results | named_tangents, **params)
+        statistics_tangents = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results[1 : len(result_ranks)]]
+        return results, [first_tangent, *statistics_tangents, *optional_tangents]
 
     def transpose_tangent(cotangents: Sequence[Array], *operands: Operand, **params: Static) -> Arrays:
         arrays = by_name(tangent_signature, operands)
-        gradients = backward.call_by_name(arrays | {f"d{output}": cotangents[0]}, **params)
-        return {f"d{name}": gradient for name, gradient in zip(variables(arrays), gradients, strict=True)}
+        named_cotangents = dict(zip(cotangent_ranks, cotangents, strict=False))
+        gradients = backward.call_by_name(arrays | named_cotangents, **params)
+        return {f"d{name}": gradient for name, gradient in zip(variables(arrays, params), gradients, strict=True)}
 
     def transpose_backward(cotangents: Sequence[Array], *operands: Operand, **params: Static) -> Arrays:
         arrays = by_name(backward_signature, operands)
-        tangents = {f"d{name}": cotangent for name, cotangent in zip(variables(arrays), cotangents, strict=True)}
-        (output_tangent,) = tangent.call_by_name(arrays | tangents, **params)
-        return {f"d{output}": output_tangent}
+        names = variables(arrays, params)
+        tangents = {f"d{name}": cotangent for name, cotangent in zip(names, cotangents, strict=True)}
+        return dict(zip(cotangent_ranks, tangent.call_by_name(arrays | tangents, **params), strict=False))
 
     forward.define_jvp(jvp)
     tangent.define_transpose(transpose_tangent)
