@@ -290,6 +290,23 @@ def stored(name, rows, inner, columns, precision, sizes=None):
     return Case(f"stored-{name}", function, reference, ((rows, inner),))
 
 
+def extreme_codes(bits):
+    """Every code is at an end of its range, where sums of products in 16 bits would saturate or wrap."""
+    rng = np.random.default_rng(8)
+    ends = np.int8([-(2 ** (bits - 1)), 2 ** (bits - 1) - 1])
+    integers = rng.choice(ends, (40, 2)).repeat(32, axis=1)
+    signs = rng.choice(np.float32([-1, 1]), (11, 2)).repeat(32, axis=1)
+
+    def function(x, backend=None):
+        weights = sx.quant.QuantizedWeights.from_groups(integers, np.full((40, 2), 2**-7, jnp.bfloat16), bits)
+        return sx.quant.matmul(x * signs, weights, backend=backend)
+
+    def reference(x):
+        return (x * signs) @ (integers.T * 2**-7).astype(x.dtype)
+
+    return Case(f"stored-extreme-int{bits}", function, reference, ((11, 1),))
+
+
 def cached(name, new, capacity, length, heads=4, kv_heads=2, dim=40, window=None):
     """Attention over an INT8 cache, whose scales are NaN for the tokens that no query sees."""
     rng, shape = np.random.default_rng(7), (2, 2, capacity, kv_heads)
@@ -371,6 +388,8 @@ TYPICAL = [
     nearest("ragged", 77, 301, 19),
     photonic("ragged", (37, 133), (70, 133)),
     stored("int4-groups", 61, 133, 70, "int4", [30, 0, 3, 25]),
+    extreme_codes(4),
+    extreme_codes(8),
     cached("ragged", 2, 200, 177, window=150),
 ]
 

@@ -13,64 +13,88 @@ from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
-from sneppx_kernels.runtime.codes import COLUMNS, GROUP, RECORD, add_group, store_record
-from sneppx_kernels.runtime.indexed import prefetch
+from sneppx_kernels.runtime.byte_products import COLUMNS, GROUP, record_words
+from sneppx_kernels.runtime.codes import add_group, largest_magnitude, store_record
+from sneppx_kernels.runtime.indexed import item, prefetch, put
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import store_tile, zero_tile
 
 __all__ = ["integer_multiply", "product", "unsupported"]
 
-ROWS = 6 if LANES == 16 else 2
-"""A register tile's height. It holds an int32 and a float32 sum for each result."""
+ROWS, _VECTORS = ISA.integer_tile
+WIDTH = _VECTORS * LANES
+"""A register tile's height and width."""
 
-HEIGHT = 48
-"""Rows that are rounded together and then meet every column of a task."""
+SHORT_ROWS = 4
+"""The height of the tile for a few last rows."""
+
+HEIGHT = 72
+"""The most rows that are rounded together and then meet every column of a task."""
 
 FLOAT_HEIGHT = 512
 """Rows of a task with float weights."""
 
 AHEAD = 4096
-"""How far ahead, in bytes, weights are fetched."""
+"""How far ahead, in bytes, weights are fetched for a single row."""
+
+_LINE = 64
 
 
-@compiled
-def _round_rows(records: np.ndarray, x: np.ndarray, zero_point: int) -> None:
-    """Write the rows as [tile, group, record]. A short last tile keeps stale records, whose results are dropped."""
-    for i in range(len(x)):
-        for group in range(records.shape[1]):
-            values = simd.load_within(x, (i, group * GROUP), GROUP)
-            top = simd.largest(simd.absolute(values))
-            codes = simd.nearest_integer(values * (np.float32(127) / top if top > TINY else np.float32(0)))
-            total = simd.total(codes)  # NaN unless every value is finite
-            scale = top / np.float32(127) + np.float32(0) * total
-            correction = -zero_point * int(total) if total == total else 0
-            store_record(records, (i // ROWS, group, i % ROWS * RECORD), codes, correction, scale)
+def _row_rounder(bits: int) -> Callable[..., None]:
+    record = record_words(bits)
+
+    @inlined
+    def round_rows(records: np.ndarray, x: np.ndarray) -> None:
+        """Write the rows as [tile, group, record]. A short last tile keeps stale records, whose results are dropped."""
+        for i in range(len(x)):
+            own = records[i // ROWS, :, i % ROWS * record :]
+            # Two short loops overlap their iterations better than a long one.
+            for group in range(len(own)):
+                put(own, (group, 0), largest_magnitude(simd.load_within(x, (i, group * GROUP), GROUP)))
+            for group in range(len(own)):
+                top = item(own, (group, 0))
+                inverse = np.float32(127) / top if top > TINY else np.float32(0)
+                scale = top / np.float32(127) + (top - top)  # NaN unless every value is finite
+                store_record(own, (group, 0), simd.load_within(x, (i, group * GROUP), GROUP) * inverse, scale, bits)
+
+    return round_rows
+
+
+def _tile_multiplier(bits: int, rows: int, width: int) -> Callable[..., None]:
+    @inlined
+    def multiply_tile(
+        y: np.ndarray,
+        corner: tuple[int, int],
+        records: np.ndarray,
+        blocks: np.ndarray,
+        scales: np.ndarray,
+        fetched: tuple[int, int],
+    ) -> None:
+        """Compute the tile from `y[corner]`, and prefetch the bytes in the range `fetched` after each block's start."""
+        i, j = corner
+        column = j % COLUMNS
+        for row in range(i, i + rows):  # A store that misses the cache would hold up all that follow it.
+            prefetch(y, (row, j))
+            prefetch(y, (row, j + width // 2))
+        tile = zero_tile(rows, width)
+        for group in range(len(blocks)):
+            for offset in range(fetched[0], fetched[1], _LINE):
+                prefetch(blocks, (group, offset))
+            tile = add_group(tile, records, blocks, (group, column), simd.load(scales, (group, column), width), bits)
+        store_tile(y, i, j, tile)
+
+    return multiply_tile
 
 
 def integer_multiply(format: WeightFormat) -> Callable[..., None]:
     """The inner product of the formats whose blocks `add_group` reads."""
     bits = format.bits
-    zero_point = format.zero_point
-    cache_lines = COLUMNS * format.group * bits // (8 * 64)  # Of one block.
-
-    def tiled(rows: int) -> Callable[..., None]:
-        @inlined
-        def multiply_tile(
-            y: np.ndarray, i: int, j: int, records: np.ndarray, blocks: np.ndarray, scales: np.ndarray
-        ) -> None:
-            tile = zero_tile(rows, COLUMNS)
-            for group in range(len(blocks)):
-                if i == 0:
-                    for line in range(cache_lines):
-                        prefetch(blocks[group], (AHEAD + 64 * line,))
-                tile = add_group(tile, records, blocks, group, simd.load(scales, (group, 0), COLUMNS), bits)
-            store_tile(y, i, j, tile)
-
-        return multiply_tile
-
-    tall = tiled(ROWS)
-    single = tiled(1)
+    block_bytes = COLUMNS * format.group * bits // 8
+    round_rows = _row_rounder(bits)
+    tall = _tile_multiplier(bits, ROWS, WIDTH)
+    short = _tile_multiplier(bits, SHORT_ROWS, WIDTH)
+    single = _tile_multiplier(bits, 1, COLUMNS)
 
     @compiled
     def multiply(
@@ -82,16 +106,27 @@ def integer_multiply(format: WeightFormat) -> Callable[..., None]:
         columns: slice,
         records: np.ndarray,
     ) -> None:
-        _round_rows(records, x, zero_point)
-        for j in range(0, y.shape[1], COLUMNS):
-            tile = (columns.start + j) // COLUMNS
-            blocks, block_scales = values[matrix, tile], scales[matrix, tile]
+        round_rows(records, x)
+        # The register tiles that share some blocks also share the work of prefetching the next ones.
+        sharing = -(-len(y) // ROWS) * (COLUMNS // WIDTH)
+        share = -(-block_bytes // (sharing * _LINE)) * _LINE
+        for first in range(0, y.shape[1], COLUMNS):
+            tile = (columns.start + first) // COLUMNS
+            blocks = values[matrix, tile]
+            block_scales = scales[matrix, tile]
+            if len(y) == 1:
+                single(y, (0, first), records[0], blocks, block_scales, (AHEAD, AHEAD + block_bytes))
+                continue
+            start = len(blocks) * block_bytes
+            end = start + block_bytes
             for i in range(0, len(y), ROWS):
-                if len(y) - i > ROWS // 2:
-                    tall(y, i, j, records[i // ROWS], blocks, block_scales)
-                else:
-                    for r in range(i, len(y)):
-                        single(y, r, j, records[i // ROWS, :, (r - i) * RECORD :], blocks, block_scales)
+                for j in range(first, first + COLUMNS, WIDTH):
+                    stop = min(start + share, end)
+                    if len(y) - i <= SHORT_ROWS < ROWS:
+                        short(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
+                    else:
+                        tall(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
+                    start = stop
 
     return multiply
 
@@ -124,6 +159,14 @@ def _task(format: WeightFormat | None) -> Callable[..., None]:
     return product
 
 
+def _task_height(rows: int) -> int:
+    """Rows for each task with integer weights: whole register tiles, in strips that the cores can share evenly."""
+    strips = ceil(rows / HEIGHT)
+    if strips > CORES:
+        strips = ceil(strips / CORES) * CORES
+    return ROWS * max(1, ceil(rows / max(1, strips) / ROWS))
+
+
 def _task_width(rows: int, columns: int, strips: int, is_quantized: bool) -> int:
     """Columns for each task, in whole tiles, so that each core gets about four tasks."""
     tiles = max(1, ceil(columns / COLUMNS))
@@ -150,8 +193,8 @@ def product(
         height, dtype = FLOAT_HEIGHT, np.dtype(np.float32)
         scratch = floats(*cpu_blocks.PANEL)
     else:
-        height, dtype = HEIGHT, x.dtype
-        scratch = floats(ceil(min(rows, height) / ROWS), ceil(inner / GROUP), ROWS * RECORD)
+        height, dtype = _task_height(rows), x.dtype
+        scratch = floats(height // ROWS, ceil(inner / GROUP), ROWS * record_words(format.bits))
     strips = ceil(rows / height)
     width = _task_width(rows, columns, prod(batch) * strips, format is not None)
     matrices_read = min(rows, ends.shape[-1])

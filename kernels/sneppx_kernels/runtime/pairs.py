@@ -54,7 +54,10 @@ def down_columns(words: np.ndarray, source: np.ndarray) -> None:
 
 
 def _multiply_add(emit: Emitter, x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
-    return emit.by_registers("x86.avx512bf16.dpbf16ps.512", 16, sums, _bits(emit, x), _bits(emit, y))
+    def on_registers(*registers: ir.Value) -> ir.Value:
+        return emit.llvm("x86.avx512bf16.dpbf16ps.512", registers[0].type, *registers)
+
+    return emit.each_register(on_registers, LANES, sums, _bits(emit, x), _bits(emit, y))
 
 
 matmul = product_by(_multiply_add)

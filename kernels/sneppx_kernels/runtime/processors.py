@@ -3,7 +3,7 @@
 from collections.abc import Set
 from typing import Literal, NamedTuple
 
-ByteProducts = Literal["vnni", "pmadd", "i8mm", "sdot", "portable"]
+ByteProducts = Literal["vnni", "pmadd", "i8mm", "sdot", "smull", "portable"]
 
 
 class InstructionSet(NamedTuple):
@@ -14,6 +14,7 @@ class InstructionSet(NamedTuple):
         lanes: float32 values in one vector register.
         float_tile: The rows and the vectors in each row of a float product's register tile.
         byte_products: The instructions that multiply 8-bit integers.
+        integer_tile: Like `float_tile`, for their products. Each result has an integer and a float sum.
     """
 
     name: str
@@ -21,20 +22,21 @@ class InstructionSet(NamedTuple):
     lanes: int
     float_tile: tuple[int, int]
     byte_products: ByteProducts
+    integer_tile: tuple[int, int]
 
 
 # fmt: off
 INSTRUCTION_SETS = (
-    #              name             needs                        lanes  float_tile  byte_products
-    InstructionSet("AVX-512 VNNI",  {"avx512f", "avx512vnni"},   16,    (6, 4),     "vnni"),
-    InstructionSet("AVX-512",       {"avx512f", "avx512bw"},     16,    (6, 4),     "pmadd"),
-    InstructionSet("AVX2 VNNI",     {"avx2", "avxvnni"},         8,     (6, 2),     "vnni"),
-    InstructionSet("AVX2",          {"avx2"},                    8,     (6, 2),     "pmadd"),
-    InstructionSet("AVX",           {"avx"},                     8,     (6, 2),     "portable"),
-    InstructionSet("Arm i8mm",      {"dotprod", "i8mm"},         4,     (6, 4),     "i8mm"),
-    InstructionSet("Arm dotprod",   {"dotprod"},                 4,     (6, 4),     "sdot"),
-    InstructionSet("Arm NEON",      {"neon"},                    4,     (6, 4),     "portable"),
-    InstructionSet("generic",       set(),                       4,     (6, 2),     "portable"),
+    #              name             needs                        lanes  float_tile  byte_products  integer_tile
+    InstructionSet("AVX-512 VNNI",  {"avx512f", "avx512vnni"},   16,    (6, 4),     "vnni",        (6, 2)),
+    InstructionSet("AVX-512",       {"avx512f", "avx512bw"},     16,    (6, 4),     "pmadd",       (6, 2)),
+    InstructionSet("AVX2 VNNI",     {"avx2", "avxvnni"},         8,     (6, 2),     "vnni",        (6, 2)),
+    InstructionSet("AVX2",          {"avx2"},                    8,     (6, 2),     "pmadd",       (6, 2)),
+    InstructionSet("AVX",           {"avx"},                     8,     (6, 2),     "portable",    (4, 2)),
+    InstructionSet("Arm i8mm",      {"dotprod", "i8mm"},         4,     (6, 4),     "i8mm",        (4, 2)),
+    InstructionSet("Arm dotprod",   {"dotprod"},                 4,     (6, 4),     "sdot",        (4, 2)),
+    InstructionSet("Arm NEON",      {"neon"},                    4,     (6, 4),     "smull",       (4, 2)),
+    InstructionSet("generic",       set(),                       4,     (6, 2),     "portable",    (4, 2)),
 )
 # fmt: on
 

@@ -61,14 +61,12 @@ class Emitter:
         """An LLVM intrinsic whose result has the type of its arguments."""
         return self.llvm(f"{name}.{_suffix(args[0].type)}", args[0].type, *args)
 
-    def by_registers(self, name: str, lanes: int, *args: ir.Value) -> ir.Value:
-        """A processor's own intrinsic, whose result is like its first argument, on each `lanes` of wider vectors."""
-        kind = ir.VectorType(args[0].type.element, lanes)
-        starts = range(0, args[0].type.count, lanes)
+    def each_register(self, write: Callable[..., ir.Value], lanes: int, *args: ir.Value) -> ir.Value:
+        """`write` on each `lanes` of wider vectors, as a processor's own intrinsics need, with the results joined."""
         parts = []
-        for start in starts:
+        for start in range(0, args[0].type.count, lanes):
             registers = [self.shuffle(x, x, range(start, start + lanes)) for x in args]
-            parts.append(self.llvm(name, kind, *registers))
+            parts.append(write(*registers))
         while len(parts) > 1:
             parts = [self.shuffle(x, y, range(2 * x.type.count)) for x, y in zip(parts[::2], parts[1::2], strict=True)]
         return parts[0]
