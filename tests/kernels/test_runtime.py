@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
-from sneppx_kernels.runtime import bridge, cache, simd
+from sneppx_kernels.runtime import bridge, cache, codegen, loader, simd
 from sneppx_kernels.runtime.target import FEATURES, LANES, compiled
 from tests.kernels.cases import NAMED, SMALL, TYPICAL
 from tests.kernels.test_conformance import check, grad, over, with_derivatives
@@ -150,12 +150,12 @@ def double(x):
 
 
 def test_the_cache_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
-    compilations, compile_ = [], cache._compile
-    monkeypatch.setattr(cache, "_compile", lambda function: compilations.append(function) or compile_(function))
+    compilations, compile_ = [], codegen.build
+    monkeypatch.setattr(codegen, "build", lambda source: compilations.append(source) or compile_(source))
     monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))
 
     def load_and_call():
-        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(cache.link(cache.object_code("double", double)))
+        function = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(loader.link(loader.object_code("double", double)))
         return function(21), len(compilations)
 
     assert load_and_call() == load_and_call() == (42, 1)
@@ -172,7 +172,7 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # As a full disk does, this cuts the write short.
     try:
-        assert cache.link(cache.object_code("double", double))
+        assert loader.link(loader.object_code("double", double))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert not list(tmp_path.iterdir())
@@ -182,7 +182,7 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Path, "replace", press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
-        cache.object_code("double", double)
+        loader.object_code("double", double)
     assert not list(tmp_path.iterdir())
 
 
@@ -192,6 +192,9 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
         ("scan/xla.py", {"scan"}),
         ("convolution/cpu_tasks.py", {"convolution", "maxpool"}),
         ("runtime/simd.py", {"scan", "convolution", "maxpool"}),
+        ("runtime/codegen.py", {"scan", "convolution", "maxpool"}),
+        ("runtime/handler.py", set()),
+        ("runtime/dispatch.py", set()),
         ("spmv/xla.py", set()),
     ],
 )
@@ -208,14 +211,22 @@ def test_an_edit_recompiles_only_the_kernels_that_can_depend_on_it(edited, stale
     assert {name for name, key in keys().items() if key != before[name]} == stale
 
 
+def imported_files(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            assert node.level == 0, file
+            for module in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names)):
+                path = PACKAGE.parent.joinpath(*module.split(".")).with_suffix(".py")
+                if path.exists():
+                    yield path
+
+
 def test_the_cache_sees_every_import():
-    for file in PACKAGE.rglob("*.py"):
-        covered = {source.relative_to(PACKAGE).parts[0].removesuffix(".py") for source in cache.sources(file)}
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                assert node.level == 0, file
-                paths = [f"{node.module}.{alias.name}".split(".") for alias in node.names]
-                assert {path[1] for path in paths if path[0] == PACKAGE.name} <= covered, file
+    jax_side = {PACKAGE / "runtime" / f"{name}.py" for name in cache._JAX_SIDE}
+    for file in [*PACKAGE.rglob("cpu*.py"), PACKAGE / "runtime/handler.py"]:
+        covered = cache.sources(file)
+        for source in covered:
+            assert set(imported_files(source)) <= covered | jax_side, source
 
 
 @compiled
@@ -252,3 +263,40 @@ def test_bfloat16_stores_round_to_even(run):
 def test_scratch_that_cannot_be_allocated_is_an_error(run):
     with pytest.raises(Exception, match="no memory for a kernel's scratch space"):
         run(np.ones(3, np.float32), scratch=bridge.floats(2**58))
+
+
+def launch_once(task):
+    def launch(x):
+        return bridge.launch(task, batch=(), tasks=1, cost=1, operands=x, results=(bridge.floats(3),) * 2)
+
+    return jax.device_get(jax.jit(launch)(np.float32([1, 2, 3])))
+
+
+def test_a_build_that_fails_is_an_error_of_the_call():
+    @compiled
+    def may_raise(index, x, results, scratch, settings):
+        for i in range(0, 3, int(x[0])):
+            results[0][i] = 0
+
+    with pytest.raises(Exception, match=r"could not compile .*may_raise.* must not be able to raise"):
+        launch_once(may_raise)
+
+
+@pytest.mark.parametrize("executable", ["", "/no/such/python", shutil.which("true")])
+def test_a_build_needs_no_child_process(executable, monkeypatch):
+    source = loader.source_of(double)
+    expected = codegen.build(source)
+    with monkeypatch.context() as patch:
+        patch.setattr(codegen, "build", None)
+        assert codegen.build_in_child(source) == expected
+    monkeypatch.setattr(sys, "executable", executable)
+    assert codegen.build_in_child(source) == expected
+
+
+def test_ordinary_numba_code_runs_after_a_kernel_has_compiled(tmp_path):
+    script = """
+import numba, numpy as np, sneppx_jax as sx
+sx.ops.softmax(np.ones((2, 40), np.float32), backend="cpu")
+print(numba.njit(lambda n: min(max(np.arange(n)[1:].sum(), 0), n * n))(5))
+"""
+    assert python("-c", script, SNEPPX_CACHE_DIR=str(tmp_path)).split() == ["10"]

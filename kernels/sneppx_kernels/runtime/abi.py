@@ -15,6 +15,7 @@ import jax
 KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
 METADATA_EXTENSION = 1
 RESOURCE_EXHAUSTED = 8
+INTERNAL = 13
 ITEM_BYTES = (0, 1, 1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 0, 0, 8, 2)  # by XLA_FFI_DataType, up to BF16
 
 

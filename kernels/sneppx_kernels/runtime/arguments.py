@@ -9,8 +9,10 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.extending import intrinsic
 
-from sneppx_kernels.runtime import handler
 from sneppx_kernels.runtime.native import I64, WORD, pointer
+
+# The handler passes a table with one such entry for each operand and result.
+ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE, ENTRY_BYTES = range(0, 4 * WORD, WORD)
 
 # Numba has no 16-bit floats. Arrays of these records can be sliced, and `simd` loads and stores them.
 BFLOAT16 = from_dtype(np.dtype([("bfloat16", np.uint16)]))
@@ -63,10 +65,10 @@ class _Reader:
 
     def buffer(self, kind: types.Array) -> ir.Value:
         entry = self.entry
-        self.entry = self.builder.add(self.entry, I64(handler.ENTRY_BYTES))
-        dims = self.word(entry, handler.ENTRY_DIMS)
+        self.entry = self.builder.add(self.entry, I64(ENTRY_BYTES))
+        dims = self.word(entry, ENTRY_DIMS)
         shape = [self.word(dims, WORD * axis) for axis in range(kind.ndim)]
-        return self.array(kind, self.word(entry, handler.ENTRY_DATA), shape, self.word(entry, handler.ENTRY_EXAMPLE))
+        return self.array(kind, self.word(entry, ENTRY_DATA), shape, self.word(entry, ENTRY_EXAMPLE))
 
     def setting(self, kind: types.Number = types.int64) -> ir.Value:
         address = self.setting_address

@@ -1,5 +1,6 @@
 """Run a compiled task over a batch as an XLA custom call, with no Python and no GIL at run time."""
 
+import ctypes
 import functools
 import hashlib
 import math
@@ -17,9 +18,9 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from sneppx_kernels.runtime import abi, arguments, cache, dispatch, handler, sharding, target
+from sneppx_kernels.runtime import abi, arguments, dispatch, handler, loader, sharding, target
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = loader.CORES
 
 Tree: TypeAlias = Any
 """One value, None, or a plain or named tuple of trees. A task gets it in the same form."""
@@ -27,7 +28,7 @@ Tree: TypeAlias = Any
 Buffer: TypeAlias = Any
 """Scratch memory: a shape and a dtype for `launch`, and an array in the task."""
 
-_registered: set[str] = set()
+_registered: dict[str, loader.Slot] = {}
 _registering = threading.Lock()
 
 
@@ -115,7 +116,7 @@ def _as_word(number: float) -> int:
 @functools.cache
 def _shared_code() -> tuple[bytes, int]:
     """The handler's object code, which is linked to each task, and the address of what its helper threads run."""
-    return cache.object_code("handler", handler.handler), cache.link(cache.object_code("helper", handler.helper))
+    return loader.object_code("handler", handler.handler), loader.link(loader.object_code("helper", handler.helper))
 
 
 def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.types.Type]) -> str:
@@ -126,11 +127,11 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
     with _registering:
         if name not in _registered:
             handler_code, helper = _shared_code()
-            body = cache.link(cache.object_code(name, arguments.entry_point(task, kinds), task))
-            address = cache.link(handler_code, sneppx_task=body, sneppx_helper=helper)
+            slot = loader.load_task(name, arguments.entry_point(task, kinds), task)
+            address = loader.link(handler_code, sneppx_slot=ctypes.addressof(slot), sneppx_helper=helper)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             jax.ffi.register_ffi_target_as_batch_partitionable(name)
-            _registered.add(name)
+            _registered[name] = slot
     return name
 
 

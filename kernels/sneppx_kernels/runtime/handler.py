@@ -1,6 +1,6 @@
 """The XLA custom-call handler: a parallel loop over a kernel's tasks, on XLA's own thread pool.
 
-The same machine code serves every kernel; the linker binds `sneppx_task` to the kernel's body. Each thread
+The same machine code serves every kernel; the linker binds `sneppx_slot` to the kernel's `Slot`. Each thread
 starts on its own run of the tasks, whose data the kernel before has likely left in its cache, and then takes from the
 others' runs. So the call never waits for a helper to start.
 """
@@ -8,6 +8,8 @@ others' runs. So the call never waits for a helper to start.
 import mmap
 
 from sneppx_kernels.runtime import abi
+from sneppx_kernels.runtime.arguments import ENTRY_BYTES, ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE
+from sneppx_kernels.runtime.loader import Slot
 from sneppx_kernels.runtime.native import (
     WORD,
     atomic_add,
@@ -18,7 +20,7 @@ from sneppx_kernels.runtime.native import (
     call_xla,
     read,
     read32,
-    stack_word,
+    stack_words,
     symbol,
     write,
     write32,
@@ -28,8 +30,7 @@ from sneppx_kernels.runtime.target import compiled, inlined
 # The plan is the call's one attribute, an array of words.
 PLAN_BATCH_RANK, PLAN_TASKS, PLAN_COST, PLAN_SCRATCH_BYTES, PLAN_SETTINGS = range(0, 5 * WORD, WORD)
 
-# A worker's memory starts with one such entry for each operand and result; its scratch follows.
-ENTRY_DATA, ENTRY_DIMS, ENTRY_EXAMPLE, ENTRY_BYTES = range(0, 4 * WORD, WORD)
+_SLOT_TASK, _SLOT_ERROR = Slot.task.offset, Slot.error.offset
 
 # A helper may start after the call has returned, so the job record is freed by its last owner.
 # A counter of the tasks taken from each run follows it, each in a cache line of its own.
@@ -45,7 +46,8 @@ _MAJOR, _MINOR = abi.installed_version()
 
 _allocate, _free = c_function("aligned_alloc", 2), c_function("free", 1)
 _advise, _yield = c_function("madvise", 3), c_function("sched_yield", 0)
-_task_address, _helper_address = symbol("sneppx_task"), symbol("sneppx_helper")
+_sleep = c_function("usleep", 1)
+_slot, _helper_address = symbol("sneppx_slot"), symbol("sneppx_helper")
 _out_of_memory = c_string("sneppx: no memory for a kernel's scratch space")
 
 
@@ -182,13 +184,19 @@ def handler(frame: int) -> int:
         return 0
 
     api = read(frame + abi.FRAME_API)
+    while not atomic_read(_slot() + _SLOT_TASK):
+        message = atomic_read(_slot() + _SLOT_ERROR)
+        if message:
+            return call_xla(read(api + abi.API_CREATE_ERROR), message, abi.INTERNAL)
+        _sleep(1000)
+
     context = read(frame + abi.FRAME_CONTEXT)
     plan = _plan(frame)
     examples = _count(_result(frame, 0), read(plan + PLAN_BATCH_RANK))
     total = examples * read(plan + PLAN_TASKS)
     workers = max(1, min(total, examples * read(plan + PLAN_COST) // COST_PER_THREAD))
     if workers > 1:
-        threads = stack_word()
+        threads = stack_words()
         _failed(api, call_xla(read(api + abi.API_COUNT_THREADS), context, threads))
         workers = max(1, min(workers, read(threads)))
 
@@ -209,7 +217,7 @@ def handler(frame: int) -> int:
     write(job + _TOTAL, total)
     write(job + _OWNERS, workers)
     write(job + _FRAME, frame)
-    write(job + _BODY, _task_address())
+    write(job + _BODY, read(_slot() + _SLOT_TASK))
     write(job + _MEMORY, memory)
     for _ in range(workers - 1):
         if _failed(api, call_xla(read(api + abi.API_SCHEDULE), context, _helper_address(), job)):

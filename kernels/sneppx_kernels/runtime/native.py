@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -70,10 +69,21 @@ def atomic_add(builder: ir.IRBuilder, address: ir.Value, amount: ir.Value) -> ir
     return builder.atomic_rmw("add", pointer(builder, address), amount, "acq_rel")
 
 
+@_on_words(types.none)
+def atomic_write(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
+    builder.store_atomic(value, pointer(builder, address), "release", WORD)
+
+
+@_on_words(types.boolean)
+def compare_and_swap(builder: ir.IRBuilder, address: ir.Value, expected: ir.Value, value: ir.Value) -> ir.Value:
+    """Write `value` if the word holds `expected`, and return whether it did."""
+    return builder.extract_value(builder.cmpxchg(pointer(builder, address), expected, value, "acq_rel", "acquire"), 1)
+
+
 @_on_words(types.int64)
-def stack_word(builder: ir.IRBuilder) -> ir.Value:
-    """The address of a zeroed word that lives until the calling function returns."""
-    return builder.ptrtoint(cgutils.alloca_once_value(builder, I64(0)), I64)
+def stack_words(builder: ir.IRBuilder) -> ir.Value:
+    """The address of two zeroed words that live until the calling function returns."""
+    return builder.ptrtoint(cgutils.alloca_once_value(builder, ir.ArrayType(I64, 2)(None)), I64)
 
 
 def _call(builder: ir.IRBuilder, function: ir.Value, *words: ir.Value) -> ir.Value:
@@ -92,9 +102,7 @@ def call_xla(builder: ir.IRBuilder, function: ir.Value, *fields: ir.Value) -> ir
 
 
 def symbol(name: str) -> Intrinsic:
-    """A compiled function that returns the address of the C function `name`, which the linker supplies."""
-    if not llvm.address_of_symbol(name):
-        llvm.add_symbol(name, 1)  # Numba links its own copy of the code, which never runs.
+    """A compiled function that returns the address of `name`, which the linker supplies."""
 
     @_on_words(types.int64)
     def address(builder: ir.IRBuilder) -> ir.Value:

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-from sneppx_kernels.runtime import processors
+from sneppx_kernels.runtime import frontend, processors
 
 CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
 FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
@@ -27,17 +27,14 @@ CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
 MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
 """Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""
 
-# Kernels run without the GIL, so they neither raise nor count references.
-OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
-
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def compiled(function: Function) -> Function:
     """Compile a function, on first use, for calls from other compiled code."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **OPTIONS)
+    return frontend.jit(function, inline=False)
 
 
 def inlined(function: Function) -> Function:
     """Like `compiled`, and merged into each caller."""
-    return numba.njit(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **OPTIONS)
+    return frontend.jit(function, inline=True)

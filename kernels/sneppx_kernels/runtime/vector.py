@@ -6,7 +6,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, errors
 from numba.core.base import BaseContext
 from numba.core.typing import Signature
 from numba.extending import intrinsic, models, register_model
@@ -164,6 +164,12 @@ class Memory:
             self.emit.llvm(f"masked.store.{_suffix(kind)}.p0", ir.VoidType(), value, address, I32(1), mask)
 
 
+def _value_of(kind: types.Type) -> int:
+    if not isinstance(kind, types.IntegerLiteral):
+        raise errors.RequireLiteralValue(f"expected a compile-time constant, got {kind}")
+    return kind.literal_value
+
+
 def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]], Intrinsic]:
     """Make `write(emitter, *arguments)` callable from compiled code; `result` maps argument types to its type.
 
@@ -187,7 +193,7 @@ def operation(result: Callable[..., types.Type]) -> Callable[[Callable[..., Any]
             return kind if isinstance(kind, int) else value
 
         def typer(_: object, *given: types.Type) -> tuple[object, ...]:
-            kinds = [kind.literal_value if fixed else kind for kind, fixed in zip(given, constant, strict=True)]
+            kinds = [_value_of(kind) if fixed else kind for kind, fixed in zip(given, constant, strict=True)]
 
             def lower(
                 context: BaseContext, builder: ir.IRBuilder, signature: Signature, args: Sequence[ir.Value]
