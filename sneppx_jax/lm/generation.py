@@ -28,6 +28,9 @@ from sneppx_kernels.runtime.dispatch import BackendName
 MIN_CHUNK, MAX_CHUNK, MIN_CAPACITY = 32, 512, 256
 """Chunks of a prompt, and the cache, are padded to powers of two within these limits. Each size compiles once."""
 
+MAX_PADDING = 64
+"""A chunk that would need more padding than this is read as smaller ones."""
+
 RESERVED_TOKENS = 1024
 """The cache starts with room for at most this many new tokens, and doubles when it is full."""
 
@@ -77,16 +80,26 @@ def _prefill(model: LanguageModel, state: State, tokens: Tokens, counts: Counts,
 _decode = jax.jit(decoding.decode, static_argnames=("max_steps", "backend"), donate_argnames="state")
 
 
+def _chunks(length: int, capacity: int) -> Iterator[slice]:
+    """The positions that each call reads of a prompt. The last chunk may end in padding."""
+    first = 0
+    while first < length:
+        size = _power_of_two(length - first, MIN_CHUNK, MAX_CHUNK)
+        if first + size - length > MAX_PADDING:
+            size //= 2
+        size = min(size, capacity - first)  # A model may write a whole chunk into its cache.
+        yield slice(first, first + size)
+        first += size
+
+
 def _read_prompts(
     model: LanguageModel, prompts: list[np.ndarray], capacity: int, dtype: np.dtype | None, backend: BackendName | None
 ) -> State:
     state = _start(model, *_padded(prompts, capacity), dtype)
     rows = [prompt[:-1] for prompt in prompts]  # The first step of decoding reads the last token.
     longest = max(map(len, rows))
-    for first in range(0, longest, MAX_CHUNK):
-        # The padding must fit too, since a model may write a whole chunk into its cache.
-        size = _power_of_two(longest - first, MIN_CHUNK, min(MAX_CHUNK, capacity - first))
-        tokens, counts = _padded([row[first : first + size] for row in rows], size)
+    for chunk in _chunks(longest, capacity):
+        tokens, counts = _padded([row[chunk] for row in rows], chunk.stop - chunk.start)
         state = _prefill(model, state, tokens, counts, backend)
     return state
 

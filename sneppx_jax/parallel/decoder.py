@@ -35,6 +35,7 @@ class ShardedDecoder(BaseDecoder):
     def __init__(self, model: BaseDecoder, arrays: Arrays, place: Place) -> None:
         self.config = model.config
         self.source = model.source
+        self.chosen_compute_dtype = model.chosen_compute_dtype
         self.generation_json = model.generation_json
         self.weights = as_parameters(model.config.architecture, arrays)
         self.place = place
@@ -44,7 +45,7 @@ class ShardedDecoder(BaseDecoder):
         return cls(model, _on_devices(model.config.architecture, model.arrays(), place), place)
 
     def gathered(self) -> Decoder:
-        model = Decoder(self.config, make=lambda name, slot: np.empty(0))
+        model = Decoder(self.config, compute_dtype=self.chosen_compute_dtype, make=lambda name, slot: np.empty(0))
         model.source = self.source
         model.generation_json = self.generation_json
         return with_leaves(model, self.arrays())

@@ -12,8 +12,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from sneppx_jax import quant
-from sneppx_jax._core.checks import check_array, check_int, check_range
+from sneppx_jax import quant, tensor
+from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range
 from sneppx_jax._core.trees import nbytes
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts, token_array
 from sneppx_jax.quant.weights import Precision, Weights, format_of
@@ -35,6 +35,7 @@ class BaseDecoder(nnx.Module, abc.ABC):
     config: LLMConfig
     source: str | None
     generation_json: str
+    chosen_compute_dtype: np.dtype | None
     weights: nnx.List
 
     @property
@@ -56,6 +57,9 @@ class BaseDecoder(nnx.Module, abc.ABC):
 
     @property
     def compute_dtype(self) -> np.dtype:
+        """That of the activations. Unless one was chosen, it is the weights', and on a CPU at least float32."""
+        if self.chosen_compute_dtype is not None:
+            return self.chosen_compute_dtype
         return jnp.promote_types(self.dtype, jnp.float32) if jax.default_backend() == "cpu" else self.dtype
 
     @property
@@ -140,7 +144,8 @@ class Decoder(BaseDecoder):
 
     Args:
         config: The architecture.
-        dtype: That of the weights. A CPU computes in float32 whatever it is, and an accelerator in this dtype.
+        dtype: That of the weights.
+        compute_dtype: That of the activations. By default a CPU computes in float32, and an accelerator in `dtype`.
         rngs: For random weights.
         make: Instead gives each array, from its name and its `Slot`.
         source: The folder that has the tokenizer and the generation settings.
@@ -151,6 +156,7 @@ class Decoder(BaseDecoder):
         config: LLMConfig,
         *,
         dtype: DTypeLike = jnp.float32,
+        compute_dtype: DTypeLike | None = None,
         rngs: nnx.Rngs | None = None,
         make: Callable[[str, Slot], Weights | np.ndarray] | None = None,
         source: str | None = None,
@@ -161,6 +167,7 @@ class Decoder(BaseDecoder):
             make = functools.partial(_random, rngs, dtype)
         self.config = config
         self.source = source
+        self.chosen_compute_dtype = None if compute_dtype is None else float_dtype("compute_dtype", compute_dtype)
         self.generation_json = generation_json.read(source)
         groups = [
             nnx.Dict({name: nnx.Param(make(name, slot)) for name, slot in group.items()})
@@ -199,6 +206,13 @@ class Decoder(BaseDecoder):
 
     def _forward(self, backend: BackendName | None) -> Forward:
         return Forward(self.config.architecture, self.arrays(), self.compute_dtype, backend)
+
+
+def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:
+    """The argument `name`, if a model can hold or compute in it."""
+    checked = tensor.as_dtype(dtype)
+    check_choice(("bfloat16", "float16", "float32", "float64"), **{name: checked.name})
+    return checked
 
 
 def _random(rngs: nnx.Rngs, dtype: DTypeLike, name: str, slot: Slot) -> Array:

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from sneppx_jax import tensor
 from sneppx_jax._core.checks import check_choice
 from sneppx_jax._core.tensor_files import Entry
 from sneppx_jax.quant.weights import Precision, QuantizedWeights, Weights
 from sneppx_jax.zoo.config import LLMConfig
-from sneppx_jax.zoo.decoder import Decoder
+from sneppx_jax.zoo.decoder import Decoder, float_dtype
 from sneppx_jax.zoo.formats.config_json import config_from_json, read_json, token_ids
 from sneppx_jax.zoo.formats.safetensors_folder import CHUNK, find_tensors, read_rows
 from sneppx_jax.zoo.hub import locate
@@ -128,6 +127,7 @@ def load(
     name_or_folder: str | Path,
     *,
     dtype: DTypeLike | None = None,
+    compute_dtype: DTypeLike | None = None,
     quantize: Precision | None = None,
     config: LLMConfig | None = None,
     revision: str | None = None,
@@ -136,26 +136,28 @@ def load(
 
     Args:
         dtype: For the float weights; by default the checkpoint's own.
+        compute_dtype: For the activations. By default a CPU computes in float32, and an accelerator in `dtype`.
         quantize: "int8" or "int4". The embedding and the head stay INT8, and norms, biases and routers floats.
         config: Replaces the folder's, for example after `extend_context`.
         revision: A branch, tag or commit on the hub. `Tokenizer(model.source)` is that revision's too.
     """
     check_choice((None, *FORMATS), quantize=quantize)
     if dtype is not None:
-        dtype = tensor.as_dtype(dtype)
-        check_choice(("bfloat16", "float16", "float32", "float64"), dtype=dtype.name)
+        dtype = float_dtype("dtype", dtype)
+    if compute_dtype is not None:
+        compute_dtype = float_dtype("compute_dtype", compute_dtype)
     folder = locate(name_or_folder, revision, check_config=config is None)
     config, entries = survey(folder, config or read_config(folder))
     if dtype is None:
         dtype = jax.dtypes.canonicalize_dtype(entries[_embedding_name(config)].dtype)
-    float_dtype = np.dtype(dtype)
+    weights_dtype = np.dtype(dtype)
     layer_prefix = config.architecture.layer_prefix
 
     def read(name: str, slot: Slot) -> Weights:
         chunks = _chunks(slot, layer_prefix, entries)
         format = slot.format(FORMATS[quantize] if quantize else None)
         if format is None:
-            return _read_floats(slot.shape, chunks, float_dtype)
+            return _read_floats(slot.shape, chunks, weights_dtype)
         return _read_quantized(slot.shape, chunks, format)
 
-    return Decoder(config, make=read, source=str(folder.resolve()))
+    return Decoder(config, compute_dtype=compute_dtype, make=read, source=str(folder.resolve()))

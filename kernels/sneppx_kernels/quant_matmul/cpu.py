@@ -1,4 +1,4 @@
-"""The product with stored weights on a CPU. Integer weights are multiplied as they lie, and never become floats."""
+"""The product with stored weights on a CPU: how the result is cut into tasks, and which matrix each row meets."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,126 +9,20 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
 from sneppx_kernels.grouped_matmul import cpu_blocks
+from sneppx_kernels.quant_matmul.cpu_integers import ROWS
 from sneppx_kernels.quant_matmul.formats import WeightFormat
-from sneppx_kernels.quant_matmul.xla import TINY
-from sneppx_kernels.runtime import simd
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
 from sneppx_kernels.runtime.byte_products import COLUMNS, GROUP, record_words
-from sneppx_kernels.runtime.codes import add_group, largest_magnitude, store_record
-from sneppx_kernels.runtime.indexed import item, prefetch, put
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
-from sneppx_kernels.runtime.tile import store_tile, zero_tile
+from sneppx_kernels.runtime.target import compiled, inlined
 
-__all__ = ["integer_multiply", "product", "unsupported"]
-
-ROWS, _VECTORS = ISA.integer_tile
-WIDTH = _VECTORS * LANES
-"""A register tile's height and width."""
-
-SHORT_ROWS = 4
-"""The height of the tile for a few last rows."""
+__all__ = ["product", "unsupported"]
 
 HEIGHT = 72
 """The most rows that are rounded together and then meet every column of a task."""
 
 FLOAT_HEIGHT = 512
 """Rows of a task with float weights."""
-
-AHEAD = 4096
-"""How far ahead, in bytes, weights are fetched for a single row."""
-
-_LINE = 64
-
-
-def _row_rounder(bits: int) -> Callable[..., None]:
-    record = record_words(bits)
-
-    @inlined
-    def round_rows(records: np.ndarray, x: np.ndarray) -> None:
-        """Write the rows as [tile, group, record]. A short last tile keeps stale records, whose results are dropped."""
-        for i in range(len(x)):
-            own = records[i // ROWS, :, i % ROWS * record :]
-            # Two short loops overlap their iterations better than a long one.
-            for group in range(len(own)):
-                put(own, (group, 0), largest_magnitude(simd.load_within(x, (i, group * GROUP), GROUP)))
-            for group in range(len(own)):
-                top = item(own, (group, 0))
-                inverse = np.float32(127) / top if top > TINY else np.float32(0)
-                scale = top / np.float32(127) + (top - top)  # NaN unless every value is finite
-                store_record(own, (group, 0), simd.load_within(x, (i, group * GROUP), GROUP) * inverse, scale, bits)
-
-    return round_rows
-
-
-def _tile_multiplier(bits: int, rows: int, width: int) -> Callable[..., None]:
-    @inlined
-    def multiply_tile(
-        y: np.ndarray,
-        corner: tuple[int, int],
-        records: np.ndarray,
-        blocks: np.ndarray,
-        scales: np.ndarray,
-        fetched: tuple[int, int],
-    ) -> None:
-        """Compute the tile from `y[corner]`, and prefetch the bytes in the range `fetched` after each block's start."""
-        i, j = corner
-        column = j % COLUMNS
-        for row in range(i, i + rows):  # A store that misses the cache would hold up all that follow it.
-            prefetch(y, (row, j))
-            prefetch(y, (row, j + width // 2))
-        tile = zero_tile(rows, width)
-        for group in range(len(blocks)):
-            for offset in range(fetched[0], fetched[1], _LINE):
-                prefetch(blocks, (group, offset))
-            tile = add_group(tile, records, blocks, (group, column), simd.load(scales, (group, column), width), bits)
-        store_tile(y, i, j, tile)
-
-    return multiply_tile
-
-
-def integer_multiply(format: WeightFormat) -> Callable[..., None]:
-    """The inner product of the formats whose blocks `add_group` reads."""
-    bits = format.bits
-    block_bytes = COLUMNS * format.group * bits // 8
-    round_rows = _row_rounder(bits)
-    tall = _tile_multiplier(bits, ROWS, WIDTH)
-    short = _tile_multiplier(bits, SHORT_ROWS, WIDTH)
-    single = _tile_multiplier(bits, 1, COLUMNS)
-
-    @compiled
-    def multiply(
-        y: np.ndarray,
-        x: np.ndarray,
-        values: np.ndarray,
-        scales: np.ndarray,
-        matrix: int,
-        columns: slice,
-        records: np.ndarray,
-    ) -> None:
-        round_rows(records, x)
-        # The register tiles that share some blocks also share the work of prefetching the next ones.
-        sharing = -(-len(y) // ROWS) * (COLUMNS // WIDTH)
-        share = -(-block_bytes // (sharing * _LINE)) * _LINE
-        for first in range(0, y.shape[1], COLUMNS):
-            tile = (columns.start + first) // COLUMNS
-            blocks = values[matrix, tile]
-            block_scales = scales[matrix, tile]
-            if len(y) == 1:
-                single(y, (0, first), records[0], blocks, block_scales, (AHEAD, AHEAD + block_bytes))
-                continue
-            start = len(blocks) * block_bytes
-            end = start + block_bytes
-            for i in range(0, len(y), ROWS):
-                for j in range(first, first + COLUMNS, WIDTH):
-                    stop = min(start + share, end)
-                    if len(y) - i <= SHORT_ROWS < ROWS:
-                        short(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
-                    else:
-                        tall(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
-                    start = stop
-
-    return multiply
 
 
 @inlined

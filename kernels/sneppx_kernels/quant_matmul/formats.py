@@ -29,7 +29,9 @@ class WeightFormat(abc.ABC):
     name: ClassVar[str]
     bits: ClassVar[int]
     group: ClassVar[int] = layout.GROUP
-    cpu_product: ClassVar[Implementation] = Implementation("sneppx_kernels.quant_matmul.cpu", "integer_multiply")
+    cpu_product: ClassVar[Implementation] = Implementation(
+        "sneppx_kernels.quant_matmul.cpu_integers", "integer_multiply"
+    )
     """Builds the compiled inner product with this format's blocks."""
 
     @abc.abstractmethod
