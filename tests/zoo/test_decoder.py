@@ -52,6 +52,15 @@ def test_generation_is_greedy_for_unequal_prompts_of_several_chunks():
     assert [function._cache_size() for function in (generation._prefill, generation._decode)] == compiled
 
 
+def test_chunks_cover_a_prompt_with_little_padding():
+    for length in range(1300):
+        chunks = list(generation._chunks(length, 2048))
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.stop)]
+        assert positions == list(range(len(positions)))
+        assert 0 <= len(positions) - length <= 64
+        assert {chunk.stop - chunk.start for chunk in chunks} <= {32, 64, 128, 256, 512}
+
+
 @pytest.mark.parametrize(
     ("sampler", "expected"),
     [

@@ -33,6 +33,17 @@ def test_quantising_while_loading_equals_quantising_afterwards(folder):
     chex.assert_trees_all_equal(zoo.load(folder, quantize="int4").arrays(), zoo.load(folder).quantized("int4").arrays())
 
 
+def test_activations_are_rounded_only_on_request(folder):
+    exact = zoo.load(folder, dtype="bfloat16")
+    rounded = zoo.load(folder, dtype="bfloat16", compute_dtype="bfloat16")
+    assert exact.init_cache(1, 8).stores[0].k.dtype == "float32"
+    assert rounded.init_cache(1, 8).stores[0].k.dtype == "bfloat16"
+    expected = np.asarray(exact(tiny.TOKENS))
+    assert 1e-4 < np.std(rounded(tiny.TOKENS) - expected) / expected.std() < 0.05
+    with pytest.raises(ValueError, match="compute_dtype"):
+        zoo.load(folder, compute_dtype="int8")
+
+
 def test_saving_merges_adapters_and_keeps_the_tokenizer(folder, tmp_path):
     model = zoo.load(folder, dtype="bfloat16")
     model = model.with_lora(jax.tree.map(lambda x: x + 0.03, zoo.init_lora(model, 2, jax.random.key(0))))
