@@ -33,6 +33,7 @@ from sneppx_jax.ops._channels import (
     slice_channels,
     sum_channels,
 )
+from sneppx_jax.ops._convolutions import conv1d, conv2d, conv_transpose2d
 from sneppx_jax.ops._creation import zeros
 from sneppx_jax.ops._elementwise import (
     add,
@@ -65,7 +66,7 @@ from sneppx_jax.ops._products import grouped_matmul, linear, linear_scan
 from sneppx_jax.ops._reductions import mean, sum
 from sneppx_jax.ops._row_norms import layer_norm, rms_norm
 from sneppx_jax.ops._shapes import broadcast, concat, embedding, reshape, slice, split, transpose
-from sneppx_jax.ops._windows import ConvGeometry, col2im, conv2d, im2col
+from sneppx_jax.ops._windows import ConvGeometry, col2im, im2col
 from sneppx_kernels.runtime.kernel import which_backend
 
 im2col_with_extents = im2col
@@ -89,7 +90,8 @@ __all__ = [
     "Activation", "BatchNormGrads", "BatchNormResult", "ConvGeometry", "PoolResult", "TensorLayout", "abs",
     "activation_backward", "add", "atan", "attention", "avgpool2d", "avgpool2d_backward", "batchnorm2d",
     "batchnorm2d_backward", "bias_add", "broadcast", "cast", "channel_affine", "col2im", "col2im_with_extents",
-    "concat", "concat_channels", "conv2d", "cos", "cross_entropy", "div", "dropout", "dynamic_scale", "embedding",
+    "concat", "concat_channels", "conv1d", "conv2d", "conv_transpose2d",
+    "cos", "cross_entropy", "div", "dropout", "dynamic_scale", "embedding",
     "exp", "gelu", "glu", "grouped_matmul", "im2col", "im2col_with_extents", "layer_norm", "layout_convert",
     "leaky_relu", "less_equal", "linear", "linear_scan", "log", "log_softmax", "matmul", "max", "maximum", "maxpool2d",
     "maxpool2d_backward", "maxpool2d_with_extents", "mean", "minimum", "mse_loss", "mul", "neg", "nll_loss", "pow",

@@ -1,11 +1,14 @@
 """The linear recurrence and the matrix products."""
 
+from typing import Literal
+
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact, Integer
 
-from sneppx_jax._core.checks import check_array, check_broadcast, check_int32, check_same_dtype
+from sneppx_jax._core.checks import check_array, check_broadcast, check_choice, check_int32, check_same_dtype
 from sneppx_jax._core.eager import one_call
 from sneppx_kernels.grouped_matmul import rules as grouped
+from sneppx_kernels.grouped_matmul.affine import ACTIVATIONS
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.scan import rules as scan
 
@@ -63,12 +66,27 @@ def _grouped_matmul(x: Array, w: Array, group_sizes: Array, backend: BackendName
     return grouped.grouped_matmul(x, w, group_sizes, backend=backend)
 
 
-@one_call("backend")
+@one_call("activation", "backend")
 def linear(
-    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "inner columns"], *, backend: BackendName | None = None
+    x: Inexact[Array, "*batch inner"],
+    w: Inexact[Array, "inner columns"],
+    bias: Inexact[Array, " columns"] | None = None,
+    *,
+    activation: Literal["relu", "gelu", "silu"] | None = None,
+    backend: BackendName | None = None,
 ) -> Inexact[Array, "*batch columns"]:
-    """`x @ w`. On one CPU device it runs on `grouped_matmul`'s kernel, and elsewhere as XLA's own product."""
-    inner = check_array("x", x, "*batch inner", jnp.inexact)[-1]
-    check_array("w", w, "inner columns", jnp.inexact, inner=inner)
+    """`activation(x @ w + bias)`, where "gelu" is the tanh form.
+
+    On one CPU device it is one call of `grouped_matmul`'s kernel, and elsewhere XLA's own product.
+
+    >>> linear(jnp.ones(2), jnp.eye(2), jnp.array([1.0, -3.0]), activation="relu").tolist()
+    [2.0, 0.0]
+    """
+    check_choice(tuple(ACTIVATIONS), activation=activation)
+    inner = check_array("x", x, "*batch inner", jnp.floating if activation else jnp.inexact)[-1]
+    _, columns = check_array("w", w, "inner columns", jnp.inexact, inner=inner)
     check_same_dtype(x=x, w=w)
-    return grouped.linear(x, w, backend=backend)
+    if bias is not None:
+        check_array("bias", bias, "columns", jnp.inexact, columns=columns)
+        check_same_dtype(x=x, bias=bias)
+    return grouped.linear(x, w, bias, activation=activation, backend=backend)

@@ -1,4 +1,4 @@
-"""Windows over channel-last images: their geometry, `im2col` with its adjoint, and convolution."""
+"""Windows over channel-last images: their geometry, and `im2col` with its adjoint."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from sneppx_jax._core.checks import check_array, check_int, check_same_dtype
+from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax._core.eager import one_call
 from sneppx_jax.ops._types import as_shape
-from sneppx_kernels.convolution import rules
 from sneppx_kernels.convolution.windows import Window
-from sneppx_kernels.runtime.dispatch import BackendName
 
 Image = Float[Array, "batch height width channels"]
 IMAGE = "batch height width channels"
@@ -46,10 +44,14 @@ class ConvGeometry:
         return cls(kernel, kernel, stride, stride, dilation, dilation, pad, pad)
 
 
-def windows(g: ConvGeometry, shape: Sequence[int], out_h: int | None, out_w: int | None) -> tuple[Window, Window]:
-    """The rows and the columns of the windows over an image of this shape."""
+def check_geometry(g: object) -> None:
     if not isinstance(g, ConvGeometry):
         raise TypeError(f"g must be a ConvGeometry, got {g!r}")
+
+
+def windows(g: ConvGeometry, shape: Sequence[int], out_h: int | None, out_w: int | None) -> tuple[Window, Window]:
+    """The rows and the columns of the windows over an image of this shape."""
+    check_geometry(g)
     _, height, width, _ = shape
 
     def with_count(window: Window, name: str, count: int | None) -> Window:
@@ -108,32 +110,3 @@ def col2im(
     check_array("cols", cols, "rows taps")
     shape = check_image_shape("image_shape", image_shape)
     return adjoint(lambda x: im2col(x, g, out_h, out_w), shape, "cols", cols)
-
-
-@one_call("g", "out_h", "out_w", "backend")
-def conv2d(
-    x: Image,
-    weight: Float[Array, "out kernel_h kernel_w channels"],
-    bias: Float[Array, " out"] | None,
-    g: ConvGeometry,
-    out_h: int | None = None,
-    out_w: int | None = None,
-    *,
-    backend: BackendName | None = None,
-) -> Float[Array, "batch out_h out_w out"]:
-    """`im2col(x, g) @ weight.reshape(out, -1).T + bias` as an image, without building the columns.
-
-    >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), None, ConvGeometry.square(3, stride=2, pad=1)).shape
-    (1, 4, 4, 16)
-    """
-    channels = check_array("x", x, IMAGE)[-1]
-    rows, columns = windows(g, x.shape, out_h, out_w)
-    sizes = {"kernel_h": g.kernel_h, "kernel_w": g.kernel_w, "channels": channels}
-    check_array("weight", weight, "out kernel_h kernel_w channels", jnp.floating, **sizes)
-    check_same_dtype(x=x, weight=weight)
-    y = rules.conv2d(jnp.asarray(x), jnp.asarray(weight), (rows, columns), backend=backend)
-    if bias is None:
-        return y
-    check_array("bias", bias, "out", out=len(weight))
-    check_same_dtype(x=x, bias=bias)
-    return y + bias[None, None, None]

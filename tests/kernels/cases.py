@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import sneppx_jax as sx
+from sneppx_kernels.convolution import rules as convolution_rules
 from sneppx_kernels.nearest import rules as nearest_rules
 from sneppx_kernels.photonic import rules as photonic_rules
 
@@ -88,6 +89,15 @@ def linear(name, *shape, columns):
     return Case(f"linear-{name}", sx.ops.linear, jnp.matmul, (shape, (shape[-1], columns)), (1.0, 0.2))
 
 
+def affine(name, *shape, columns, activation):
+    def reference(x, w, bias):
+        z = x @ w + bias
+        return {None: z, "relu": jnp.maximum(z, 0), "gelu": jax.nn.gelu(z), "silu": z / (1 + jnp.exp(-z))}[activation]
+
+    function = functools.partial(sx.ops.linear, activation=activation)
+    return Case(f"affine-{name}", function, reference, (shape, (shape[-1], columns), (columns,)))
+
+
 def sparse(name, pattern, layout="csr", width=None, transposed=False, kernel=None):
     """The product of a matrix with this pattern, as a function of its values and of x."""
     rows, columns = np.nonzero(pattern)
@@ -127,17 +137,36 @@ def _patches(x, g, extents, fill):
     return patches.reshape(len(x), *extents, g.kernel_h * g.kernel_w, x.shape[-1])
 
 
-def convolution(name, shape, out, extents, *geometry):
-    g, inner = sx.ops.ConvGeometry(*geometry), geometry[0] * geometry[1] * shape[-1]
+def _grouped_windows(x, w, g, extents, groups):
+    out, *_, channels = w.shape
+    taps = g.kernel_h * g.kernel_w
+    patches = _patches(x, g, extents, 0).reshape(len(x), *extents, taps, groups, channels)
+    y = jnp.einsum("nhwtgc,gftc->nhwgf", patches, w.reshape(groups, out // groups, taps, channels))
+    return y.reshape(len(x), *extents, out)
 
-    def reference(x, w):
-        return _patches(x, g, extents, 0).reshape(len(x), *extents, inner) @ w.reshape(out, inner).T
+
+def convolution(name, shape, out, extents, *geometry, groups=1, dtypes=Case.dtypes):
+    g = sx.ops.ConvGeometry(*geometry)
+    filter_shape = *geometry[:2], shape[-1] // groups
 
     def function(x, w, backend=None):
-        return sx.ops.conv2d(x, w, None, g, *extents, backend=backend)
+        return sx.ops.conv2d(x, w, None, g, *extents, groups=groups, backend=backend)
 
-    shapes = shape, (out, *geometry[:2], shape[-1])
-    return Case(f"conv2d-{name}", function, reference, shapes, (1.0, max(inner, 1) ** -0.5))
+    reference = functools.partial(_grouped_windows, g=g, extents=extents, groups=groups)
+    scales = 1.0, max(np.prod(filter_shape), 1) ** -0.5
+    return Case(f"conv2d-{name}", function, reference, (shape, (out, *filter_shape)), scales, dtypes)
+
+
+def general_convolution(name, shape, filters, strides, padding, dilation=None, input_dilation=None, groups=1):
+    """The arguments of JAX's own convolution, over one axis or two."""
+    layouts = ("NHWC", "HWIO", "NHWC") if len(shape) == 4 else ("NWC", "WIO", "NWC")
+
+    def reference(x, w):
+        return jax.lax.conv_general_dilated(x, w, strides, padding, input_dilation, dilation, layouts, groups)
+
+    options = {"strides": strides, "padding": padding, "dilation": dilation, "input_dilation": input_dilation}
+    function = functools.partial(convolution_rules.conv, groups=groups, **options)
+    return Case(f"conv-{name}", function, reference, (shape, filters))
 
 
 def maxpool(name, shape, extents, *geometry):
@@ -354,6 +383,7 @@ SMALL = [
     scan("small", 2, 5, 3),
     grouped("small", 7, 3, 4, [2, 0, 4]),
     linear("small", 2, 3, 4, columns=5),
+    affine("small", 2, 3, 4, columns=5, activation="relu"),
     sparse("small", _mask(4, 5, share=0.4)),
     layer_norm("small", 2, 3, 5),
     cross_entropy("small", 2, 3, 5),
@@ -379,6 +409,7 @@ TYPICAL = [
     sparse("matrix", _SKEWED, width=19),
     sparse("diagonals", _BANDED, "diagonals"),
     convolution("ragged", (3, 13, 11, 19), 70, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
+    convolution("depthwise", (3, 13, 11, 19), 19, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0, groups=19, dtypes=("float32",)),
     maxpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     batchnorm("ragged", 3, 13, 11, 19),
     softmax("ragged", 3, 401, 77),
@@ -438,6 +469,11 @@ EDGES = [
     grouped("no-groups", 5, 3, 4, []),
     linear("vector", 9, columns=1),
     linear("no-rows", 2, 0, 3, columns=4),
+    linear("many-slabs", 70, 601, columns=300),
+    linear("shares-of-rows", 9001, 20, columns=33),
+    affine("gelu", 301, 70, columns=290, activation="gelu"),
+    affine("silu", 3, 70, columns=19, activation="silu"),
+    affine("bias-alone", 5, 0, columns=19, activation=None),
     sparse("scalar", _SKEWED, kernel="scalar_csr"),
     sparse("merge-path", _mask(3, 40000) | (np.arange(3) == 1)[:, None], kernel="merge_path"),
     sparse("transposed", _mask(500, 300), transposed=True),
@@ -463,6 +499,16 @@ EDGES = [
     convolution("no-images", (0, 3, 3, 2), 3, (2, 2), 2, 2),
     convolution("no-channels", (2, 3, 3, 0), 3, (2, 2), 2, 2),
     convolution("no-filters", (2, 3, 3, 2), 0, (2, 2), 2, 2),
+    convolution("groups", (2, 7, 6, 12), 51, (4, 6), 3, 3, 2, 1, 1, 1, 1, 1, groups=3),
+    convolution("depth-multiplier", (2, 7, 6, 5), 10, (7, 6), 3, 3, 1, 1, 1, 1, 1, 1, groups=5),
+    convolution("wide-depthwise", (2, 20, 21, 203), 203, (20, 21), 5, 3, 1, 1, 1, 1, 2, 1, groups=203),
+    convolution("many-slabs", (2, 5, 5, 300), 270, (3, 3), 2, 1, 2, 2),
+    convolution("strided-stem", (2, 15, 14, 2), 24, (8, 7), 5, 5, 2, 2, 1, 1, 2, 2),
+    general_convolution("long-sequence", (2, 1301, 5), (4, 5, 9), (1,), [(9, 0)], (3,)),
+    general_convolution("depthwise-sequence", (2, 1301, 20), (4, 1, 20), (2,), [(3, 0)], groups=20),
+    general_convolution("cropped", (2, 9, 8, 3), (2, 3, 3, 5), (1, 2), [(-2, 1), (0, -1)]),
+    general_convolution("transposed", (2, 5, 6, 6), (3, 2, 3, 10), (1, 2), [(2, 1), (0, 3)], (1, 2), (2, 3), 2),
+    maxpool("runs-of-rows", (1, 61, 60, 40), (31, 30), 3, 3, 2, 2, 1, 1, 1, 1),
     maxpool("dilated-padding", (2, 7, 7, 1), (4, 3), 3, 3, 2, 3, 3, 2, 4, 3),
     maxpool("no-channels", (2, 3, 3, 0), (2, 2), 2, 2),
     batchnorm("many-parts", 2, 100, 101, 1),

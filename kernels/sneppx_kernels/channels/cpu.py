@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array
 
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import CORES, floats, launch
+from sneppx_kernels.runtime.bridge import floats, launch
 from sneppx_kernels.runtime.matrix import copy, fill
+from sneppx_kernels.runtime.partition import wanted_tasks
 from sneppx_kernels.runtime.simd import load_within, maximum, splat, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -17,6 +18,8 @@ __all__ = ["extent", "powers", "sums", "unsupported"]
 
 PART_PIXELS = 4096
 """About the most pixels that one task sums, which bounds the rounding error."""
+FEWEST_PIXELS = 32
+"""And the fewest, so that the partial sums stay small beside the images."""
 
 
 def unsupported(dtype: np.dtype) -> str | None:
@@ -87,12 +90,14 @@ def _launch(
     """Each task's part of some quantities, as [*batch, tasks, quantities, channels]."""
     pixels = math.prod(x.shape[-4:-1])
     channels = x.shape[-1]
-    count = max(2 * CORES, math.ceil(pixels / PART_PIXELS))
+    cost = 20 * pixels * max(channels, LANES)
+    for_threads = min(wanted_tasks(cost, math.prod(batch)), pixels // FEWEST_PIXELS)
+    count = max(1, for_threads, math.ceil(pixels / PART_PIXELS))
     return launch(
         task,
         batch=batch,
         tasks=count,
-        cost=20 * pixels * max(channels, LANES),
+        cost=cost,
         operands=operands,
         results=floats(count, quantities, channels),
         scratch=floats(quantities, channels),

@@ -1,1 +1,1 @@
-"""Two-dimensional convolution of channel-last images, and its two transposes."""
+"""Convolution of channel-last images and sequences, and its two transposes."""

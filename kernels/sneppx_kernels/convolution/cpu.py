@@ -1,132 +1,150 @@
-"""Convolution on a CPU: how the work is cut into tasks, and the gradient in the images as further convolutions."""
+"""Convolution on a CPU: how the work is cut into tasks."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from math import ceil, prod
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.convolution import cpu_tasks
-from sneppx_kernels.convolution.cpu_tasks import Bands, axis
+from sneppx_kernels.convolution import cpu_narrow, cpu_tasks
+from sneppx_kernels.convolution.cpu_bands import Axis, Bands
+from sneppx_kernels.convolution.cpu_tasks import Blocks, Scratch
 from sneppx_kernels.convolution.windows import Window, Windows
-from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
-from sneppx_kernels.runtime.matrix import PACKED, PANEL
+from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.matrix import PANEL, padded
+from sneppx_kernels.runtime.partition import block_count, block_shape, even_size, sum_parts, wanted_tasks
+from sneppx_kernels.runtime.slabs import DEPTH, WIDTH
 from sneppx_kernels.runtime.target import LANES
 
 __all__ = ["forward", "to_filters", "to_images", "unsupported"]
 
-BAND_PIXELS = 384
-"""About the most output pixels in a band, whose input and output then stay in the L2 cache."""
+BAND_WINDOWS = 2 * DEPTH
+"""The most windows in a band, and the most rows in a task's block of the filters' gradient."""
+FEWEST_WINDOWS = 32
+
+DEPTHWISE_CHANNELS = 192
+DEPTHWISE_FLOATS = 1 << 15
+"""About the most channels and floats under a depthwise band, which has little work to hide a cache miss."""
+DEPTHWISE_COST = 8
+"""The time of a depthwise product, in those of a dense one."""
+
+LINE = 16
+"""Floats in a cache line, which tasks should not share."""
 
 
-def _launch(task: Callable[..., None], x: Array, other: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
-    """`other` is the outputs, or the filters as a matrix with a column for each."""
-    images, _, _, channels = x.shape[-4:]
-    down, across = windows
-    columns = other.shape[-1]
-    pixels = images * down.count * across.count
-    taps = down.taps * across.taps * channels
-    summing = task is cpu_tasks.to_filters
-    outputs = images, down.count, across.count, columns
-    if 0 in (pixels, taps, columns):
-        return jnp.zeros((*batch, 1, taps, columns) if summing else (*batch, *outputs), jnp.float32)
+def _is_depthwise(inputs: int, outputs: int, groups: int) -> bool:
+    return inputs == outputs == groups > 1
 
-    panels = math.ceil(columns / PANEL)
-    wanted = math.ceil(2 * CORES / max(1, math.prod(batch) * panels))
-    lines = max(1, min(BAND_PIXELS // across.count, math.ceil(images * down.count / wanted)))
-    band_images = max(1, lines // down.count)
-    band_rows = math.ceil(down.count / math.ceil(down.count / lines))
-    count = math.ceil(images / band_images) * math.ceil(down.count / band_rows)
-    parts = min(count, wanted) if summing else count
-    height = down.pixels_under(band_rows)
-    width = across.pixels_under(across.count)
-    pixel_offsets = ShapeDtypeStruct((band_images * band_rows * across.count,), np.int64)
-    tap_offsets = ShapeDtypeStruct((taps,), np.int64)
+
+def _cost(windows: int, taps: int, inputs: int, outputs: int, groups: int) -> int:
+    if _is_depthwise(inputs, outputs, groups):
+        return 2 * DEPTHWISE_COST * windows * taps * max(inputs, LANES)
+    return 2 * windows * taps * inputs * max(outputs // groups, LANES)
+
+
+def _depthwise_block(windows: int, channels: int, tasks: int, down: Axis, across: Axis) -> tuple[int, int]:
+    """The windows and the channels of a band."""
+    width = even_size(channels, DEPTHWISE_CHANNELS, LINE)
+    fitting = DEPTHWISE_FLOATS // (width * down.stride * across.stride)
+    shared_out = ceil(windows * ceil(channels / width) / tasks)
+    two_rows = min(2 * across.windows, BAND_WINDOWS)  # Fewer would copy each row of pixels three times.
+    return max(FEWEST_WINDOWS, two_rows, min(fitting, shared_out)), width
+
+
+def _scratch(bands: Bands, channels: int, taps: int, packed: int, sums: tuple[int, int]) -> Scratch:
+    def offsets(count: int) -> ShapeDtypeStruct:
+        return ShapeDtypeStruct((count,), np.int64)
+
+    rows, columns = sums
+    buffers = floats(bands.staged_floats(channels)), offsets(prod(bands.box)), offsets(taps), floats(packed)
+    return Scratch._make((*buffers, floats(rows, padded(columns))))
+
+
+def _convolve(x: Array, w: Array, windows: Windows, groups: int, transposed: bool, batch: tuple[int, ...]) -> Array:
+    """The convolution or its transpose, in float32."""
+    images, height, width, inputs = x.shape[-4:]
+    outputs = groups * w.shape[-2] if transposed else w.shape[-1]
+    down, across = (Axis.of(window, transposed) for window in windows)
+    shape = images, down.outputs, across.outputs, outputs
+    if 0 in (*shape, height, width, inputs):
+        return jnp.zeros((*batch, *shape), jnp.float32)
+    if groups == 1 and cpu_narrow.pays(inputs, outputs, down, across):
+        by_tap = jax.lax.collapse(w if transposed else w.mT, w.ndim - 4, w.ndim - 1)[..., None, None, :, :]
+        every_pixel = Window.fitting(height, 1, 1, 1, 0), Window.fitting(width, 1, 1, 1, 0)
+        return cpu_narrow.add_taps(_convolve(x, by_tap, every_pixel, 1, True, batch), down, across)
+
+    count = images * down.windows * across.windows
+    taps = down.taps * across.taps
+    cost = _cost(count, taps, inputs, outputs, groups)
+    depthwise = _is_depthwise(inputs, outputs, groups)
+    if depthwise:
+        band_windows, channels = _depthwise_block(count, inputs, wanted_tasks(cost, prod(batch)), down, across)
+        blocks = Blocks(1, channels, channels)
+    else:
+        tasks = wanted_tasks(cost // groups, prod(batch) * groups)
+        smallest = FEWEST_WINDOWS, PANEL
+        band_windows, filters = block_shape((count, outputs // groups), tasks, smallest, (BAND_WINDOWS, WIDTH))
+        blocks = Blocks(groups, inputs // groups, filters)
+    bands = Bands.of(images, down, across, band_windows)
+    depth = taps if depthwise else DEPTH
+    sums = prod(bands.box) if down.phases * across.phases > 1 else 0, blocks.outputs
     return launch(
-        task,
+        cpu_tasks.CONVOLVE[depthwise],
+        variant=depthwise,
         batch=batch,
-        tasks=parts * panels,
-        cost=2 * pixels * taps * max(columns, LANES),
-        operands=(x, other),
-        results=floats(parts, taps, columns) if summing else floats(*outputs),
-        scratch=(floats(band_images * height * width * channels), floats(PACKED), pixel_offsets, tap_offsets),
-        settings=Bands(axis(down), axis(across), channels, band_images, band_rows, height, width, count),
+        tasks=bands.total * blocks.groups * ceil(outputs / (blocks.groups * blocks.outputs)),
+        cost=cost,
+        operands=(x, w),
+        results=floats(*shape),
+        scratch=_scratch(bands, blocks.inputs, depth, depth * blocks.outputs, sums),
+        settings=(bands, blocks, transposed),
     )
 
 
-def _tap_by_tap(x: Array, w: Array, windows: Windows, batch: tuple[int, ...]) -> Array:
-    """Few filters would leave most lanes empty. So every tap gets lanes of its own, and their shifts are added up."""
-    down, across = w.shape[-3:-1]
-    vertical, horizontal = windows
-    every_pixel = Window.fitting(vertical.size, 1, 1, 1, 0), Window.fitting(horizontal.size, 1, 1, 1, 0)
-    columns = jax.lax.collapse(jnp.moveaxis(w, -4, -2), w.ndim - 4, w.ndim - 1).mT
-    products = _launch(cpu_tasks.forward, x, columns, every_pixel, batch)
-    terms = []
-    for tap, product in enumerate(jnp.split(products, down * across, -1)):
-        i, j = divmod(tap, across)
-        shifted_down = vertical.read(product, product.ndim - 3)[i]
-        terms.append(horizontal.read(shifted_down, product.ndim - 2)[j])
-    return functools.reduce(jnp.add, terms)
+def forward(x: Array, w: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
+    return [_convolve(x, w, windows, groups, False, batch).astype(x.dtype)]
 
 
-def forward(x: Array, w: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
-    filters, down, across, channels = w.shape[-4:]
-    dense = windows[0].stride == windows[1].stride == 1 and 4 <= down * across <= 16
-    if dense and 0 < filters <= LANES // 4 and channels >= 8 * filters and x.size:
-        y = _tap_by_tap(x, w, windows, batch)
+def to_images(y: Array, w: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
+    return [_convolve(y, w, windows, groups, True, batch).astype(y.dtype)]
+
+
+def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
+    """Tasks take blocks of the filters. If those are too few, each block is summed in shares of the bands."""
+    images, height, width, inputs = x.shape[-4:]
+    outputs = y.shape[-1]
+    down, across = (Axis.of(window, False) for window in windows)
+    count = images * down.windows * across.windows
+    taps = down.taps * across.taps
+    shape = down.taps, across.taps, inputs // groups, outputs
+    if 0 in (count, height, width, *shape):
+        return [jnp.zeros((*batch, *shape), x.dtype)]
+
+    cost = _cost(count, taps, inputs, outputs, groups)
+    tasks = wanted_tasks(cost, prod(batch))
+    depthwise = _is_depthwise(inputs, outputs, groups)
+    if depthwise:
+        band_windows, channels = _depthwise_block(count, inputs, tasks, down, across)
+        blocks = Blocks(1, 1, channels)
     else:
-        y = _launch(cpu_tasks.forward, x, jax.lax.collapse(w, w.ndim - 3).mT, windows, batch)
-    return [y.astype(x.dtype)]
-
-
-def to_filters(x: Array, y: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
-    parts = _launch(cpu_tasks.to_filters, x, y, windows, batch)
-    w = functools.reduce(jnp.add, jnp.unstack(parts, axis=-3)).mT  # XLA's reduction of so few parts is far slower.
-    return [w.reshape(*batch, y.shape[-1], windows[0].taps, windows[1].taps, x.shape[-1]).astype(x.dtype)]
-
-
-def _phases(window: Window) -> list[tuple[slice, Window] | None]:
-    """The pixels at each remainder modulo the stride are read by some of the taps only, if by any.
-
-    Their gradient is a convolution of the output's at stride 1. This gives its taps and its window.
-    """
-    phases: list[tuple[slice, Window] | None] = []
-    step = window.stride // math.gcd(window.stride, window.dilation)
-    for phase in range(window.stride):
-        reach = phase + window.pad
-        taps = [i for i in range(window.taps) if (reach - i * window.dilation) % window.stride == 0]
-        if not taps:
-            phases.append(None)
-            continue
-        pad = (taps[-1] * window.dilation - reach) // window.stride
-        dilation = step * window.dilation // window.stride
-        back = Window(window.count, math.ceil(window.size / window.stride), len(taps), 1, dilation, pad)
-        phases.append((slice(taps[-1], None, -step), back))
-    return phases
-
-
-def to_images(y: Array, w: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:
-    down, across = windows
-    images = y.shape[-4]
-    channels = w.shape[-1]
-    height = math.ceil(down.size / down.stride)
-    width = math.ceil(across.size / across.stride)
-
-    def phase(rows: tuple[slice, Window] | None, columns: tuple[slice, Window] | None) -> Array:
-        if rows is None or columns is None or 0 in (height, width):
-            return jnp.zeros((*batch, images, height, width, channels), y.dtype)
-        row_taps, row_window = rows
-        column_taps, column_window = columns
-        filters = w[..., row_taps, column_taps, :].swapaxes(-4, -1)
-        return forward(y, filters, windows=(row_window, column_window), batch=batch)[0]
-
-    # Each phase's axis follows the axis of pixels that it interleaves.
-    lines = []
-    for rows in _phases(down):
-        lines.append(jnp.stack([phase(rows, columns) for columns in _phases(across)], -2))
-    x = jnp.stack(lines, -4)
-    x = x.reshape(*batch, images, height * down.stride, width * across.stride, channels)
-    return [x[..., : down.size, : across.size, :]]
+        band_windows = BAND_WINDOWS
+        channels = even_size(inputs // groups, max(BAND_WINDOWS // taps, 1), LINE)
+        blocks = Blocks(groups, channels, even_size(outputs // groups, WIDTH, PANEL))
+    bands = Bands.of(images, down, across, band_windows)
+    block_tasks = blocks.groups * block_count((inputs // groups, outputs // blocks.groups), blocks[1:])
+    shares = min(bands.total, ceil(tasks / block_tasks))
+    rows = taps * min(blocks.inputs, inputs // groups)
+    parts = launch(
+        cpu_tasks.TO_FILTERS[depthwise],
+        variant=depthwise,
+        batch=batch,
+        tasks=shares * block_tasks,
+        cost=cost,
+        operands=(x, y),
+        results=floats(shares, taps, *shape[2:]),
+        scratch=_scratch(bands, channels, rows, 0 if depthwise else DEPTH * blocks.outputs, (rows, blocks.outputs)),
+        settings=(bands, blocks),
+    )
+    return [sum_parts(parts, axis=-4).reshape(*batch, *shape).astype(x.dtype)]

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 
+import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.interpreters import ad
 
 from sneppx_kernels.convolution import xla
-from sneppx_kernels.convolution.windows import Windows
+from sneppx_kernels.convolution.windows import Window, Windows
 from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
@@ -14,19 +15,19 @@ from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.runtime.operands import Static
 
 
-def _like_outputs(x: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+def _like_outputs(x: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:
     down, across = windows
-    return [ShapeDtypeStruct((len(x), down.count, across.count, len(w)), x.dtype)]
+    return [ShapeDtypeStruct((len(x), down.count, across.count, w.shape[3]), x.dtype)]
 
 
-def _like_images(y: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+def _like_images(y: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:
     down, across = windows
-    return [ShapeDtypeStruct((len(y), down.size, across.size, w.shape[-1]), y.dtype)]
+    return [ShapeDtypeStruct((len(y), down.size, across.size, groups * w.shape[2]), y.dtype)]
 
 
-def _like_filters(x: ShapeDtypeStruct, y: ShapeDtypeStruct, *, windows: Windows) -> list[ShapeDtypeStruct]:
+def _like_filters(x: ShapeDtypeStruct, y: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:
     down, across = windows
-    return [ShapeDtypeStruct((y.shape[-1], down.taps, across.taps, x.shape[-1]), x.dtype)]
+    return [ShapeDtypeStruct((down.taps, across.taps, x.shape[3] // groups, y.shape[3]), x.dtype)]
 
 
 def _bilinear(
@@ -74,7 +75,86 @@ def _transpose_to_filters(cotangents: Sequence[Array], x: Array, y: Array, **par
     return {"y": _forward(x, w, **params)[0]}
 
 
-def conv2d(x: xla.Images, w: xla.Filters, windows: Windows, *, backend: str | None) -> xla.Outputs:
+def convolve(x: xla.Images, w: xla.Filters, windows: Windows, groups: int, *, backend: str | None) -> xla.Outputs:
     if sharding.left_to_xla(backend, x, w):
-        return xla.forward(x, w, windows=windows)[0]
-    return _forward(x, w, windows=windows, backend=backend)[0]
+        return xla.forward(x, w, windows=windows, groups=groups)[0]
+    return _forward(x, w, windows=windows, groups=groups, backend=backend)[0]
+
+
+def convolve_transposed(
+    y: xla.Outputs, w: xla.Filters, windows: Windows, groups: int, *, backend: str | None
+) -> xla.Images:
+    """The adjoint of `convolve` in its images."""
+    if sharding.left_to_xla(backend, y, w):
+        return xla.to_images(y, w, windows=windows, groups=groups)[0]
+    return _to_images(y, w, windows=windows, groups=groups, backend=backend)[0]
+
+
+def conv(
+    x: Array,
+    w: Array,
+    *,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int] | None = None,
+    input_dilation: Sequence[int] | None = None,
+    groups: int = 1,
+    backend: str | None = None,
+) -> Array:
+    """`jax.lax.conv_general_dilated` over one or two axes, in the layouts NHWC and HWIO."""
+    ones = (1,) * len(strides)
+    dilation = dilation or ones
+    input_dilation = input_dilation or ones
+    if len(strides) == 1:
+        images = conv(
+            x[:, None],
+            w[None],
+            strides=(1, *strides),
+            padding=((0, 0), *padding),
+            dilation=(1, *dilation),
+            input_dilation=(1, *input_dilation),
+            groups=groups,
+            backend=backend,
+        )
+        return images[:, 0]
+
+    def window(axis: int) -> Window:
+        return Window.padded(x.shape[1 + axis], w.shape[axis], strides[axis], dilation[axis], padding[axis])
+
+    if max(input_dilation) == 1:
+        return convolve(x, w, (window(0), window(1)), groups, backend=backend)
+
+    def adjoint_window(axis: int) -> Window:
+        """Spreading the pixels apart is the adjoint of a stride."""
+        size = x.shape[1 + axis]
+        before, after = padding[axis]
+        reach = (w.shape[axis] - 1) * dilation[axis]
+        spread = max((size - 1) * input_dilation[axis] + 1, 0)
+        outputs = max(before + spread + after - reach, 0)
+        return Window(outputs, size, w.shape[axis], input_dilation[axis], dilation[axis], reach - before)
+
+    windows = adjoint_window(0), adjoint_window(1)
+    y = convolve_transposed(x, _adjoint_filters(w, groups), windows, groups, backend=backend)
+    return y[:, :: strides[0], :: strides[1]]
+
+
+def _adjoint_filters(w: xla.Filters, groups: int) -> xla.Filters:
+    """Reverse the taps, and swap each group's inputs and outputs."""
+    down, across, inputs, outputs = w.shape
+    by_group = w[::-1, ::-1].reshape(down, across, inputs, groups, outputs // groups)
+    return by_group.swapaxes(2, 4).reshape(down, across, outputs // groups, groups * inputs)
+
+
+def window_sums(
+    x: Array,
+    window_shape: Sequence[int],
+    *,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    dilation: Sequence[int] | None = None,
+    backend: str | None = None,
+) -> Array:
+    """The sum of each window of each channel, as a depthwise convolution with ones."""
+    groups = max(x.shape[-1], 1)
+    ones = jnp.ones((*window_shape, x.shape[-1] // groups, x.shape[-1]), x.dtype)
+    return conv(x, ones, strides=strides, padding=padding, dilation=dilation, groups=groups, backend=backend)

@@ -21,8 +21,14 @@ class Window:
     @classmethod
     def fitting(cls, size: int, taps: int, stride: int, dilation: int, pad: int) -> "Window":
         """As many windows as fit with `pad` zeros on either side."""
-        count = (size + 2 * pad - dilation * (taps - 1) - 1) // stride + 1
-        return cls(*map(int, (size, count, taps, stride, dilation, pad)))
+        return cls.padded(size, taps, stride, dilation, (pad, pad))
+
+    @classmethod
+    def padded(cls, size: int, taps: int, stride: int, dilation: int, padding: tuple[int, int]) -> "Window":
+        """As many windows as fit with so many zeros before and after the image."""
+        before, after = padding
+        count = max((before + size + after - dilation * (taps - 1) - 1) // stride + 1, 0)
+        return cls(*map(int, (size, count, taps, stride, dilation, before)))
 
     @property
     def span(self) -> int:

@@ -7,29 +7,30 @@ from jaxtyping import Array, Float
 from sneppx_kernels.convolution.windows import Windows
 
 Images = Float[Array, "images height width channels"]
-Filters = Float[Array, "out taps_h taps_w channels"]
+Filters = Float[Array, "taps_h taps_w group_channels out"]
 Outputs = Float[Array, "images out_h out_w out"]
 
 
-def forward(x: Images, w: Filters, *, windows: Windows) -> tuple[Outputs]:
+def forward(x: Images, w: Filters, *, windows: Windows, groups: int) -> tuple[Outputs]:
     y = jax.lax.conv_general_dilated(
         x,
         w,
         window_strides=[window.stride for window in windows],
         padding=[window.padding for window in windows],
         rhs_dilation=[window.dilation for window in windows],
-        dimension_numbers=("NHWC", "OHWI", "NHWC"),
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
     )
     return (y,)
 
 
-def to_images(y: Outputs, w: Filters, *, windows: Windows) -> tuple[Images]:
-    x = jnp.zeros_like(y, shape=(len(y), windows[0].size, windows[1].size, w.shape[-1]))
-    _, pullback = jax.vjp(lambda x: forward(x, w, windows=windows), x)
+def to_images(y: Outputs, w: Filters, *, windows: Windows, groups: int) -> tuple[Images]:
+    x = jnp.zeros_like(y, shape=(len(y), windows[0].size, windows[1].size, groups * w.shape[2]))
+    _, pullback = jax.vjp(lambda x: forward(x, w, windows=windows, groups=groups), x)
     return pullback((y,))
 
 
-def to_filters(x: Images, y: Outputs, *, windows: Windows) -> tuple[Filters]:
-    w = jnp.zeros_like(x, shape=(y.shape[-1], windows[0].taps, windows[1].taps, x.shape[-1]))
-    _, pullback = jax.vjp(lambda w: forward(x, w, windows=windows), w)
+def to_filters(x: Images, y: Outputs, *, windows: Windows, groups: int) -> tuple[Filters]:
+    w = jnp.zeros_like(x, shape=(windows[0].taps, windows[1].taps, x.shape[-1] // groups, y.shape[-1]))
+    _, pullback = jax.vjp(lambda w: forward(x, w, windows=windows, groups=groups), w)
     return pullback((y,))

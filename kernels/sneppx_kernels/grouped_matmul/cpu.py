@@ -2,24 +2,30 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from math import ceil, prod
+from math import prod
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.grouped_matmul import cpu_blocks
-from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL
-from sneppx_kernels.runtime.bridge import CORES, Tree, floats, launch, unsupported
+from sneppx_kernels.grouped_matmul import cpu_activations, cpu_blocks
+from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL, STAGED_DEPTH
+from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
+from sneppx_kernels.runtime.partition import block_count, block_shape, sum_parts, wanted_tasks
 from sneppx_kernels.runtime.target import LANES, MULTIPLIES_PAIRS, compiled, inlined
 
-__all__ = ["outer", "product", "unsupported"]
+__all__ = ["affine", "outer", "product", "unsupported"]
 
-BLOCKS = (512, 256), (256, 128), (256, 64), (64, 64)
-"""Shapes for the block of the result that one task computes."""
-STAGED_BLOCKS = (256, 256), (256, 128), (128, 128), (128, 64), (64, 64)
-"""Likewise when its operands are copied first, which squarer blocks do less often."""
+SMALLEST_BLOCK = 32, 64
+LARGEST_BLOCK = 1024, 256
+"""The bounds on the block of the result that one task computes."""
+LARGEST_STAGED_BLOCK = 256, 256
+"""Likewise when the block's operands and sums are all kept in scratch."""
+
+SHARED_BLOCK = 128, 128
+SHARE_ROWS = 512
+"""Rather than take smaller blocks of an outer product, tasks take shares of at least so many rows."""
 
 Arrays = tuple[np.ndarray, ...]
 
@@ -50,7 +56,7 @@ def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[boo
 
 @functools.cache
 def _tasks(paired: bool | None) -> dict[str, Callable[..., None]]:
-    """The product and the outer product. None reads a float32 `x` in place."""
+    """The tasks, by name. None reads a float32 `x` in place."""
     multiply = _in_place if paired is None else cpu_blocks.staged(paired)
 
     @compiled
@@ -70,74 +76,108 @@ def _tasks(paired: bool | None) -> dict[str, Callable[..., None]]:
 
     @compiled
     def outer(task: int, operands: Arrays, w: np.ndarray, scratch: Tree, block: tuple[int, int]) -> None:
+        """`w` has a matrix for each share of each group's rows."""
         x, y, ends = operands
-        group, rows, columns = place(task, w.shape[1:], block)
+        matrix, rows, columns = place(task, w.shape[1:], block)
+        shares = len(w) // len(ends)
+        group, share = divmod(matrix, shares)
         start, stop = rows_of(group, ends, 0, len(x))
-        multiply(w[group, rows, columns], x[start:stop, rows], y[start:stop, columns], (True, False), scratch)
+        taken = slice(start + (stop - start) * share // shares, start + (stop - start) * (share + 1) // shares)
+        multiply(w[matrix, rows, columns], x[taken, rows], y[taken, columns], (True, False), scratch)
 
-    return {"product": product, "outer": outer}
+    @compiled
+    def affine(
+        task: int, operands: Arrays, y: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int, int]
+    ) -> None:
+        x, w, bias = operands
+        block, transposed, activation = settings
+        _, rows, columns = place(task, y.shape, block)
+        matrix = w[columns, :] if transposed else w[:, columns]
+        multiply(y[rows, columns], x[rows], matrix, (False, transposed != 0), scratch)
+        cpu_activations.finish(y[rows, columns], bias[columns], activation)
+
+    return {"product": product, "outer": outer, "affine": affine}
 
 
 class _Plan:
-    """How to compute `matrices` results of this shape from `x` and `w`, either of which may be transposed.
+    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, either of which may be transposed.
 
     A 16-bit `x` is staged in the kernel, unless the weights serve so few rows that reading them is the whole cost.
     """
 
     def __init__(
-        self, x: Array, w: Array, transposed: tuple[bool, bool], matrices: int, shape: tuple[int, int], few_rows: bool
+        self, x: Array, w: Array, transposed: tuple[bool, bool], tasks: int, shape: tuple[int, int], few_rows: bool
     ) -> None:
         staged = x.dtype != jnp.float32 and not few_rows
         self.dtype = x.dtype if staged else jnp.float32
         self.paired = (MULTIPLIES_PAIRS and x.dtype == w.dtype == jnp.bfloat16) if staged else None
-        for height, width in STAGED_BLOCKS if staged else BLOCKS:  # The largest that leaves every core a few.
-            self.block = height, width
-            self.count = ceil(shape[0] / height) * ceil(shape[1] / width)
-            if matrices * self.count >= (2 if staged else 4) * CORES:
-                break
-        depth, _ = PANEL
+        if staged:  # Small blocks convert their operands more often.
+            self.block = block_shape(shape, tasks // 2, SMALLEST_BLOCK, LARGEST_STAGED_BLOCK)
+        else:
+            self.block = block_shape(shape, tasks, SMALLEST_BLOCK, LARGEST_BLOCK)
+        self.count = block_count(shape, self.block)
+        height, width = self.block
         x_transposed, w_transposed = transposed
-        x_stage = (depth, height) if x_transposed else (height, depth)
-        w_stage = (width, depth) if w_transposed else (depth, width)
+        x_stage = (STAGED_DEPTH, height) if x_transposed else (height, STAGED_DEPTH)
+        w_stage = (width, STAGED_DEPTH) if w_transposed else (STAGED_DEPTH, width)
         stages = x_stage, w_stage, self.block
         # One more vector in a row spreads a column over the cache's sets.
         buffers = [floats(rows, columns + LANES) for rows, columns in stages]
         self.scratch = (floats(*PANEL), *buffers) if staged else floats(*PANEL)
 
 
-def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
+def _launch_product(
+    name: str, operands: tuple[Array, Array, Array], groups: int, batch: tuple[int, ...], transposed: bool, *more: int
+) -> Array:
+    x, w, third = operands
     rows, inner = x.shape[-2:]
     columns = w.shape[-2 if transposed else -1]
-    groups = ends.shape[-1]
-    plan = _Plan(x, w, (False, transposed), prod(batch), (rows, columns), few_rows=rows <= FEW_DOTS * groups)
+    cost = 2 * (rows + 16 * min(rows, groups)) * inner * columns
+    tasks = wanted_tasks(cost, prod(batch))
+    plan = _Plan(x, w, (False, transposed), tasks, (rows, columns), few_rows=rows <= FEW_DOTS * groups)
     y = launch(
-        _tasks(plan.paired)["product"],
+        _tasks(plan.paired)[name],
         variant=plan.paired,
         batch=batch,
         tasks=plan.count,
-        cost=2 * (rows + 16 * min(rows, groups)) * inner * columns,
-        operands=(x.astype(plan.dtype), w, ends),
+        cost=cost,
+        operands=(x.astype(plan.dtype), w, third),
         results=ShapeDtypeStruct((rows, columns), plan.dtype),
         scratch=plan.scratch,
-        settings=(plan.block, transposed),
+        settings=(plan.block, transposed, *more),
     )
-    return [y.astype(x.dtype)]
+    return y.astype(x.dtype)
+
+
+def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
+    return [_launch_product("product", (x, w, ends), ends.shape[-1], batch, transposed)]
+
+
+def affine(
+    x: Array, w: Array, bias: Array, *, transposed: bool, activation: str | None, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    return [_launch_product("affine", (x, w, bias), 1, batch, transposed, cpu_activations.NUMBERS[activation])]
 
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
     rows, inner = x.shape[-2:]
     columns = y.shape[-1]
     groups = ends.shape[-1]
-    plan = _Plan(x, y, (True, False), prod(batch) * groups, (inner, columns), few_rows=False)
-    w = launch(
+    shape = inner, columns
+    cost = 2 * (rows + 16 * groups) * inner * columns
+    tasks = wanted_tasks(cost // max(groups, 1), prod(batch) * groups)
+    most_shares = rows // (SHARE_ROWS * max(groups, 1))
+    shares = max(1, min(most_shares, tasks // max(block_count(shape, SHARED_BLOCK), 1)))
+    plan = _Plan(x, y, (True, False), tasks // shares, shape, few_rows=False)
+    parts = launch(
         _tasks(plan.paired)["outer"],
         variant=plan.paired,
         batch=batch,
-        tasks=groups * plan.count,
-        cost=2 * (rows + 16 * groups) * inner * columns,
+        tasks=groups * shares * plan.count,
+        cost=cost,
         operands=(x, y, ends),
-        results=ShapeDtypeStruct((groups, inner, columns), x.dtype),
+        results=ShapeDtypeStruct((groups * shares, *shape), x.dtype if shares == 1 else jnp.float32),
         scratch=plan.scratch,
         settings=plan.block,
     )
-    return [w]
+    return [sum_parts(parts.reshape(*batch, groups, shares, *shape), axis=-3).astype(x.dtype)]

@@ -1,17 +1,22 @@
-"""One block of a product: pack a panel of the right-hand side into cache, then stream rows past it."""
+"""One block of a product: pack a slab of the right-hand side into cache, then stream rows past it."""
 
 import functools
 from collections.abc import Callable
 
 import numpy as np
 
-from sneppx_kernels.runtime import pairs
-from sneppx_kernels.runtime.matrix import copy, fill, matmul, transpose
-from sneppx_kernels.runtime.simd import load_within, splat, total
+from sneppx_kernels.runtime import pairs, slabs
+from sneppx_kernels.runtime.indexed import reshaped
+from sneppx_kernels.runtime.matrix import copy, fill, matmul
+from sneppx_kernels.runtime.simd import load, load_within, splat, total
+from sneppx_kernels.runtime.slabs import DEPTH, STRIP, WIDTH
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
-PANEL = 128, 64
-"""The depth and width of the packed panel, which fills most of the L1 cache."""
+PANEL = DEPTH, WIDTH + STRIP
+"""The shape of `multiply`'s scratch, which holds a slab and a strip of a transposed `x`."""
+
+STAGED_DEPTH = 128
+"""Floats or pairs along the inner axis that `staged` converts at a time."""
 
 FEW_ROWS = 12
 """For this few rows, time goes to reading `w`. It is then read in place, `STREAMS` of its rows at a time."""
@@ -27,41 +32,61 @@ def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
     """`y = x @ w.T` with the lanes along the inner axis, which reads `w` in place, four distant rows at a time."""
     quarter = -(-len(w) // 4)
     last = len(w) - 1
+    whole = x.shape[1] - x.shape[1] % _WIDE
     for j in range(quarter):
         rows = j, min(j + quarter, last), min(j + 2 * quarter, last), min(j + 3 * quarter, last)
         for i in range(len(y)):
             a = b = c = d = splat(0.0, _WIDE)
-            for k in range(0, x.shape[1], _WIDE):
-                part = load_within(x, (i, k), _WIDE)
-                a += part * load_within(w, (rows[0], k), _WIDE)
-                b += part * load_within(w, (rows[1], k), _WIDE)
-                c += part * load_within(w, (rows[2], k), _WIDE)
-                d += part * load_within(w, (rows[3], k), _WIDE)
-            y[i, rows[0]] = total(a)
-            y[i, rows[1]] = total(b)
-            y[i, rows[2]] = total(c)
-            y[i, rows[3]] = total(d)
+            for k in range(0, whole, _WIDE):
+                part = load(x, (i, k), _WIDE)
+                a += part * load(w, (rows[0], k), _WIDE)
+                b += part * load(w, (rows[1], k), _WIDE)
+                c += part * load(w, (rows[2], k), _WIDE)
+                d += part * load(w, (rows[3], k), _WIDE)
+            sums = a, b, c, d
+            for r in range(4):
+                dot = sums[r]
+                if whole < x.shape[1]:
+                    dot += load_within(x, (i, whole), _WIDE) * load_within(w, (rows[r], whole), _WIDE)
+                y[i, rows[r]] = total(dot)
 
 
-def _by_panels(matmul: Callable[..., None]) -> Callable[..., None]:
+def _by_slabs(matmul: Callable[..., None]) -> Callable[..., None]:
+    multiply_strip = slabs.strip_product(matmul)
+
+    @inlined
+    def multiply_slab(y: np.ndarray, x: np.ndarray, slab: np.ndarray, spare: np.ndarray, accumulate: bool) -> None:
+        is_transposed = x.strides[1] != x.itemsize
+        for i in range(0, len(y), STRIP):
+            strip = x[i : i + STRIP]
+            if is_transposed:  # Its columns may lie so far apart that few of them fit in a cache.
+                columns = reshaped(spare, (x.shape[1], STRIP))[:, : len(strip)]
+                copy(columns, strip.T)
+                strip = columns.T
+            multiply_strip(y[i : i + STRIP], strip, slab, accumulate)
+
     @inlined
     def add(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, panel: np.ndarray, accumulate: bool) -> None:
         inner = x.shape[1]
-        depth, width = PANEL
-        for k in range(0, inner, depth):
-            for j in range(0, y.shape[1], width):
-                block = y[:, j : j + width]
-                packed = panel[: inner - k, : block.shape[1]]
+        depth = slabs.even_depth(inner)
+        spare = reshaped(panel, (WIDTH + STRIP, DEPTH))[WIDTH:]
+        for j in range(0, y.shape[1], WIDTH):
+            stop = min(j + WIDTH, y.shape[1])
+            slab = reshaped(panel, slabs.slab_shape(stop - j))
+            for number in range(-(-inner // depth)):
+                part = slice(number * depth, min((number + 1) * depth, inner))
                 if transposed:
-                    transpose(packed, w[j : j + width, k : k + depth])
+                    slabs.pack_transposed(slab, w[j:stop, part])
                 else:
-                    copy(packed, w[k:, j:])
-                matmul(block, x[:, k:], packed, accumulate or k > 0)
+                    slabs.pack(slab, w[part, j:stop])
+                filled = slab[:, : part.stop - part.start]
+                multiply_slab(y[:, j:stop], x[:, part], filled, spare, accumulate or number > 0)
 
     return add
 
 
-_of_floats, _of_pairs = _by_panels(matmul), _by_panels(pairs.matmul)
+_of_floats = _by_slabs(matmul)
+_of_pairs = _by_slabs(pairs.matmul)
 
 
 @compiled
@@ -80,7 +105,7 @@ def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, pane
 
 @functools.cache
 def staged(paired: bool) -> Callable[..., None]:
-    """Make a `multiply` for any dtype, which copies the operands to float32 or to `pairs`, a panel's depth at a time.
+    """Make a `multiply` for any dtype, which copies the operands to float32 or to `pairs`, a piece at a time.
 
     It takes `x` as it lies, and whether that and `w` are transposed.
     """
@@ -88,7 +113,7 @@ def staged(paired: bool) -> Callable[..., None]:
     down = pairs.down_columns if paired else copy
     add = _of_pairs if paired else _of_floats
     per_word = 2 if paired else 1
-    depth = PANEL[0] * per_word
+    depth = STAGED_DEPTH * per_word
 
     @inlined
     def stage(buffer: np.ndarray, source: np.ndarray, k: int, inner_first: bool) -> None:

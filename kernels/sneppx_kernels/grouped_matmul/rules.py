@@ -3,19 +3,21 @@
 `ends[g]` is the row after group `g`'s last. It never falls and never passes the number of rows.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 from jax.interpreters import ad
 from jaxtyping import Array, Inexact, Integer
 
-from sneppx_kernels.grouped_matmul import xla
+from sneppx_kernels.grouped_matmul import affine, xla
 from sneppx_kernels.runtime import sharding
-from sneppx_kernels.runtime.derivatives import define_product_rule
+from sneppx_kernels.runtime.derivatives import Arrays, define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
-from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.kernel import Kernel, WithTangents
 from sneppx_kernels.runtime.operands import Static
 
 _CPU = "sneppx_kernels.grouped_matmul.cpu"
@@ -92,12 +94,56 @@ def group_ends(group_sizes: Integer[Array, " groups"], rows: int) -> Integer[Arr
 
 
 def linear(
-    x: Inexact[Array, "*batch inner"], w: Inexact[Array, "_ _"], *, transposed: bool = False, backend: str | None
+    x: Inexact[Array, "*batch inner"],
+    w: Inexact[Array, "_ _"],
+    bias: Inexact[Array, " columns"] | None = None,
+    *,
+    transposed: bool = False,
+    activation: str | None = None,
+    backend: str | None,
 ) -> Inexact[Array, "*batch columns"]:
-    """`x @ w`, or `x @ w.T`, as one group of all the rows. XLA's own CPU product is slow for the gradient in `w`."""
+    """`activation(x @ w + bias)`, or the same with `w.T`. XLA's own CPU product is slow for the gradient in `w`."""
     if sharding.left_to_xla(backend, x, w):
-        return jnp.matmul(x, w.T if transposed else w)
-    rows = math.prod(x.shape[:-1])
-    ends = jnp.full(1, rows, jnp.int32)
-    (y,) = _dense(x.reshape(rows, x.shape[-1]), w[None], ends, transposed=transposed, backend=backend)
+        return affine.finish(jnp.matmul(x, w.T if transposed else w), bias, activation)
+    matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    if bias is None and activation is None:
+        y = _product(matrix, w, transposed=transposed, backend=backend)
+    else:
+        bias = jnp.zeros(w.shape[0 if transposed else 1], x.dtype) if bias is None else bias
+        (y,) = _affine(matrix, w, bias, transposed=transposed, activation=activation, backend=backend)
     return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def _product(x: Array, w: Array, **params: Static) -> Array:
+    """`x @ w` over any batch axes, as one group of all the rows."""
+    ends = jnp.full((1,) * (x.ndim - 1), x.shape[-2], jnp.int32)
+    return _dense(x, w[..., None, :, :], ends, **params)[0]
+
+
+_affine = Kernel(
+    "affine",
+    ranks={"x": 2, "w": 2, "bias": 1},
+    results=lambda x, w, bias, **_: [ShapeDtypeStruct((len(x), len(bias)), x.dtype)],
+    xla=affine.definition,
+    tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", "affine")},
+    xla_if_partitioned=True,
+)
+
+
+@_affine.define_jvp
+def _affine_jvp(arrays: Arrays, tangents: Arrays, *, activation: str | None, **params: Static) -> WithTangents:
+    """A ReLU's derivative can be read from its result. The others need their argument, and are left to XLA."""
+    fused = "relu" if activation == "relu" else None
+    (y,) = _affine.call_by_name(arrays, activation=fused, **params)
+    terms = []
+    if not isinstance(tangents["x"], ad.Zero):
+        terms.append(_product(tangents["x"], arrays["w"], **params))
+    if not isinstance(tangents["w"], ad.Zero):
+        terms.append(_product(arrays["x"], tangents["w"], **params))
+    if not isinstance(tangents["bias"], ad.Zero):
+        terms.append(tangents["bias"][..., None, :])
+    dy = jnp.broadcast_to(functools.reduce(jnp.add, terms), y.shape)
+    if fused:
+        return [y], [jnp.where(y > 0, dy, 0)]
+    y, dy = jax.jvp(affine.ACTIVATIONS[activation], (y,), (dy,))
+    return [y], [dy]

@@ -1,4 +1,4 @@
-"""Max pooling on a CPU: a task for each image, and a vector of channels at a time."""
+"""Max pooling on a CPU: a task for each run of rows of an image, and a vector of channels at a time."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.convolution.cpu_tasks import Axis, axis
+from sneppx_kernels.convolution.cpu_bands import Axis
 from sneppx_kernels.convolution.windows import Windows
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
+from sneppx_kernels.runtime.partition import wanted_tasks
 from sneppx_kernels.runtime.simd import Lanes, load_within, splat, store_within, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -17,18 +18,19 @@ __all__ = ["backward", "forward", "tangent", "unsupported"]
 
 Arrays = tuple[np.ndarray, ...]
 Position = tuple[int, int, int]
+Settings = tuple[int, Axis, Axis]
 State = tuple[Lanes, Lanes]
 """For a vector of channels in one window: a value, and the number of the winning tap."""
 
 
 @inlined
-def _inside(along: Axis, window: int, size: int) -> tuple[int, range]:
-    """The pixel under a window's first tap, and the taps that lie in the image."""
+def _inside(along: Axis, window: int, low: int, high: int) -> tuple[int, range]:
+    """The pixel under a window's first tap, and the taps whose pixels lie in [low, high)."""
     origin = window * along.stride - along.pad
-    if origin >= 0 and origin + (along.taps - 1) * along.dilation < size:
+    if origin >= low and origin + along.reach <= high:
         return origin, range(along.taps)
-    first = max(0, -(origin // along.dilation))
-    stop = min(along.taps, -((origin - size) // along.dilation))
+    first = max(0, -((origin - low) // along.dilation))
+    stop = min(along.taps, -((origin - high) // along.dilation))
     return origin, range(first, stop)
 
 
@@ -36,11 +38,14 @@ def _sweep(begin: Callable[..., State], visit: Callable[..., State], end: Callab
     """A task that folds `visit` over the taps of every window, for each vector of channels."""
 
     @inlined
-    def sweep(image: np.ndarray, pooled: Arrays, down: Axis, across: Axis) -> None:
-        for y in range(down.windows):
-            top, rows = _inside(down, y, image.shape[0])
-            for x in range(across.windows):
-                left, columns = _inside(across, x, image.shape[1])
+    def sweep(image: np.ndarray, pooled: Arrays, lines: range, seen: range, down: Axis, across: Axis) -> None:
+        """Takes these rows of windows, and of their taps only those in the rows `seen`."""
+        for y in lines:
+            top, rows = _inside(down, y, seen.start, seen.stop)
+            if rows.start >= rows.stop and len(seen) < len(image):
+                continue
+            for x in range(across.outputs):
+                left, columns = _inside(across, x, 0, image.shape[1])
                 for c in range(0, image.shape[2], LANES):
                     state = begin(pooled, (y, x, c), float(rows.start * across.taps + columns.start))
                     for i in rows:
@@ -112,30 +117,41 @@ _picked = _sweep(_load_winner, _pick, _store_value)
 _scattered = _sweep(_load_both, _scatter, _store_nothing)
 
 
-@compiled
-def _forward(task: int, x: np.ndarray, results: Arrays, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
-    _maxima(x, results, *settings)
+@inlined
+def _run(task: int, tasks: int, rows: int) -> range:
+    return range(rows * task // tasks, rows * (task + 1) // tasks)
 
 
 @compiled
-def _tangent(task: int, operands: Arrays, dy: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
+def _forward(task: int, x: np.ndarray, results: Arrays, _: tuple[()], settings: Settings) -> None:
+    tasks, down, across = settings
+    _maxima(x, results, _run(task, tasks, down.outputs), range(len(x)), down, across)
+
+
+@compiled
+def _tangent(task: int, operands: Arrays, dy: np.ndarray, _: tuple[()], settings: Settings) -> None:
     dx, taps = operands
-    _picked(dx, (dy, taps), *settings)
+    tasks, down, across = settings
+    _picked(dx, (dy, taps), _run(task, tasks, down.outputs), range(len(dx)), down, across)
 
 
 @compiled
-def _backward(task: int, operands: Arrays, dx: np.ndarray, _: tuple[()], settings: tuple[Axis, Axis]) -> None:
-    for row in range(len(dx)):
+def _backward(task: int, operands: Arrays, dx: np.ndarray, _: tuple[()], settings: Settings) -> None:
+    """Windows may overlap, so a task takes rows of the image and not of the windows."""
+    tasks, down, across = settings
+    own_rows = _run(task, tasks, len(dx))
+    for row in own_rows:
         fill(dx[row], 0.0)
-    _scattered(dx, operands, *settings)
+    _scattered(dx, operands, range(down.outputs), own_rows, down, across)
 
 
 def _launch(
     task: Callable[..., None], operands: Tree, results: Tree, channels: int, windows: Windows, batch: tuple[int, ...]
 ) -> Tree:
     cost = 20 * math.prod(window.count * window.taps for window in windows) * max(channels, LANES)
-    axes = tuple(map(axis, windows))
-    return launch(task, batch=batch, tasks=1, cost=cost, operands=operands, results=results, settings=axes)
+    tasks = max(1, min(wanted_tasks(cost, math.prod(batch)), windows[0].count))
+    settings = tasks, *(Axis.of(window, transposed=False) for window in windows)
+    return launch(task, batch=batch, tasks=tasks, cost=cost, operands=operands, results=results, settings=settings)
 
 
 def forward(x: Array, *, windows: Windows, batch: tuple[int, ...]) -> Sequence[Array]:

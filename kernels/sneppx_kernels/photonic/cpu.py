@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import simd
-from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, transpose
+from sneppx_kernels.runtime.partition import block_count, block_shape, wanted_tasks
 from sneppx_kernels.runtime.simd import Lanes
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import load_tile, store_tile
@@ -22,10 +23,11 @@ from sneppx_kernels.runtime.tile import load_tile, store_tile
 __all__ = ["linear", "multiply", "unsupported"]
 
 DEPTH = 64
-"""Two panels of this depth fill most of the L1 cache."""
+"""Two panels of this depth fit in the L1 cache."""
 
-BLOCKS = (256, 256), (128, 128), (64, 64)
-"""Shapes for the block of the result that one task computes."""
+SMALLEST_BLOCK = 16, 64
+LARGEST_BLOCK = 256, 256
+"""The bounds on the block of the result that one task computes."""
 
 CHUNK = 1 << 16
 """Elementwise products in one task."""
@@ -157,15 +159,14 @@ def _multiply(task: int, operands: Arrays, z: np.ndarray, _: tuple[()], integer:
 def linear(x: Array, w: Array, *, integer: bool, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
     rows, inner = x.shape[-2:]
     columns = w.shape[-2 if transposed else -1]
-    for height, width in BLOCKS:
-        tasks = ceil(rows / height) * ceil(columns / width)
-        if prod(batch) * tasks >= 2 * CORES:
-            break
+    cost = 4 * (rows + 8) * inner * max(columns, LANES)
+    tasks = wanted_tasks(cost, prod(batch)) // 2  # Each block checks its operands, so fewer are better.
+    height, width = block_shape((rows, columns), tasks, SMALLEST_BLOCK, LARGEST_BLOCK)
     y = launch(
         _linear,
         batch=batch,
-        tasks=tasks,
-        cost=4 * (rows + 8) * inner * max(columns, LANES),
+        tasks=block_count((rows, columns), (height, width)),
+        cost=cost,
         operands=(x, w),
         results=ShapeDtypeStruct((rows, columns), x.dtype),
         scratch=(floats(height, width), floats(height, DEPTH), floats(DEPTH, PANEL), floats(DEPTH, PANEL)),

@@ -1,16 +1,15 @@
 """What the row kernels share on a CPU. A task takes a run of rows, and passes over each while it is in cache."""
 
-import functools
 import math
+import sys
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import CORES, Tree
-from sneppx_kernels.runtime.handler import COST_PER_THREAD
+from sneppx_kernels.runtime.bridge import Tree
+from sneppx_kernels.runtime.partition import sum_parts, wanted_tasks
 from sneppx_kernels.runtime.simd import largest, load_padded, maximum, splat
 from sneppx_kernels.runtime.target import LANES, inlined
 
@@ -27,14 +26,14 @@ def uncovered(x: Array, *_: object, **__: object) -> str | None:
 class Runs:
     """The rows of `x`, cut into `count` runs."""
 
-    def __init__(self, x: Array, batch: tuple[int, ...]) -> None:
+    def __init__(self, x: Array, batch: tuple[int, ...], most_runs: int = sys.maxsize) -> None:
         self.batch = batch
         self.shape = x.shape[len(batch) :]
         self.rows = math.prod(self.shape[:-1])
         self.width = self.shape[-1]
         self.cost = COST * self.rows * (self.width + 2 * LANES)
-        for_threads = 1 if self.cost < 2 * COST_PER_THREAD else min(self.rows, 4 * CORES)
-        self.count = max(for_threads, math.ceil(self.rows / PART_ROWS))
+        for_threads = min(wanted_tasks(self.cost, math.prod(batch)), self.rows, most_runs)
+        self.count = max(1, for_threads, math.ceil(self.rows / PART_ROWS))
 
     def flat(self, x: Array) -> Array:
         """An operand with one axis of rows."""
@@ -63,9 +62,8 @@ class Runs:
         )
 
     def total(self, parts: Array) -> Array:
-        """The sum over the runs. XLA's reduction of a few is far slower than adding them."""
-        axis = len(self.batch)
-        return functools.reduce(jnp.add, jnp.unstack(parts, axis=axis)) if self.count <= 8 else parts.sum(axis)
+        """The sum over the runs."""
+        return sum_parts(parts, len(self.batch))
 
 
 @inlined

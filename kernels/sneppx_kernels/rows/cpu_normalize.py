@@ -1,5 +1,6 @@
 """Layer norm and RMS norm on a CPU. The backward pass finds a row's statistics again, which is cheaper than a store."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
 Settings = tuple[int, int, float]
 GAIN, BIAS = range(2)
+
+FEW_RUNS = 8
+FEWEST_ROWS = 32
+"""Each run of the backward pass has its own sums for the gain and the bias, so many runs must not be short."""
 
 LARGEST_MEAN = 8
 """In standard deviations. The rounding of a larger float32 mean would show in the result."""
@@ -129,7 +134,7 @@ def forward(
 def backward(
     x: Array, gain: Array, bias: Array, y: Array, dy: Array, *, centered: bool, epsilon: float, batch: tuple[int, ...]
 ) -> Sequence[Array]:
-    runs = Runs(x, batch)
+    runs = Runs(x, batch, most_runs=max(FEW_RUNS, math.prod(x.shape[len(batch) : -1]) // FEWEST_ROWS))
     operands = runs.flat(x), gain, runs.flat(dy)
     results = runs.like(x), floats(runs.count, 2, runs.width)
     dx, parts = runs.launch(

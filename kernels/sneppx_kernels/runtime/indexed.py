@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import Index
+from sneppx_kernels.runtime.target import ISA
 from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation
 
 
@@ -48,7 +49,11 @@ def first_lanes(emit: Emitter, count: ir.Value, lanes: int) -> ir.Value:
 @operation(lambda bits, lanes: Vector(lanes, types.boolean))
 def lanes_of(emit: Emitter, bits: ir.Value, lanes: int) -> ir.Value:
     """The mask whose lane i is bit i."""
-    return emit.builder.bitcast(emit.builder.trunc(bits, ir.IntType(lanes)), Vector(lanes, types.boolean).llvm)
+    builder = emit.builder
+    if ISA.mask_registers:
+        return builder.bitcast(builder.trunc(bits, ir.IntType(lanes)), Vector(lanes, types.boolean).llvm)
+    own_bits = ir.VectorType(I32, lanes)([1 << lane for lane in range(lanes)])
+    return builder.icmp_unsigned("==", builder.and_(emit.splat(builder.trunc(bits, I32), lanes), own_bits), own_bits)
 
 
 @operation(lambda array, index, mask: loaded_from(array, mask.lanes))

@@ -5,19 +5,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.runtime.indexed import reshaped
+from sneppx_kernels.runtime.indexed import prefetch
 from sneppx_kernels.runtime.native import Intrinsic
-from sneppx_kernels.runtime.simd import load, load_within, store, store_within, zeros
+from sneppx_kernels.runtime.simd import load, load_within, store_within, zeros
 from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
-from sneppx_kernels.runtime.tile import load_tile, outer_adder, store_tile, transposed, zero_tile
+from sneppx_kernels.runtime.tile import add_tile, load_tile, outer_adder, store_tile, transposed, zero_tile
 from sneppx_kernels.runtime.vector import Emitter
 
 TILE_ROWS, _TILE_VECTORS = ISA.float_tile
 PANEL = LANES * _TILE_VECTORS
 """Columns in the widest register tile."""
 
-PACKED = 96 * 64
-"""Floats in the packed part of `gathered_matmul`'s right-hand side, which takes half of the L1 cache."""
+NARROW_ROWS = 8
+"""Rows in a tile of half that width or less, which needs as many sums to hide the latency of adding to one."""
+
+_PREFETCH_DEPTH = 96
+"""From this depth, a tile's product takes long enough to fetch the sums that it is added to."""
 
 
 class Gathered(NamedTuple):
@@ -38,10 +41,17 @@ def _tiled(add_outer: Intrinsic, rows: int, lanes: int) -> Callable[..., int]:
 
     @inlined
     def multiply(c: np.ndarray, a: np.ndarray | Gathered, b: np.ndarray, i: int, j: int, accumulate: bool) -> int:
-        tile = load_tile(c, i, j, rows, lanes) if accumulate else zero_tile(rows, lanes)
+        if len(b) >= _PREFETCH_DEPTH:
+            for row in range(rows):
+                for line in range(0, lanes, 16):
+                    prefetch(c, (i + row, j + line))
+        tile = zero_tile(rows, lanes)
         for p in range(b.shape[0]):
             tile = add_outer(tile, a, i, p, load(b, (p, j), lanes))
-        store_tile(c, i, j, tile)
+        if accumulate:
+            add_tile(c, i, j, tile)
+        else:
+            store_tile(c, i, j, tile)
         return rows
 
     return multiply
@@ -52,11 +62,11 @@ def product_by(multiply_add: Callable[..., object]) -> Callable[..., None]:
     add_outer = outer_adder(multiply_add)
     tall = _tiled(add_outer, TILE_ROWS, PANEL)
     short = _tiled(add_outer, 4, PANEL)
-    half = _tiled(add_outer, 8, PANEL // 2)
-    single = _tiled(add_outer, 8, LANES)
+    single = _tiled(add_outer, NARROW_ROWS, LANES)
+    half = _tiled(add_outer, NARROW_ROWS, PANEL // 2) if PANEL > 2 * LANES else single
 
     @compiled
-    def matmul(c: np.ndarray, a: np.ndarray, b: np.ndarray, accumulate: bool) -> None:
+    def matmul(c: np.ndarray, a: np.ndarray | Gathered, b: np.ndarray, accumulate: bool) -> None:
         """`c = a @ b`, or `c += a @ b`. `a` is float32, and may have any strides.
 
         Each row of `b` is read up to the next whole vector, so it must be that wide or lie in padded scratch.
@@ -88,44 +98,10 @@ def product_by(multiply_add: Callable[..., object]) -> Callable[..., None]:
 matmul = product_by(Emitter.multiply_add)
 
 
-def _gathered_product(rows: int, lanes: int) -> Callable[..., None]:
-    """Make `gathered_matmul` for tiles of this shape."""
-    multiply_tile = _tiled(outer_adder(Emitter.multiply_add), rows, lanes)
-
-    @inlined
-    def multiply(c: np.ndarray, a: Gathered, b: np.ndarray, scratch: np.ndarray, accumulate: bool) -> None:
-        inner = len(a.column_offsets)
-        rounds = -(-inner // (PACKED // lanes))
-        depth = -(-inner // rounds)
-        for number in range(rounds):
-            start = number * depth
-            part = Gathered(a.source, a.row_offsets, a.column_offsets[start : start + depth])
-            packed = reshaped(scratch, (len(part.column_offsets), lanes))
-            for p in range(len(packed)):
-                store(packed, (p, 0), load_within(b, (start + p, 0), lanes))
-            for i in range(0, len(c), rows):
-                multiply_tile(c, part, packed, i, 0, accumulate or start > 0)
-
-    return multiply
-
-
-_gathered_wide = _gathered_product(TILE_ROWS, PANEL)
-_gathered_half = _gathered_product(8, PANEL // 2)
-_gathered_narrow = _gathered_product(10, LANES)
-
-
-@compiled
-def gathered_matmul(c: np.ndarray, a: Gathered, b: np.ndarray, scratch: np.ndarray, accumulate: bool) -> None:
-    """`c = a @ b`, or `c += a @ b`, for `a` with some columns and `b` at most `PANEL` wide.
-
-    `scratch` has `PACKED` floats.
-    """
-    if c.shape[1] > PANEL // 2:
-        _gathered_wide(c, a, b, scratch, accumulate)
-    elif c.shape[1] > LANES:
-        _gathered_half(c, a, b, scratch, accumulate)
-    else:
-        _gathered_narrow(c, a, b, scratch, accumulate)
+@inlined
+def _vector_start(j: int, width: int) -> int:
+    """A row's last vector overlaps the one before, which spares it a masked store."""
+    return max(min(j, width - LANES), 0)
 
 
 @compiled
@@ -133,7 +109,8 @@ def copy(target: np.ndarray, source: np.ndarray) -> None:
     """Fill `target` from the top left of `source`, converting the dtype."""
     for i in range(target.shape[0]):
         for j in range(0, target.shape[1], LANES):
-            store_within(target, (i, j), load_within(source, (i, j), LANES))
+            place = i, _vector_start(j, target.shape[1])
+            store_within(target, place, load_within(source, place, LANES))
 
 
 @compiled
@@ -148,4 +125,4 @@ def transpose(target: np.ndarray, source: np.ndarray) -> None:
 def fill(target: np.ndarray, value: float) -> None:
     for i in range(target.shape[0]):
         for j in range(0, target.shape[1], LANES):
-            store_within(target, (i, j), zeros(target, LANES) + value)
+            store_within(target, (i, _vector_start(j, target.shape[1])), zeros(target, LANES) + value)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from math import ceil, prod
+from math import ceil, gcd, prod
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -103,7 +103,7 @@ def _tasks(lanes: int) -> dict[str, Callable[..., None]]:
 
 def _launch(name: str, batch: tuple[int, ...], operands: tuple[Array, ...], like: Sequence[Array]) -> Sequence[Array]:
     time, width = like[0].shape[-2:]
-    parts = CORES if 0 < prod(batch) < 4 * CORES and prod(batch) % CORES else 1
+    parts = CORES // gcd(CORES, prod(batch)) if prod(batch) < 4 * CORES else 1  # Equally many for each core.
     channels = max(1, ceil(width / parts / 16)) * 16  # Whole cache lines, which threads should not share.
     lanes = LANES if width > 2 else 1
     return launch(

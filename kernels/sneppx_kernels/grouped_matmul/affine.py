@@ -1,0 +1,23 @@
+"""The definition of a dense layer: a product, a bias and an activation."""
+
+from collections.abc import Callable
+
+import jax
+from jax import Array
+
+ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "silu": jax.nn.silu,
+}
+
+
+def finish(products: Array, bias: Array | None, activation: str | None) -> Array:
+    if bias is not None:
+        products += jax.lax.broadcast_to_rank(bias, products.ndim)
+    return ACTIVATIONS[activation](products)
+
+
+def definition(x: Array, w: Array, bias: Array, *, transposed: bool, activation: str | None) -> tuple[Array]:
+    return (finish(x @ (w.T if transposed else w), bias, activation),)
