@@ -10,6 +10,7 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import CORES, Tree, ints
+from sneppx_kernels.runtime.partition import sum_parts
 from sneppx_kernels.runtime.target import LANES
 from sneppx_kernels.spmv import cpu_dense, cpu_rows, cpu_scatter, cpu_slices, cpu_walks
 from sneppx_kernels.spmv.layouts import Blocks, Columns, Diagonals, Layout, Rows, Slices, Strategy, Tiles
@@ -17,6 +18,10 @@ from sneppx_kernels.spmv.sums import in_float64
 
 PART = 1 << 15
 """Entries plus rows in one task."""
+
+MOST_SHARES = 8
+SMALL_SUM = 1 << 17
+"""The most copies of a transposed product that threads sum apart, unless each is as small as this."""
 
 # The tasks that are written for one layout. The others come from the layout's walk.
 _FOR_VECTORS = {
@@ -131,7 +136,8 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
     lanes = cpu_dense.lanes_for(min(call.width, max(narrowest, ceil(call.width / CORES))))
     groups = ceil(call.width / lanes)
     affordable = (call.a.size + x.shape[-2]) // size if call.width == 1 else call.a.size // (4 * size)
-    shares = max(1, min(CORES // groups, call.parts, affordable))
+    allowed = MOST_SHARES if size * min(lanes, call.width) > SMALL_SUM else CORES
+    shares = max(1, min(CORES // groups, call.parts, affordable, allowed))
     options: dict[str, Tree] = {"tasks": groups * shares}
     terms = ShapeDtypeStruct((cpu_scatter.CHUNK + LANES,), x.dtype)
     if call.width > 1:  # Rows of whole vectors, because a masked store stalls the load after it.
@@ -142,7 +148,7 @@ def _scatter(call: _Call, values: Array, x: Array, size: int, precise: bool) -> 
         y = call.launch("precise", values, x, call.dense(shares, size), scratch=(sums, terms), **options)
     else:
         y = call.launch("scatter", values, x, call.dense(shares, size), scratch=terms, **options)
-    return functools.reduce(jnp.add, jnp.unstack(y, axis=len(call.batch)))
+    return sum_parts(y, axis=len(call.batch))
 
 
 def sample(y: Array, x: Array, a: Layout, *, shape: tuple[int, int], batch: tuple[int, ...]) -> Sequence[Array]:

@@ -16,12 +16,15 @@ from sneppx_kernels.spmv.layouts import Rows
 LINES_AHEAD = 128
 """The most cache lines of dense rows that are on their way at once."""
 
+WIDEST = 8 * LANES
+"""Dense columns that are summed at once, in half of the registers of AVX2."""
+
 RUN = 1024
 """Entries of a long row that are added up before they join the rest."""
 
 
 def lanes_for(width: int) -> int:
-    return min(max(8, 1 << (width - 1).bit_length()), 8 * LANES)
+    return min(max(8, 1 << (width - 1).bit_length()), WIDEST)
 
 
 @functools.cache
@@ -77,7 +80,7 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
 
         @inlined
         def sum_run(values: np.ndarray, x: np.ndarray, columns: np.ndarray, entry: int, stop: int, j: int) -> Lanes:
-            """The sums stay in registers: two of them, so that each addition need not wait for the last."""
+            """The sums stay in registers. Narrow rows take two, so that each addition need not wait for the last."""
             even = zeros(x, lanes)
             odd = zeros(x, lanes)
             prefetch_entries(values, columns, entry)
@@ -85,7 +88,10 @@ def tasks(layout: type, lanes: int, ragged: bool, large: bool, long_rows: bool) 
                 prefetch_entries(values, columns, entry)
                 for i in range(0, 4, 2):
                     even += term(values, x, columns, entry + i, j)
-                    odd += term(values, x, columns, entry + i + 1, j)
+                    if lanes < WIDEST:
+                        odd += term(values, x, columns, entry + i + 1, j)
+                    else:
+                        even += term(values, x, columns, entry + i + 1, j)
                 entry += 4
             for rest in range(entry, stop):
                 even += term(values, x, columns, rest, j)

@@ -21,15 +21,28 @@ from sneppx_kernels.spmv.layouts import SLICE, Diagonals
 
 
 @inlined
-def _diagonal(a: Diagonals, diagonal: int, columns: int) -> tuple[int, Lanes]:
-    """A diagonal's first column, and the mask of its entries that lie inside the matrix."""
+def _is_inside(column: int, columns: int) -> bool:
+    """Whether all of a diagonal lies in the matrix. It then needs no masked load or store, which are slow."""
+    return within(column, max(columns - SLICE + 1, 0))
+
+
+@inlined
+def _clipped_mask(a: Diagonals, diagonal: int, columns: int) -> Lanes:
+    """The mask of a diagonal's entries that lie inside the matrix."""
     column = item(a.columns, (diagonal,))
-    bits = item(a.masks, (diagonal,))
-    if within(column, max(columns - SLICE + 1, 0)):
-        return column, lanes_of(bits, SLICE)
     before_first_column = min(max(-column, 0), SLICE)
-    bits &= -1 << before_first_column
-    return column, lanes_of(bits, SLICE) & first_lanes(columns - column, SLICE)
+    bits = item(a.masks, (diagonal,)) & (-1 << before_first_column)
+    return lanes_of(bits, SLICE) & first_lanes(columns - column, SLICE)
+
+
+@inlined
+def _product(a: Diagonals, diagonal: int, factors: Lanes, x: np.ndarray) -> Lanes:
+    """`factors` times `x` at a diagonal's entries, and zero elsewhere."""
+    column = item(a.columns, (diagonal,))
+    if _is_inside(column, len(x)):
+        return where(lanes_of(item(a.masks, (diagonal,)), SLICE), factors * load(x, (column,), SLICE), 0.0)
+    mask = _clipped_mask(a, diagonal, len(x))
+    return where(mask, factors * load_where(x, (column,), mask), 0.0)
 
 
 @compiled
@@ -39,9 +52,8 @@ def diagonals_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], p
     for row in range(low, high, SLICE):
         sums = zeros(x, SLICE)
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
-            column, mask = _diagonal(a, diagonal, len(x))
             prefetch(values, (diagonal * SLICE + STREAM_AHEAD,))
-            sums = where(mask, sums + load(values, (diagonal * SLICE,), SLICE) * load_where(x, (column,), mask), sums)
+            sums += _product(a, diagonal, load(values, (diagonal * SLICE,), SLICE), x)
         store_within(y, (row,), sums)
 
 
@@ -49,14 +61,20 @@ def diagonals_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], p
 def diagonals_scatter(share: int, operands: Tree, y: np.ndarray, _: tuple[()], __: int) -> None:
     values, x, a = operands
     fill(y[share : share + 1], 0.0)
+    sums = y[share]
     low, high = span_evenly(a, len(x), share, len(y))
     for row in range(low, high, SLICE):
         xs = load_within(x, (row,), SLICE)
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
-            column, mask = _diagonal(a, diagonal, y.shape[1])
+            column = item(a.columns, (diagonal,))
             prefetch(values, (diagonal * SLICE + STREAM_AHEAD,))
             terms = load(values, (diagonal * SLICE,), SLICE) * xs
-            store_where(y, (share, column), load_where(y, (share, column), mask) + terms, mask)
+            if _is_inside(column, len(sums)):
+                terms = where(lanes_of(item(a.masks, (diagonal,)), SLICE), terms, 0.0)
+                store(sums, (column,), load(sums, (column,), SLICE) + terms)
+            else:
+                mask = _clipped_mask(a, diagonal, len(sums))
+                store_where(sums, (column,), load_where(sums, (column,), mask) + terms, mask)
 
 
 @compiled
@@ -66,8 +84,7 @@ def diagonals_sample(part: int, operands: Tree, values: np.ndarray, _: tuple[()]
     for row in range(low, high, SLICE):
         ys = load_within(y, (row,), SLICE)
         for diagonal in range(*extent(a.starts, row // SLICE, len(a.columns))):
-            column, mask = _diagonal(a, diagonal, len(x))
-            store(values, (diagonal * SLICE,), where(mask, ys * load_where(x, (column,), mask), 0.0))
+            store(values, (diagonal * SLICE,), _product(a, diagonal, ys, x))
 
 
 @compiled
@@ -82,5 +99,5 @@ def slices_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], part
             prefetch_entries(values, a.offsets, entry)
             if within(column, len(x)):
                 terms = load(values, (entry,), SLICE) * gather(x[column:], a.offsets, entry, SLICE)
-                sums = where(lanes_of(item(a.masks, (step,)), SLICE), sums + terms, sums)
+                sums += where(lanes_of(item(a.masks, (step,)), SLICE), terms, 0.0)
         store_within(y, (row,), sums)

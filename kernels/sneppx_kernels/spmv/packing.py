@@ -7,6 +7,7 @@ their input: valid row pointers, and columns that are in range and rise within e
 import numba
 import numpy as np
 
+from sneppx_kernels.runtime.bridge import CORES
 from sneppx_kernels.runtime.host import aligned_zeros
 from sneppx_kernels.spmv.layouts import SLICE, TILE_COLUMN_BITS, TILE_ROW_BITS, Diagonals, Layout, Slices, Tiles
 
@@ -144,7 +145,8 @@ def pack_tiles(row_ptrs: np.ndarray, col_indices: np.ndarray, columns: int) -> P
     rows = len(row_ptrs) - 1
     entries = len(col_indices)
     # A band ends at the row limit, or sooner where it would hold too much of the work to share out evenly.
-    crowded = np.searchsorted(row_ptrs, np.arange(0, entries, max(entries // 16, 1 << 14), dtype=np.int32))
+    most_entries = max(entries // max(16, 2 * CORES), 1 << 14)
+    crowded = np.searchsorted(row_ptrs, np.arange(0, entries, most_entries, dtype=np.int32))
     bands = np.union1d(np.append(np.arange(0, rows, 1 << TILE_ROW_BITS), rows), crowded).astype(np.int32)
     tiles = (len(bands) - 1) * -(-columns >> TILE_COLUMN_BITS)
     layout = Tiles(bands, np.empty(tiles + 1, np.int32), aligned_zeros(entries, np.uint32))
