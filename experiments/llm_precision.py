@@ -13,18 +13,11 @@ import jax
 import numpy as np
 import tyro
 
+from experiments.benchmarks.llm.text import windows
 from sneppx_jax import photonic, tensor, zoo
-from sneppx_jax.train.data import python_reference
 
 LENGTH = 512
 _loss = jax.jit(tensor.cross_entropy)
-
-
-def windows(name: str, count: int) -> np.ndarray:
-    """Evenly spread over the text, each with one more token as its last target."""
-    tokens = np.array(zoo.Tokenizer(name).encode(python_reference().decode()))
-    starts = np.linspace(0, len(tokens) - LENGTH - 1, count).astype(int)
-    return tokens[starts[:, None] + np.arange(LENGTH + 1)]
 
 
 def perplexity(logits: Callable[[np.ndarray], Any], text: np.ndarray) -> float:
@@ -49,6 +42,16 @@ def _on_chip(model: zoo.Decoder, device: photonic.Device, tokens: np.ndarray) ->
     return photonic.offload(model, device, where=is_linear_layer)(tokens)
 
 
+def _llama_cpp_rows(name: str, text: np.ndarray) -> Iterator[tuple[str, float, str]]:
+    from experiments.benchmarks.llm import engine, gguf_files, llamacpp
+
+    for precision, kind in gguf_files.KINDS.items():
+        peer = llamacpp.LlamaCpp(engine.Source(name, precision))
+        context = peer.context(1, LENGTH, engine.likeliest(peer.CHOICES))
+        losses = [float(_loss(context.logits(row[:-1].tolist()), row[1:])) for row in text]
+        yield f"llama.cpp {kind}", float(np.exp(np.mean(losses))), ""
+
+
 def _rows(name: str, text: np.ndarray, bits: tuple[int, ...], peer: bool) -> Iterator[tuple[str, float, str]]:
     floats = zoo.load(name, dtype="float32")
     models = {"float32": floats, "bfloat16": zoo.load(name, dtype="bfloat16")}
@@ -59,11 +62,7 @@ def _rows(name: str, text: np.ndarray, bits: tuple[int, ...], peer: bool) -> Ite
     note = f"{sizes[0]} bytes a token, not {sizes[1]}"
     yield "float32, INT8 cache", perplexity_through_cache(floats, text, "int8"), note
     if peer:
-        from experiments.benchmarks import llamacpp
-
-        for kind in ("Q8_0", "Q4_0"):
-            logits = llamacpp.Model(llamacpp.convert(name, kind)).logits
-            yield f"llama.cpp {kind}", perplexity(lambda row, f=logits: f(row[0].tolist())[None], text), ""  # type: ignore[misc]
+        yield from _llama_cpp_rows(name, text)
     for count in bits:
         device, start = photonic.Device(dac_bits=count, adc_bits=count), time.perf_counter()
         value = perplexity(lambda row, device=device: _on_chip(floats, device, row), text)  # type: ignore[misc]
@@ -84,7 +83,7 @@ def main(
         llama_cpp: Add llama.cpp's quantised models.
     """
     baseline = None
-    for label, value, note in _rows(model, windows(model, count), bits, llama_cpp):
+    for label, value, note in _rows(model, windows(model, count, LENGTH + 1), bits, llama_cpp):
         baseline = baseline or value
         print(f"{label:<22} perplexity {value:9.3f} ({value / baseline - 1:+.2%})  {note}", flush=True)
 

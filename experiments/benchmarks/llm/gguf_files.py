@@ -1,0 +1,54 @@
+"""Write a Llama model of the zoo as GGUF, and let llama.cpp quantise it."""
+
+import ctypes
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from experiments.benchmarks.llm import store
+from experiments.benchmarks.llm.engine import Source
+from sneppx_jax._core import tensor_files
+from sneppx_jax.zoo import loading
+from sneppx_jax.zoo.formats.safetensors_folder import WEIGHTS
+
+KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
+
+
+def _write_floats(folder: Path, path: Path) -> None:
+    c, writer = loading.read_config(folder), gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(c.vocab_size)
+    writer.add_context_length(c.context)
+    writer.add_block_count(c.num_hidden_layers)
+    writer.add_embedding_length(c.hidden_size)
+    writer.add_feed_forward_length(c.intermediate_size)
+    writer.add_head_count(c.num_attention_heads)
+    writer.add_head_count_kv(c.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(c.rms_norm_eps)
+    writer.add_rope_freq_base(c.rope_theta)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, c.num_hidden_layers)
+    for name, x in tensor_files.read(folder / WEIGHTS).items():
+        if "q_proj" in name or "k_proj" in name:  # llama.cpp rotates neighbouring channels together.
+            x = x.reshape(-1, 2, c.head_dim // 2, c.hidden_size).swapaxes(1, 2).reshape(x.shape)
+        writer.add_tensor(names.get_name(name, [".weight"]), x.astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def converted(source: Source) -> Path:
+    kind = KINDS[source.precision]
+
+    def write(path: Path) -> None:
+        import llama_cpp
+
+        floats = path.with_name("floats.gguf")
+        _write_floats(loading.locate(source.model), floats)
+        settings = llama_cpp.llama_model_quantize_default_params()
+        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+        if llama_cpp.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(settings)):
+            raise RuntimeError(f"llama.cpp could not quantise {source.model}")
+
+    return store.kept(f"{source.stem}-{kind}.gguf", write)

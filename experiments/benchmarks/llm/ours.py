@@ -1,0 +1,51 @@
+"""The zoo, through its public calls."""
+
+from typing import ClassVar, cast
+
+import jax
+import numpy as np
+
+from experiments.benchmarks.llm import works
+from experiments.benchmarks.llm.engine import Choices, Settings, Source, scored_loss
+from experiments.benchmarks.llm.works import Steps, Timer, Tokens, Work
+from sneppx_jax import zoo
+
+
+class Ours:
+    PRECISIONS: ClassVar[tuple[str, ...]] = ("int8", "int4", "bfloat16", "float32")
+    CHOICES: ClassVar[Choices] = {}
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        if source.precision in ("int8", "int4"):
+            self.model = zoo.load(source.model, quantize=source.precision)  # type: ignore[arg-type]
+        else:
+            self.model = zoo.load(source.model, dtype=source.precision, compute_dtype=source.precision)
+
+    def timer(self, work: Work, settings: Settings) -> Timer:
+        def decode(prompts: list[Tokens], count: int) -> Steps:
+            steps = zoo.stream(
+                self.model,
+                prompts,
+                count,
+                temperature=0,
+                stop_tokens=(),
+                cache_dtype=_cache_dtype(settings),
+                steps_a_call=works.LEAD_IN,
+            )
+            return cast(Steps, steps)
+
+        return works.warmed(works.timer(self._source.model, work, decode))
+
+    def loss(self, windows: np.ndarray, settings: Settings) -> float:
+        return float(np.mean([scored_loss(np.asarray(self.model(row[None]))[0], row) for row in windows]))
+
+    def bytes_a_step(self, work: Work, settings: Settings) -> int:
+        """What a step of decoding must read: every weight, and the cache of each sequence."""
+        one_token = self.model.init_cache(1, 1, _cache_dtype(settings))
+        token_bytes = sum(x.nbytes for x in jax.tree.leaves(one_token.stores))
+        return self.model.nbytes + work.sequences * (work.prompt + works.LEAD_IN + work.steps // 2) * token_bytes
+
+
+def _cache_dtype(settings: Settings) -> str | None:
+    return cast(str | None, settings.get("cache"))
