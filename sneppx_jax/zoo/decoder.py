@@ -60,7 +60,7 @@ class BaseDecoder(nnx.Module, abc.ABC):
         """That of the activations. Unless one was chosen, it is the weights', and on a CPU at least float32."""
         if self.chosen_compute_dtype is not None:
             return self.chosen_compute_dtype
-        return jnp.promote_types(self.dtype, jnp.float32) if jax.default_backend() == "cpu" else self.dtype
+        return _at_least_float32_on_cpu(self.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -90,8 +90,10 @@ class BaseDecoder(nnx.Module, abc.ABC):
         """An empty cache for `extend`. With `dtype="int8"`, values are INT8 and keys float16."""
         check_int(1, batch=batch, capacity=capacity)
         check_range(1, self.context + 1, capacity=capacity)
-        dtype = self.compute_dtype if dtype is None else jnp.dtype(dtype)
-        if dtype.name not in ("int8", "bfloat16", "float16", "float32", self.compute_dtype.name):
+        # On a CPU, XLA would convert the whole of a bfloat16 cache for each write.
+        default = _at_least_float32_on_cpu(self.compute_dtype)
+        dtype = default if dtype is None else jnp.dtype(dtype)
+        if dtype.name not in ("int8", "bfloat16", "float16", "float32", default.name):
             raise ValueError(f"the cache's dtype must be int8, bfloat16, float16 or float32; got {dtype}")
         return self._empty_cache(batch, capacity, dtype)
 
@@ -206,6 +208,10 @@ class Decoder(BaseDecoder):
 
     def _forward(self, backend: BackendName | None) -> Forward:
         return Forward(self.config.architecture, self.arrays(), self.compute_dtype, backend)
+
+
+def _at_least_float32_on_cpu(dtype: np.dtype) -> np.dtype:
+    return jnp.promote_types(dtype, jnp.float32) if jax.default_backend() == "cpu" else dtype
 
 
 def float_dtype(name: str, dtype: DTypeLike) -> np.dtype:

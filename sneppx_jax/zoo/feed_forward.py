@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.lm import experts
 from sneppx_jax.zoo.layers import Hidden, Linear, Scope
 from sneppx_jax.zoo.slots import Split, Units
@@ -15,8 +16,8 @@ Scores = Float[Array, "tokens experts"]
 
 
 def _swiglu(gate_and_up: Array) -> Array:
-    gate, up = jnp.split(gate_and_up, 2, axis=-1)
-    return jax.nn.silu(gate) * up
+    gate, up = jnp.split(widen(gate_and_up), 2, axis=-1)
+    return (jax.nn.silu(gate) * up).astype(gate_and_up.dtype)
 
 
 @dataclass(frozen=True)

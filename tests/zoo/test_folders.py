@@ -36,8 +36,7 @@ def test_quantising_while_loading_equals_quantising_afterwards(folder):
 def test_activations_are_rounded_only_on_request(folder):
     exact = zoo.load(folder, dtype="bfloat16")
     rounded = zoo.load(folder, dtype="bfloat16", compute_dtype="bfloat16")
-    assert exact.init_cache(1, 8).stores[0].k.dtype == "float32"
-    assert rounded.init_cache(1, 8).stores[0].k.dtype == "bfloat16"
+    assert (exact.compute_dtype, rounded.compute_dtype) == ("float32", "bfloat16")
     expected = np.asarray(exact(tiny.TOKENS))
     assert 1e-4 < np.std(rounded(tiny.TOKENS) - expected) / expected.std() < 0.05
     with pytest.raises(ValueError, match="compute_dtype"):

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,8 +21,10 @@ __all__ = ["affine", "outer", "product", "unsupported"]
 SMALLEST_BLOCK = 32, 64
 LARGEST_BLOCK = 1024, 256
 """The bounds on the block of the result that one task computes."""
+LARGEST_PAIRS_BLOCK = 528, 192
+"""Likewise when the block's sums are kept in scratch."""
 LARGEST_STAGED_BLOCK = 256, 256
-"""Likewise when the block's operands and sums are all kept in scratch."""
+"""Likewise when its operands are, too."""
 
 SHARED_BLOCK = 128, 128
 SHARE_ROWS = 512
@@ -29,12 +32,21 @@ SHARE_ROWS = 512
 
 Arrays = tuple[np.ndarray, ...]
 
+Method = Literal["floats", "pairs", "staged floats", "staged pairs"]
+"""Whether floats or pairs of bfloat16s are multiplied, and whether the operands are first copied to that form."""
+
 
 @inlined
 def rows_of(group: int, ends: np.ndarray, low: int, high: int) -> tuple[int, int]:
     """The rows of a group that lie in [low, high), whatever `ends` holds."""
     start = min(max(ends[group - 1] if group else 0, low), high)
     return start, min(max(ends[group], start), high)
+
+
+@inlined
+def first_matrix(wanted: np.ndarray, stack: np.ndarray, ends: np.ndarray) -> int:
+    """The first group's place in a stack, such that every group has a matrix, whatever `wanted` holds."""
+    return max(0, min(int(wanted[()]), len(stack) - len(ends)))
 
 
 @inlined
@@ -55,15 +67,21 @@ def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[boo
 
 
 @functools.cache
-def _tasks(paired: bool | None) -> dict[str, Callable[..., None]]:
-    """The tasks, by name. None reads a float32 `x` in place."""
-    multiply = _in_place if paired is None else cpu_blocks.staged(paired)
+def _tasks(method: Method) -> dict[str, Callable[..., None]]:
+    """The tasks, by name."""
+    multiply = {
+        "floats": _in_place,
+        "pairs": cpu_blocks.multiply_pairs,
+        "staged floats": cpu_blocks.staged(paired=False),
+        "staged pairs": cpu_blocks.staged(paired=True),
+    }[method]
 
     @compiled
     def product(
         task: int, operands: Arrays, y: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int]
     ) -> None:
-        x, w, ends = operands
+        x, stack, ends, first = operands
+        w = stack[first_matrix(first, stack, ends) :]
         block, transposed = settings
         _, rows, columns = place(task, y.shape, block)
         stop = rows.start
@@ -99,49 +117,62 @@ def _tasks(paired: bool | None) -> dict[str, Callable[..., None]]:
     return {"product": product, "outer": outer, "affine": affine}
 
 
-class _Plan:
-    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, either of which may be transposed.
+def _method_for(x: Array, w: Array, transposed: tuple[bool, bool], few_rows: bool) -> Method:
+    """A 16-bit `x` is converted beforehand if the weights serve so few rows that reading them is the whole cost."""
+    if x.dtype == jnp.float32 or few_rows:
+        return "floats"
+    if not (MULTIPLIES_PAIRS and x.dtype == w.dtype == jnp.bfloat16):
+        return "staged floats"
+    inner = x.shape[-1]
+    lies_in_pairs = transposed == (False, True) and inner > 0 and inner % 2 == 0
+    return "pairs" if lies_in_pairs else "staged pairs"
 
-    A 16-bit `x` is staged in the kernel, unless the weights serve so few rows that reading them is the whole cost.
-    """
+
+class _Plan:
+    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, either of which may be transposed."""
 
     def __init__(
         self, x: Array, w: Array, transposed: tuple[bool, bool], tasks: int, shape: tuple[int, int], few_rows: bool
     ) -> None:
-        staged = x.dtype != jnp.float32 and not few_rows
-        self.dtype = x.dtype if staged else jnp.float32
-        self.paired = (MULTIPLIES_PAIRS and x.dtype == w.dtype == jnp.bfloat16) if staged else None
-        if staged:  # Small blocks convert their operands more often.
-            self.block = block_shape(shape, tasks // 2, SMALLEST_BLOCK, LARGEST_STAGED_BLOCK)
-        else:
+        self.method = _method_for(x, w, transposed, few_rows)
+        self.dtype = jnp.float32 if self.method == "floats" else x.dtype
+        if self.method == "floats":
             self.block = block_shape(shape, tasks, SMALLEST_BLOCK, LARGEST_BLOCK)
+        elif self.method == "pairs":
+            self.block = block_shape(shape, tasks, SMALLEST_BLOCK, LARGEST_PAIRS_BLOCK)
+        else:  # Small blocks convert their operands more often.
+            self.block = block_shape(shape, tasks // 2, SMALLEST_BLOCK, LARGEST_STAGED_BLOCK)
         self.count = block_count(shape, self.block)
+        self.scratch = self._scratch(transposed)
+
+    def _scratch(self, transposed: tuple[bool, bool]) -> Tree:
+        if self.method == "floats":
+            return floats(*PANEL)
         height, width = self.block
         x_transposed, w_transposed = transposed
         x_stage = (STAGED_DEPTH, height) if x_transposed else (height, STAGED_DEPTH)
         w_stage = (width, STAGED_DEPTH) if w_transposed else (STAGED_DEPTH, width)
-        stages = x_stage, w_stage, self.block
+        stages = [self.block] if self.method == "pairs" else [x_stage, w_stage, self.block]
         # One more vector in a row spreads a column over the cache's sets.
-        buffers = [floats(rows, columns + LANES) for rows, columns in stages]
-        self.scratch = (floats(*PANEL), *buffers) if staged else floats(*PANEL)
+        return floats(*PANEL), *(floats(rows, columns + LANES) for rows, columns in stages)
 
 
 def _launch_product(
-    name: str, operands: tuple[Array, Array, Array], groups: int, batch: tuple[int, ...], transposed: bool, *more: int
+    name: str, operands: tuple[Array, ...], groups: int, batch: tuple[int, ...], transposed: bool, *more: int
 ) -> Array:
-    x, w, third = operands
+    x, w, *others = operands
     rows, inner = x.shape[-2:]
     columns = w.shape[-2 if transposed else -1]
     cost = 2 * (rows + 16 * min(rows, groups)) * inner * columns
     tasks = wanted_tasks(cost, prod(batch))
     plan = _Plan(x, w, (False, transposed), tasks, (rows, columns), few_rows=rows <= FEW_DOTS * groups)
     y = launch(
-        _tasks(plan.paired)[name],
-        variant=plan.paired,
+        _tasks(plan.method)[name],
+        variant=plan.method,
         batch=batch,
         tasks=plan.count,
         cost=cost,
-        operands=(x.astype(plan.dtype), w, third),
+        operands=(x.astype(plan.dtype), w, *others),
         results=ShapeDtypeStruct((rows, columns), plan.dtype),
         scratch=plan.scratch,
         settings=(plan.block, transposed, *more),
@@ -150,7 +181,15 @@ def _launch_product(
 
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
-    return [_launch_product("product", (x, w, ends), ends.shape[-1], batch, transposed)]
+    first = jnp.zeros((1,) * len(batch), jnp.int32)
+    return product_from_stack(x, w, ends, first, transposed=transposed, batch=batch)
+
+
+def product_from_stack(
+    x: Array, stack: Array, ends: Array, first: Array, *, transposed: bool, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    """The groups' matrices are those of the stack from `first` on."""
+    return [_launch_product("product", (x, stack, ends, first), ends.shape[-1], batch, transposed)]
 
 
 def affine(
@@ -170,8 +209,8 @@ def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequenc
     shares = max(1, min(most_shares, tasks // max(block_count(shape, SHARED_BLOCK), 1)))
     plan = _Plan(x, y, (True, False), tasks // shares, shape, few_rows=False)
     parts = launch(
-        _tasks(plan.paired)["outer"],
-        variant=plan.paired,
+        _tasks(plan.method)["outer"],
+        variant=plan.method,
         batch=batch,
         tasks=groups * shares * plan.count,
         cost=cost,

@@ -103,6 +103,17 @@ def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: bool, pane
         _of_floats(y, x, w, transposed, panel, False)
 
 
+@compiled
+def multiply_pairs(
+    y: np.ndarray, x: np.ndarray, w: np.ndarray, _: tuple[bool, bool], scratch: tuple[np.ndarray, ...]
+) -> None:
+    """`y = x @ w.T` in bfloat16, for an even inner axis. The operands then lie as `pairs` already."""
+    panel, buffer = scratch
+    sums = buffer[: len(y), : y.shape[1]]
+    _of_pairs(sums, pairs.as_words(x), pairs.as_words(w), True, panel, False)
+    copy(y, sums)
+
+
 @functools.cache
 def staged(paired: bool) -> Callable[..., None]:
     """Make a `multiply` for any dtype, which copies the operands to float32 or to `pairs`, a piece at a time.

@@ -6,12 +6,16 @@ one instruction adds both of their exact products to a float32 sum.
 
 import numpy as np
 from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.extending import intrinsic
 
 from sneppx_kernels.runtime.matrix import product_by
-from sneppx_kernels.runtime.native import I32
+from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import load_within, splat, store
 from sneppx_kernels.runtime.target import LANES, compiled
-from sneppx_kernels.runtime.vector import Emitter, Vector, operation
+from sneppx_kernels.runtime.vector import F32, Emitter, Vector, operation
 
 
 def _bits(emit: Emitter, x: ir.Value) -> ir.Value:
@@ -31,6 +35,29 @@ def _halved(emit: Emitter, x: ir.Value) -> ir.Value:
     lanes = x.type.count
     halves = emit.builder.trunc(emit.builder.lshr(bits, bits.type(16)), ir.VectorType(ir.IntType(16), lanes))
     return emit.builder.bitcast(halves, Vector(lanes // 2).llvm)
+
+
+@intrinsic
+def as_words(_: object, matrix: types.Array) -> tuple[object, ...]:
+    """A view of the pairs along a matrix's rows, which must be contiguous and of even length."""
+    kind = matrix.copy(dtype=types.float32, layout="A")
+
+    def lower(context: BaseContext, builder: ir.IRBuilder, _: object, args: list[ir.Value]) -> ir.Value:
+        source = context.make_array(matrix)(context, builder, args[0])
+        rows, columns = cgutils.unpack_tuple(builder, source.shape)
+        row_bytes, _ = cgutils.unpack_tuple(builder, source.strides)
+        view = context.make_array(kind)(context, builder)
+        context.populate_array(
+            view,
+            data=builder.bitcast(source.data, F32.as_pointer()),
+            shape=[rows, builder.lshr(columns, I64(1))],
+            strides=[row_bytes, I64(4)],
+            itemsize=I64(4),
+            meminfo=None,
+        )
+        return view._getvalue()
+
+    return kind(matrix), lower
 
 
 _TWICE = 2 * LANES
