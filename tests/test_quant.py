@@ -83,6 +83,27 @@ def test_experts_of_one_layer_with_gradients(bits, backend):
     assert_close(dx, np.einsum("ro,roi->ri", dy, chosen))
 
 
+@backends
+@pytest.mark.parametrize(("rows", "outputs"), [(1, 192), (80, 192), (3, 70)])
+def test_gated_product_and_its_gradient(rows, outputs, backend):
+    weights, floats = random_weights(8, 2, outputs, 64)
+    x = exact_inputs(rows, 64) * 2**-15
+    sizes = np.array([rows // 2, rows - rows // 2])
+
+    def gated(x):
+        return quant.matmul(x, weights, group_sizes=sizes, gated=True, backend=backend)
+
+    def plain(x):
+        gate, up = jnp.split(jnp.einsum("ri,roi->ro", x, floats.repeat(sizes, 0)), 2, axis=1)
+        return gate / (1 + jnp.exp(-gate)) * up
+
+    def with_gradient(function):
+        return jax.jit(lambda x: (function(x), jax.grad(lambda x: function(x).sum())(x)))(x)
+
+    for actual, expected in zip(with_gradient(gated), with_gradient(plain), strict=True):
+        assert_close(actual, expected)
+
+
 def test_vmap_of_grad():
     weights, floats = random_weights(8, 2, 33, 64)
     gradient = jax.grad(lambda x, weights: quant.matmul(x, weights).sum())

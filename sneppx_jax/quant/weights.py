@@ -101,13 +101,14 @@ def quantize(weights: Float[Array, "*stack out in"], precision: Precision) -> Qu
     return QuantizedWeights(values, packed_scales, (out, inner), format)
 
 
-@one_call("backend")
+@one_call("gated", "backend")
 def matmul(
     x: Float[Array, "*batch in"],
     weights: Weights,
     *,
     index: ArrayLike | None = None,
     group_sizes: Int[Array, " groups"] | None = None,
+    gated: bool = False,
     backend: BackendName | None = None,
 ) -> Float[Array, "*batch out"]:
     """`x @ weights.T`, for quantised weights or floats of any width, in the dtype of `x`.
@@ -117,6 +118,7 @@ def matmul(
     Args:
         index: Take `weights[index]` from a stack, without copying it. It may be traced, and is clipped to the stack.
         group_sizes: As in `ops.grouped_matmul`, with one matrix of `weights`, or of `weights[index]`, for each group.
+        gated: Give `silu(gate) * up`, where these are the two halves of the outputs (SwiGLU).
         backend: Force a backend.
     """
     axes = "out in"
@@ -129,6 +131,8 @@ def matmul(
     *batch, _ = check_array("x", x, "*batch in", jnp.floating, **{"in": inner})
     if group_sizes is not None:
         check_array("group_sizes", group_sizes, "groups", jnp.integer, groups=stack[-1])
+    if gated and out % 2:
+        raise ValueError(f"gated weights must have an even number of outputs, got {out}")
 
     # The kernel sees one axis of matrices, and starts at the first that this call uses.
     matrices = jax.tree.map(lambda array: array.reshape(math.prod(stack), *array.shape[len(stack) :]), weights)
@@ -139,9 +143,10 @@ def matmul(
 
     rows = x.reshape(math.prod(batch), inner)
     if isinstance(matrices, QuantizedWeights):
-        y = rules.product(rows, matrices.values, matrices.scales, group_sizes, first, matrices.format, out, backend)
+        values, scales, format = matrices.values, matrices.scales, matrices.format
     else:
-        y = rules.product(rows, matrices, None, group_sizes, first, None, out, backend)
+        values, scales, format = matrices, None, None
+    y = rules.product(rows, values, scales, group_sizes, first, format, out, backend, gated)
     if group_sizes is not None and stack[-1] == 1:  # The kernel takes a single group for all the rows.
         y = jnp.where(jnp.arange(len(y))[:, None] < group_sizes[None], y, 0)
-    return y.reshape(*batch, out)
+    return y.reshape(*batch, y.shape[1])

@@ -7,17 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from sneppx_jax._core.numerics import widen
 from sneppx_jax.lm import experts
 from sneppx_jax.zoo.layers import Hidden, Linear, Scope
 from sneppx_jax.zoo.slots import Split, Units
 
 Scores = Float[Array, "tokens experts"]
-
-
-def _swiglu(gate_and_up: Array) -> Array:
-    gate, up = jnp.split(widen(gate_and_up), 2, axis=-1)
-    return (jax.nn.silu(gate) * up).astype(gate_and_up.dtype)
 
 
 @dataclass(frozen=True)
@@ -41,11 +35,11 @@ class GatedMLP:
         )
 
     def __call__(self, scope: Scope, x: Hidden) -> Hidden:
-        return self.down(scope, _swiglu(self.gate_and_up(scope, x)))
+        return self.down(scope, self.gate_and_up.gated(scope, x))
 
     def by_expert(self, scope: Scope, rows: Array, sizes: Int[Array, " experts"]) -> Array:
         """For a stack of experts, and rows sorted by expert. The caller sums the result over the devices."""
-        hidden = _swiglu(scope.matmul(rows, self.gate_and_up.matrix.name, sizes))
+        hidden = scope.matmul(rows, self.gate_and_up.matrix.name, sizes, gated=True)
         return scope.matmul(hidden, self.down.matrix.name, sizes)
 
 

@@ -20,6 +20,7 @@ from sneppx_jax.lm.protocol import Counts, Tokens
 from sneppx_jax.lm.rope import Rope, Rotation
 from sneppx_jax.quant.weights import Weights
 from sneppx_jax.zoo.slots import Slot, Split, Units
+from sneppx_kernels.quant_matmul.xla import swiglu
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Hidden = Float[Array, "batch time width"]
@@ -39,9 +40,12 @@ class Scope(NamedTuple):
         assert not isinstance(array, quant.QuantizedWeights)
         return array if self.layer is None else lax.dynamic_index_in_dim(array, self.layer, keepdims=False)
 
-    def matmul(self, x: Array, name: str, group_sizes: Array | None = None) -> Array:
+    def matmul(self, x: Array, name: str, group_sizes: Array | None = None, *, gated: bool = False) -> Array:
+        weights = self.arrays[name]
         with jax.named_scope(name):  # `photonic.offload` selects products by it.
-            return quant.matmul(x, self.arrays[name], index=self.layer, group_sizes=group_sizes, backend=self.backend)
+            return quant.matmul(
+                x, weights, index=self.layer, group_sizes=group_sizes, gated=gated, backend=self.backend
+            )
 
     def sum_over_devices(self, x: Array) -> Array:
         return x if self.mesh_axis is None else lax.psum(x, self.mesh_axis)
@@ -93,6 +97,13 @@ class Linear:
             y += jnp.broadcast_to(scope.floats(self.bias).astype(y.dtype), y.shape)
         return y
 
+    def gated(self, scope: Scope, x: Array) -> Array:
+        """`silu(gate) * up` of the halves of the outputs. The product does that itself if nothing is added to it."""
+        has_adapter = self.matrix.adapter_names[0] in scope.arrays
+        if has_adapter or self.bias is not None:
+            return swiglu(self(scope, x))
+        return scope.matmul(x, self.matrix.name, gated=True)
+
 
 @dataclass(frozen=True)
 class RMSNorm:
@@ -123,6 +134,9 @@ class Vocabulary:
         """An id outside the vocabulary gives NaN."""
         table = scope.arrays[self.table.name]
         ids = jnp.asarray(tokens, jnp.int32)
+        if not isinstance(table, quant.QuantizedWeights) and table.dtype == jnp.bfloat16:
+            # Before a decoding loop, XLA on a CPU would otherwise convert the whole table to float32.
+            table, ids = lax.optimization_barrier((table, ids))
 
         def look_up(rows: Array) -> Array:
             return table.take(rows) if isinstance(table, quant.QuantizedWeights) else table[rows]

@@ -79,6 +79,17 @@ def test_samples_follow_the_narrowed_distribution(sampler, expected):
     np.testing.assert_allclose(shares, np.array(expected) / sum(expected), rtol=0.15)
 
 
+def test_decoding_makes_no_float32_copy_of_a_bfloat16_embedding():
+    config = dataclasses.replace(tiny.model("llama").config, vocab_size=50_000)
+    model = jax.eval_shape(lambda: zoo.Decoder(config, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+
+    def follow(model, tokens, steps):
+        return jax.lax.fori_loop(0, steps, lambda _, tokens: model.hidden(tokens, "xla").argmax(-1), tokens)
+
+    program = jax.jit(follow).lower(model, TOKENS[:, :1].astype(np.int32), 3).compile()
+    assert program.memory_analysis().temp_size_in_bytes < config.vocab_size * config.hidden_size
+
+
 def test_the_program_does_not_grow_with_depth():
     def length(layers):
         config = dataclasses.replace(tiny.config("llama"), num_hidden_layers=layers)

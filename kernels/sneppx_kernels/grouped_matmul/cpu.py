@@ -129,7 +129,7 @@ def _method_for(x: Array, w: Array, transposed: tuple[bool, bool], few_rows: boo
 
 
 class _Plan:
-    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, either of which may be transposed."""
+    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, which may be transposed."""
 
     def __init__(
         self, x: Array, w: Array, transposed: tuple[bool, bool], tasks: int, shape: tuple[int, int], few_rows: bool

@@ -14,7 +14,7 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
 @inlined
-def _sigmoid(x: Lanes) -> Lanes:
+def sigmoid(x: Lanes) -> Lanes:
     small = exp(0.0 - absolute(x))
     return where(x < 0.0, small, 1.0) / (1.0 + small)
 
@@ -28,7 +28,7 @@ def finish(y: np.ndarray, bias: np.ndarray, activation: int) -> None:
             if activation == _RELU:
                 value = maximum(0.0, value)
             elif activation == _GELU:  # (1 + tanh(u)) / 2 is sigmoid(2 * u).
-                value *= _sigmoid(_GELU_SLOPE * value * (1.0 + 0.044715 * value * value))
+                value *= sigmoid(_GELU_SLOPE * value * (1.0 + 0.044715 * value * value))
             elif activation == _SILU:
-                value *= _sigmoid(value)
+                value *= sigmoid(value)
             store_within(y, (i, j), value)

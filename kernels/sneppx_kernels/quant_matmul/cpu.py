@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
+from sneppx_kernels.grouped_matmul.cpu import Arrays
 from sneppx_kernels.quant_matmul.cpu_integers import ROWS
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
@@ -16,7 +17,7 @@ from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import block_count, wanted_tasks
 from sneppx_kernels.runtime.target import compiled
 
-__all__ = ["product", "unsupported"]
+__all__ = ["gated_product", "product", "unsupported"]
 
 HEIGHT = 72
 """The most rows that are rounded together and then meet every column of a task."""
@@ -28,16 +29,18 @@ def _task(format: WeightFormat) -> Callable[..., None]:
 
     @compiled
     def product(
-        task: int, operands: tuple[np.ndarray, ...], y: np.ndarray, records: np.ndarray, block: tuple[int, int]
+        task: int, operands: Arrays, y: np.ndarray, scratch: Arrays, settings: tuple[tuple[int, int], int]
     ) -> None:
         x, values, scales, ends, wanted_first = operands
+        block, gated = settings
         first = grouped.first_matrix(wanted_first, values, ends)
         _, rows, columns = grouped.place(task, y.shape, block)
         stop = rows.start
         for group in range(len(ends)):
             start, stop = grouped.rows_of(group, ends, rows.start, rows.stop)
             if start < stop:
-                multiply(y[start:stop, columns], x[start:stop], values, scales, first + group, columns, records)
+                matrix = values[first + group], scales[first + group]
+                multiply(y[start:stop, columns], x[start:stop], matrix, columns.start, gated != 0, scratch)
         fill(y[stop : rows.stop, columns], 0.0)
 
     return product
@@ -64,13 +67,18 @@ def product(
     format: WeightFormat | None,
     columns: int,
     batch: tuple[int, ...],
+    gated: bool = False,
 ) -> Sequence[Array]:
     if format is None:
         return grouped.product_from_stack(x, values, ends, first, transposed=True, batch=batch)
     rows, inner = x.shape[-2:]
     matrices_read = min(rows, ends.shape[-1])
     cost = (rows + 32 * matrices_read) * inner * columns
+    if gated:
+        columns //= 2
     height, width = _block_shape(rows, columns, wanted_tasks(cost, prod(batch)))
+    records = floats(height // ROWS, ceil(inner / GROUP), ROWS * record_words(format.bits))
+    gates = ShapeDtypeStruct((height, COLUMNS), x.dtype)
     y = launch(
         _task(format),
         variant=format.name,
@@ -79,7 +87,10 @@ def product(
         cost=cost,
         operands=(x, values, scales, ends, first),
         results=ShapeDtypeStruct((rows, columns), x.dtype),
-        scratch=floats(height // ROWS, ceil(inner / GROUP), ROWS * record_words(format.bits)),
-        settings=(height, width),
+        scratch=(records, gates),
+        settings=((height, width), gated),
     )
     return [y]
+
+
+gated_product = functools.partial(product, gated=True)

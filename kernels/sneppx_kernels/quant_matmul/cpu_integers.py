@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from sneppx_kernels.grouped_matmul.cpu_activations import sigmoid
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
@@ -58,7 +59,6 @@ def _tile_multiplier(bits: int, rows: int, width: int) -> Callable[..., None]:
     ) -> None:
         """Compute the tile from `y[corner]`, and prefetch the bytes in the range `fetched` after each block's start."""
         i, j = corner
-        column = j % COLUMNS
         for row in range(i, i + rows):  # A store that misses the cache would hold up all that follow it.
             prefetch(y, (row, j))
             prefetch(y, (row, j + width // 2))
@@ -66,51 +66,76 @@ def _tile_multiplier(bits: int, rows: int, width: int) -> Callable[..., None]:
         for group in range(len(blocks)):
             for offset in range(fetched[0], fetched[1], _LINE):
                 prefetch(blocks, (group, offset))
-            tile = add_group(tile, records, blocks, (group, column), simd.load(scales, (group, column), width), bits)
+            tile = add_group(tile, records, blocks, (group, j), simd.load(scales, (group, j), width), bits)
         store_tile(y, i, j, tile)
 
     return multiply_tile
 
 
-def integer_multiply(format: WeightFormat) -> Callable[..., None]:
-    """The inner product of the formats whose blocks `add_group` reads."""
-    bits = format.bits
-    block_bytes = COLUMNS * format.group * bits // 8
-    round_rows = _row_rounder(bits)
+def _strip_multiplier(bits: int) -> Callable[..., None]:
+    block_bytes = COLUMNS * GROUP * bits // 8
     tall = _tile_multiplier(bits, ROWS, WIDTH)
     short = _tile_multiplier(bits, SHORT_ROWS, WIDTH)
     single = _tile_multiplier(bits, 1, COLUMNS)
+
+    @inlined
+    def multiply_strip(y: np.ndarray, records: np.ndarray, blocks: np.ndarray, scales: np.ndarray) -> None:
+        """Every row times one stored tile of columns."""
+        if len(y) == 1:
+            single(y, (0, 0), records[0], blocks, scales, (AHEAD, AHEAD + block_bytes))
+            return
+        # The register tiles that share these blocks also share the work of prefetching the next ones.
+        sharing = -(-len(y) // ROWS) * (COLUMNS // WIDTH)
+        share = -(-block_bytes // (sharing * _LINE)) * _LINE
+        start = len(blocks) * block_bytes
+        end = start + block_bytes
+        for i in range(0, len(y), ROWS):
+            for j in range(0, COLUMNS, WIDTH):
+                stop = min(start + share, end)
+                if len(y) - i <= SHORT_ROWS < ROWS:
+                    short(y, (i, j), records[i // ROWS], blocks, scales, (start, stop))
+                else:
+                    tall(y, (i, j), records[i // ROWS], blocks, scales, (start, stop))
+                start = stop
+
+    return multiply_strip
+
+
+@inlined
+def _apply_gates(y: np.ndarray, gates: np.ndarray) -> None:
+    """`y *= silu(gates)`, for a whole stored tile of columns."""
+    for i in range(len(y)):
+        for j in range(0, COLUMNS, LANES):
+            gate = simd.load(gates, (i, j), LANES)
+            simd.store(y, (i, j), gate * sigmoid(gate) * simd.load(y, (i, j), LANES))
+
+
+def integer_multiply(format: WeightFormat) -> Callable[..., None]:
+    """The inner product of the formats whose blocks `add_group` reads."""
+    round_rows = _row_rounder(format.bits)
+    multiply_strip = _strip_multiplier(format.bits)
 
     @compiled
     def multiply(
         y: np.ndarray,
         x: np.ndarray,
-        values: np.ndarray,
-        scales: np.ndarray,
-        matrix: int,
-        columns: slice,
-        records: np.ndarray,
+        matrix: tuple[np.ndarray, np.ndarray],
+        first_column: int,
+        gated: bool,
+        scratch: tuple[np.ndarray, np.ndarray],
     ) -> None:
+        """If `gated`, the first half of the matrix's tiles are the gates of the second half."""
+        values, scales = matrix
+        records, gates = scratch
         round_rows(records, x)
-        # The register tiles that share some blocks also share the work of prefetching the next ones.
-        sharing = -(-len(y) // ROWS) * (COLUMNS // WIDTH)
-        share = -(-block_bytes // (sharing * _LINE)) * _LINE
-        for first in range(0, y.shape[1], COLUMNS):
-            tile = (columns.start + first) // COLUMNS
-            blocks = values[matrix, tile]
-            block_scales = scales[matrix, tile]
-            if len(y) == 1:
-                single(y, (0, first), records[0], blocks, block_scales, (AHEAD, AHEAD + block_bytes))
-                continue
-            start = len(blocks) * block_bytes
-            end = start + block_bytes
-            for i in range(0, len(y), ROWS):
-                for j in range(first, first + COLUMNS, WIDTH):
-                    stop = min(start + share, end)
-                    if len(y) - i <= SHORT_ROWS < ROWS:
-                        short(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
-                    else:
-                        tall(y, (i, j), records[i // ROWS], blocks, block_scales, (start, stop))
-                    start = stop
+        halves = 2 if gated else 1
+        for j in range(0, y.shape[1], COLUMNS):
+            strip = y[:, j : j + COLUMNS]
+            for half in range(halves):
+                tile = (first_column + j) // COLUMNS + half * (len(values) // 2)
+                target = gates[: len(y), :COLUMNS] if gated and half == 0 else strip
+                multiply_strip(target, records, values[tile], scales[tile])
+            if gated:
+                _apply_gates(strip, gates)
 
     return multiply

@@ -15,7 +15,8 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.grouped_matmul import rules as floats
 from sneppx_kernels.quant_matmul import xla
 from sneppx_kernels.quant_matmul.formats import WeightFormat
-from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.quant_matmul.layout import COLUMNS
+from sneppx_kernels.runtime.dispatch import Implementation, default_platform
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.runtime.rounding import pass_straight_through
 
@@ -54,6 +55,16 @@ def _define(name: str, rank: int) -> Kernel:
 _integer = _define("quant_matmul", 4)
 _float = _define("stacked_matmul", 3)
 
+# Its definition, and so each of its derivatives, goes through the plain product's kernel.
+_gated = Kernel(
+    "gated_quant_matmul",
+    ranks=_integer.signature.ranks,
+    results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns // 2), x.dtype)],
+    xla=lambda *operands, **params: [xla.swiglu(_integer(*operands, **params, backend=None)[0])],
+    tuned={"cpu": Implementation("sneppx_kernels.quant_matmul.cpu", "gated_product")},
+    xla_if_partitioned=True,
+)
+
 
 def product(
     x: Array,
@@ -64,7 +75,13 @@ def product(
     format: WeightFormat | None,
     columns: int,
     backend: str | None,
+    gated: bool = False,
 ) -> Array:
     ends = jnp.full(1, len(x), jnp.int32) if sizes is None else floats.group_ends(sizes, len(x))
+    operands = x, values, scales, ends, first
+    on_cpu = backend in (None, "cpu") and default_platform() == "cpu"
+    if gated and on_cpu and format is not None and columns % (2 * COLUMNS) == 0:
+        return _gated(*operands, format=format, columns=columns, backend=backend)[0]
     kernel = _float if format is None else _integer
-    return kernel(x, values, scales, ends, first, format=format, columns=columns, backend=backend)[0]
+    (y,) = kernel(*operands, format=format, columns=columns, backend=backend)
+    return xla.swiglu(y) if gated else y

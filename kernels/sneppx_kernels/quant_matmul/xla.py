@@ -1,5 +1,6 @@
 """The definition of the product with stored weights."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int, Int8
@@ -20,6 +21,13 @@ def round_to_int8(x: Float[Array, "*batch inner"]) -> tuple[Int8[Array, "*batch 
     codes = jnp.rint(groups * jnp.where(top > TINY, 127 / top, 0)).astype(jnp.int8)
     scales = jnp.where(jnp.isfinite(groups).all(-1), top[..., 0] / 127, jnp.nan)
     return codes.reshape(padded.shape)[..., : x.shape[-1]], scales
+
+
+def swiglu(gate_and_up: Float[Array, "*batch twice"]) -> Float[Array, "*batch hidden"]:
+    """`silu(gate) * up` of the last axis's halves, rounded once."""
+    wide = gate_and_up.astype(jnp.promote_types(gate_and_up.dtype, jnp.float32))
+    gate, up = jnp.split(wide, 2, axis=-1)
+    return (jax.nn.silu(gate) * up).astype(gate_and_up.dtype)
 
 
 def matrices(
