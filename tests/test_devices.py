@@ -23,11 +23,14 @@ def test_every_kernel_has_a_probe():
 
 
 @pytest.mark.parametrize("name", PROBES)
-def test_on_accelerators_every_kernel_lowers_through_xla_by_default(name):
+def test_untuned_accelerators_get_only_xla_and_what_jax_ships(name):
     function, arrays = jax.jit(functools.partial(PROBES[name].run, None)), PROBES[name].arrays()
     for platform in ("cuda", "tpu"):
-        assert {choice.backend for choice in sx.ops.which_backend(function, *arrays, platform=platform)} == {"xla"}
-        assert "custom_call" not in function.trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
+        expected = {("attention", "tpu"): "splash", ("grouped_matmul", "tpu"): "ragged"}.get((name, platform), "xla")
+        assert {choice.backend for choice in sx.ops.which_backend(function, *arrays, platform=platform)} == {expected}
+        text = function.trace(*arrays).lower(lowering_platforms=(platform,)).as_text()
+        assert ("custom_call" in text) == (expected == "splash")
+        assert ("ragged_dot" in text) == (expected == "ragged")
 
 
 def test_doctor(capsys):

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import jaxpr_as_fun
 
-from sneppx_kernels.runtime import dispatch
+from sneppx_kernels.runtime import dispatch, machine
 from sneppx_kernels.runtime.kernel import Kernel
 
 INTERPRETER = "tests.accelerators.interpreter"
@@ -63,6 +63,21 @@ def card(monkeypatch):
 
     yield use
     jax.clear_caches()
+
+
+@pytest.fixture
+def cudnn(card, monkeypatch):
+    """A function that sets the card and the version of cuDNN, also for JAX's binding, which is otherwise real."""
+
+    def use(capability, version=91200):
+        card(capability)
+        binding = "jax._src.cudnn.fused_attention_stablehlo"
+        monkeypatch.setattr(machine, "cudnn_version", lambda: version)
+        monkeypatch.setattr(f"{binding}.check_cudnn_version", lambda: version)
+        monkeypatch.setattr(f"{binding}.check_compute_capability", lambda least: float(least) <= capability / 10)
+        monkeypatch.setattr(f"{binding}.is_cuda_compute_capability_equal", lambda x: float(x) == capability / 10)
+
+    return use
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import sneppx_jax as sx
+from sneppx_kernels.runtime import store
 
 pytestmark = pytest.mark.accelerators
 
@@ -18,14 +19,15 @@ def choice(dtype="bfloat16", dim=64, **options):
     return sx.ops.which_backend(functools.partial(sx.ops.attention, **options), q, q, q, platform="cuda")[0]
 
 
-def test_a_kernel_that_has_not_run_on_hardware_is_not_the_default(card):
+def test_a_kernel_that_has_not_won_is_not_the_default(card, monkeypatch):
     card(90)
-    assert choice().backend == "xla"
-    assert "has not yet run on hardware" in choice().reason
+    monkeypatch.setattr(store, "current", frozenset)
+    assert choice("float32").backend == "xla"
+    assert "backend='triton' has not won on this device" in choice("float32").reason
 
 
-def test_preferred_backends_are_tried_in_order(card, monkeypatch):
-    card(90)
+def test_preferred_backends_are_tried_in_order(cudnn, monkeypatch):
+    cudnn(90)
     monkeypatch.setenv("SNEPPX_PREFER", "cudnn,triton")
     assert [choice(**x).backend for x in ({}, {"dtype": "float32"}, {"dim": 512})] == ["cudnn", "triton", "xla"]
     x = jnp.ones((1, 2, 3))
@@ -63,6 +65,6 @@ def test_without_the_extra_the_choice_is_xla(card, monkeypatch):
         monkeypatch.delattr(name)
     monkeypatch.setitem(sys.modules, "triton", None)
     monkeypatch.setenv("SNEPPX_PREFER", "triton")
-    assert choice().backend == "xla"
+    assert choice("float32").backend == "xla"
     with pytest.raises(ValueError, match="needs the `gpu` extra"):
         choice(backend="triton")

@@ -6,7 +6,7 @@ the softmax, `keep` and dropout zero some weights. They change no sum of weights
 The results are the output and, as [2, queries, heads], each softmax's largest score and sum, in the backend's units.
 In a padded call, the sum is zero just where a query sees no key. The parameter `with_lse` adds the log-sum-exp of the
 scores, as [queries, heads]. The parameter `bias_gradient` says that the bias has a tangent, or needs a gradient.
-The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN.
+The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN and Splash.
 
 The parameter `padded` is false where the options alone show that every key is seen and every query sees one.
 
@@ -55,7 +55,14 @@ _forward = Kernel(
     tuned={
         "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern", "padded", *_OPTIONS)),
         "cudnn": Implementation(
-            "sneppx_kernels.attention.cudnn", "forward", ignores=("padded", *_OPTIONS), has_tangent=False
+            "sneppx_kernels.attention.cudnn", "forward", default=True, ignores=("padded", *_OPTIONS), has_tangent=False
+        ),
+        "splash": Implementation(
+            "sneppx_kernels.attention.splash",
+            "forward",
+            default=True,
+            ignores=("padded", "dropout_rate", "with_lse", "bias_gradient"),
+            has_tangent=False,
         ),
         "triton": Implementation(
             "sneppx_kernels.attention.triton", "forward", ignores=("pattern", "padded", *_OPTIONS), has_tangent=False

@@ -20,30 +20,35 @@ from sneppx_kernels.runtime.dispatch import Implementation
 from sneppx_kernels.runtime.kernel import Kernel, WithTangents
 from sneppx_kernels.runtime.operands import Static
 
-_CPU = "sneppx_kernels.grouped_matmul.cpu"
+
+def _tuned(function: str, grouped: bool) -> dict[str, Implementation]:
+    """An accelerator's dense products are left to XLA."""
+    backends = ("cpu", "ragged") if grouped else ("cpu",)
+    folder = "sneppx_kernels.grouped_matmul"
+    return {name: Implementation(f"{folder}.{name}", function, default=name == "ragged") for name in backends}
 
 
 def _define(
     name: str,
     xla_product: Callable[..., Sequence[Array]],
     xla_outer: Callable[..., Sequence[Array]],
-    xla_if_partitioned: bool = False,
+    dense: bool = False,
 ) -> Kernel:
     product = Kernel(
         name,
         ranks={"x": 2, "w": 3, "ends": 1},
         results=lambda x, w, ends, transposed: [ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)],
         xla=xla_product,
-        tuned={"cpu": Implementation(_CPU, "product")},
-        xla_if_partitioned=xla_if_partitioned,
+        tuned=_tuned("product", grouped=not dense),
+        xla_if_partitioned=dense,
     )
     outer = Kernel(
         f"{name}_outer",
         ranks={"x": 2, "y": 2, "ends": 1},
         results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
         xla=xla_outer,
-        tuned={"cpu": Implementation(_CPU, "outer")},
-        xla_if_partitioned=xla_if_partitioned,
+        tuned=_tuned("outer", grouped=not dense),
+        xla_if_partitioned=dense,
     )
 
     @product.define_transpose
@@ -72,7 +77,7 @@ def _define(
 
 
 grouped = _define("grouped_matmul", xla.product, xla.outer)
-_dense = _define("linear", xla.dense_product, xla.dense_outer, xla_if_partitioned=True)
+_dense = _define("linear", xla.dense_product, xla.dense_outer, dense=True)
 
 
 def grouped_matmul(

@@ -112,6 +112,7 @@ def define_derivatives(
         xla=xla_tangent,
         tuned={name: _tangent_of(backend) for name, backend in forward.tuned.items()},
         xla_if_partitioned=forward.xla_if_partitioned,
+        derivative_of=forward,
     )
     backward = Kernel(
         f"{forward.name}_backward",
@@ -120,6 +121,7 @@ def define_derivatives(
         xla=xla_backward,
         tuned={name: dataclasses.replace(backend, function="backward") for name, backend in forward.tuned.items()},
         xla_if_partitioned=forward.xla_if_partitioned,
+        derivative_of=forward,
     )
 
     def jvp(arrays: Arrays, tangents: Arrays, **params: Static) -> WithTangents:

@@ -10,10 +10,11 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 
-from sneppx_kernels.runtime.operands import Operand, Static
+from sneppx_kernels.runtime.operands import Abstract, Operand, Static
+from sneppx_kernels.runtime.trials import Contender, Verdict
 
-BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas"]
-PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu"}
+BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas", "splash", "ragged"]
+PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu", "splash": "tpu", "ragged": "tpu"}
 ADVICE = ". Pass backend=None to let the library choose."
 
 _GPU_EXTRA = ("triton", "jax_triton")
@@ -32,8 +33,8 @@ class Implementation:
 
     Attributes:
         function: Empty where the backend leaves this kernel to the XLA definition.
-        proven: It has passed the conformance suite on its hardware and won there, so it may be the automatic
-            choice. CPU backends always are.
+        default: JAX ships the kernel, so it is the automatic choice until tuning finds otherwise. Any other GPU or
+            TPU backend must first win on the user's device. CPU backends are not tuned, and always automatic.
         ignores: Parameters of the kernel that the function does not take.
         has_tangent: False leaves forward-mode derivatives to the XLA definition.
         least: It is the automatic choice only if the first array has this many elements.
@@ -41,7 +42,7 @@ class Implementation:
 
     module: str
     function: str
-    proven: bool = False
+    default: bool = False
     ignores: tuple[str, ...] = ()
     has_tangent: bool = True
     least: int = 0
@@ -89,7 +90,7 @@ def check_backend(backend: object) -> None:
 
 
 def preferred() -> list[str]:
-    """The backends in `SNEPPX_PREFER`, which the automatic choice tries first, proven or not."""
+    """The backends in `SNEPPX_PREFER`, which the automatic choice tries first, tuned or not."""
     names = os.environ.get("SNEPPX_PREFER", "").replace(",", " ").split()
     if not set(names) <= set(PLATFORMS):
         raise ValueError(f"SNEPPX_PREFER must list some of {', '.join(PLATFORMS)}; got {names}")
@@ -111,44 +112,86 @@ def wrong_dtype(dtype: np.dtype, dtypes: Sequence[str]) -> str | None:
     return None if dtype.name in dtypes else f"it takes {', '.join(dtypes)}, not {dtype.name}"
 
 
+def candidates(tuned: Mapping[str, Implementation], platform: str) -> list[str]:
+    """The backends that tuning compares with XLA on a platform, the defaults first."""
+    names = [name for name in tuned if name != "cpu" and PLATFORMS[name] == platform]
+    return sorted(names, key=lambda name: not tuned[name].default)
+
+
+def contenders(name: str, sizes: Sequence[Static]) -> list[Contender]:
+    return [Contender(name, repr(blocks)) for blocks in sizes]
+
+
 def choose(
     kernel: str,
     tuned: Mapping[str, Implementation],
     operands: Sequence[Operand],
     platform: str,
     backend: str | None,
+    verdict: Verdict,
+    /,
     **params: Static,
 ) -> Choice:
-    """Take the first preferred or proven backend that can run the call, else XLA. A forced one runs or raises."""
+    """Take the first backend that can run the call: a preferred one, a winner of tuning, a default, or else XLA.
+
+    A forced one runs or raises.
+    """
     wanted = [backend] if backend else preferred()
+    winners = [contender.backend for contender in verdict.winners()]
+    arrays = jax.tree.leaves(operands)
+
+    def not_won(name: str) -> str:
+        return f"backend={name!r} has not won on this device; `sneppx tune` tries it"
 
     def refusal(name: str) -> str | None:
         if name not in tuned:
             obstacle: str | None = f"the kernel has only {', '.join(['xla', *tuned])}"
         elif PLATFORMS[name] != platform:
             obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
-        elif not (name in wanted or name == "cpu" or tuned[name].proven):
-            return f"backend={name!r} has not yet run on hardware, so it is used only on request"
-        elif name not in wanted and jax.tree.leaves(operands)[0].size < tuned[name].least:
+        elif name != "cpu" and has_symbolic_shape(arrays):
+            obstacle = "it takes no symbolic shapes"
+        elif not (name in wanted or name in winners or name == "cpu" or tuned[name].default):
+            return not_won(name)
+        elif name not in wanted and arrays[0].size < tuned[name].least:
             return f"backend={name!r} pays only from {tuned[name].least} elements"
         else:
             obstacle = tuned[name].unsupported(operands, **params)
         return obstacle and f"backend={name!r} cannot run {kernel}: {obstacle}"
 
+    def objection(name: str) -> str | None:
+        """What tuning has against a backend that can run the call."""
+        if name in (backend, "cpu"):
+            return None
+        best = verdict.best(contenders(name, tuned[name].block_sizes(operands, **params)))
+        if best in verdict.barred:
+            return f"tuning recorded backend={name!r} as {verdict.barred[best]}"
+        is_untried_default = tuned[name].default and best not in verdict.seconds
+        return None if name in wanted or verdict.wins(best) or is_untried_default else not_won(name)
+
+    def merit(name: str) -> str:
+        if name in wanted:
+            return "requested"
+        if name in winners:
+            return "the fastest on this device"
+        return f"tuned for {platform}" if name == "cpu" else f"the default on {platform}"
+
     if backend == "xla":
         return Choice(kernel, "xla", "requested")
+    in_order = dict.fromkeys([*wanted, *winners, *tuned])
+    on_platform = [name for name in in_order if name in tuned and PLATFORMS[name] == platform]
     refusals = []
-    wanted_first = dict.fromkeys([*wanted, *tuned])
-    on_platform = [name for name in wanted_first if name in tuned and PLATFORMS[name] == platform]
-    candidates = [backend] if backend else on_platform
-    for name in candidates:
-        reason = refusal(name)
+    for name in [backend] if backend else on_platform:
+        reason = refusal(name) or objection(name)
         if reason:
             refusals.append(reason)
         elif tuned[name].function:
-            return Choice(kernel, name, "requested" if name in wanted else f"tuned for {platform}")
+            return Choice(kernel, name, merit(name))
         else:
             return Choice(kernel, "xla", f"backend={name!r} leaves {kernel} to XLA")
     if backend:
         raise ValueError(refusals[0] + ADVICE)
     return Choice(kernel, "xla", "; ".join(refusals) or f"no tuned backend for {platform}")
+
+
+def has_symbolic_shape(arrays: Sequence[Abstract]) -> bool:
+    return any(jax.export.is_symbolic_dim(size) for x in arrays for size in x.shape)

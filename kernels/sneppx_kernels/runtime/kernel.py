@@ -1,6 +1,8 @@
 """A kernel: one JAX primitive with an XLA definition, tuned backends, and rules written once above them."""
 
 import functools
+import importlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
@@ -11,9 +13,10 @@ from jax.core import ShapedArray
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from sneppx_kernels.runtime import dispatch, sharding
+from sneppx_kernels.runtime import dispatch, sharding, store
 from sneppx_kernels.runtime.batch import over_batch
 from sneppx_kernels.runtime.operands import Abstract, Operand, Ranks, Signature, Static
+from sneppx_kernels.runtime.trials import NO_VERDICT, Case, Verdict
 
 Absent = tuple[str, ...]
 """The names of the arrays that a call leaves out. It is a parameter of the primitive."""
@@ -23,6 +26,9 @@ WithTangents = tuple[Sequence[Array], Sequence[Array | ad.Zero]]
 
 WithAxes = tuple[Sequence[Array], Sequence[int]]
 """Results, and the axis of each that `vmap` maps."""
+
+_tunable: dict[tuple[str, ...], "Kernel"] = {}
+"""The kernels that have a tuned backend, by their own name and those of their arrays."""
 
 
 class Kernel(core.Primitive):
@@ -43,6 +49,8 @@ class Kernel(core.Primitive):
         tuned: Faster implementations, by backend name.
         xla_if_partitioned: Prefer the definition in a program for several devices, because XLA can divide it
             along any axis, and a tuned backend only along the batch.
+        derivative_of: The kernel whose operands this one's start with. It takes that kernel's backend and block
+            sizes, because a backend's statistics mean nothing to another.
     """
 
     multiple_results = True
@@ -56,6 +64,7 @@ class Kernel(core.Primitive):
         xla: Callable[..., Sequence[Array]],
         tuned: Mapping[str, dispatch.Implementation],
         xla_if_partitioned: bool = False,
+        derivative_of: "Kernel | None" = None,
     ) -> None:
         super().__init__(name)
         self.signature = Signature(ranks)
@@ -63,6 +72,10 @@ class Kernel(core.Primitive):
         self.xla = xla
         self.tuned = tuned
         self.xla_if_partitioned = xla_if_partitioned
+        self.primal = derivative_of or self
+        self.derivatives: list[Kernel] = []
+        if derivative_of:
+            derivative_of.derivatives.append(self)
         self._tuned_jvp: Callable[..., WithTangents] | None = None
         self._fold_vmap: Callable[..., WithAxes | None] | None = None
         self.def_impl(self._run_eagerly)
@@ -70,6 +83,12 @@ class Kernel(core.Primitive):
         mlir.register_lowering(self, self._lower)
         batching.primitive_batchers[self] = self._batch
         ad.primitive_jvps[self] = self._jvp
+        if tuned:
+            _tunable[name, *self.signature.array_ranks] = self
+
+    def __reduce__(self) -> tuple[Callable[..., "Kernel"], tuple[str, ...]]:
+        """Pickle a reference, for the process that tunes. The module of `results` is the one that defines a kernel."""
+        return _find, (self.results.__module__, self.name, *self.signature.array_ranks)
 
     def __call__(self, *operands: Operand, backend: str | None, **params: Static) -> Sequence[Array]:
         named = dict(zip(self.signature.ranks, operands, strict=True))
@@ -121,7 +140,36 @@ class Kernel(core.Primitive):
         self, values: Sequence[Abstract], platform: str, backend: str | None, absent: Absent = (), **params: Static
     ) -> dispatch.Choice:
         operands = self.signature.unflatten(values, absent)
-        return dispatch.choose(self.name, self.tuned, operands, platform, backend, **params)
+        verdict = self._verdict(values, platform, absent, params)
+        tuned = self.tuned
+        if self.primal is not self and backend is None and dispatch.candidates(tuned, platform):
+            primal_values, primal_absent = self.primal_call(values, absent)
+            primal_choice = self.primal.choose(primal_values, platform, None, primal_absent, **params)
+            if primal_choice.backend == "xla":
+                return primal_choice._replace(kernel=self.name)
+            tuned = {primal_choice.backend: tuned[primal_choice.backend]}
+        return dispatch.choose(self.name, tuned, operands, platform, backend, verdict, **params)
+
+    def primal_call(self, values: Sequence[Abstract], absent: Absent) -> tuple[list[Abstract], Absent]:
+        """The arguments of the call that this one is a derivative of, or else its own."""
+        arrays = self.signature.name(values, absent)
+        signature = self.primal.signature
+        return [arrays[name] for name in signature.array_ranks if name in arrays], signature.absent(arrays)
+
+    def case(self, values: Sequence[Abstract], absent: Absent, params: Mapping[str, Static]) -> Case:
+        """What a call is tuned as."""
+        batch_rank = len(self.batch_shape(values))
+        example = [ShapeDtypeStruct(x.shape[batch_rank:], x.dtype) for x in values]
+        return Case.of(self.name, self.signature.name(example, absent), params)
+
+    def _verdict(
+        self, values: Sequence[Abstract], platform: str, absent: Absent, params: Mapping[str, Static]
+    ) -> Verdict:
+        if not dispatch.candidates(self.tuned, platform) or platform != dispatch.default_platform():
+            return NO_VERDICT
+        if dispatch.has_symbolic_shape(values):
+            return NO_VERDICT
+        return Verdict.on(self.primal.case(*self.primal_call(values, absent), params), store.current())
 
     def definition(self, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
         """The XLA definition over the whole batch."""
@@ -135,7 +183,10 @@ class Kernel(core.Primitive):
             return self.definition(*values, absent=absent, **params)
         operands = self.signature.unflatten(values, absent)
         implementation = self.tuned[backend]
-        function = implementation.load(implementation.block_sizes(operands, **params)[0])
+        sizes = implementation.block_sizes(operands, **params)
+        contenders = dispatch.contenders(backend, sizes)
+        best = self._verdict(values, dispatch.PLATFORMS[backend], absent, params).best(contenders)
+        function = implementation.load(sizes[contenders.index(best)])
         return jax.tree.leaves(function(*operands, batch=self.batch_shape(values), **params))
 
     def definition_jvp(
@@ -175,10 +226,20 @@ class Kernel(core.Primitive):
             backend = "xla"
         avals = sharding.shaped(ctx.avals_in)
         chosen = self.choose(avals, platform, backend, **params).backend
+        is_automatic = chosen not in ("xla", "cpu", backend, *dispatch.preferred())
+        if is_automatic and self._suits_only_xla(ctx, params["absent"]):
+            chosen = "xla"
         function = functools.partial(self.run_on, chosen, **params)
         if chosen in ("xla", "cpu"):
             return mlir.lower_fun(function)(ctx, *values)
         return sharding.lower_for_fixed_shapes(function, self.batch_shape(avals), ctx, *values)
+
+    def _suits_only_xla(self, ctx: mlir.LoweringRuleContext, absent: Absent) -> bool:
+        """An exported program must run on other cards, and each device would repeat a batch that does not divide."""
+        if ctx.module_context.lowering_parameters.for_export:
+            return True
+        primal_values, _ = self.primal_call(sharding.shaped(ctx.avals_in), absent)
+        return math.prod(self.primal.batch_shape(primal_values)) % sharding.device_count(ctx) != 0
 
     def _batch(
         self, values: Sequence[Array], axes: Sequence[int | None], *, absent: Absent, **params: Static
@@ -208,6 +269,11 @@ class Kernel(core.Primitive):
         return self._tuned_jvp(arrays, self.signature.name(tangents, absent), backend=backend, **params)
 
 
+def _find(module: str, *names: str) -> Kernel:
+    importlib.import_module(module)
+    return _tunable[names]
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _bind_compiled(kernel: Kernel, params: tuple[tuple[str, Static], ...], *operands: Array) -> Sequence[Array]:
     return kernel.bind(*operands, **dict(params))
@@ -229,13 +295,14 @@ def which_backend(function: Callable[..., object], *args: object, platform: str 
     `platform` is "cpu", "cuda" or "tpu", by default that of JAX's default device.
     """
     platform = platform or dispatch.default_platform()
+    calls = kernel_calls(jax.make_jaxpr(function)(*args).jaxpr)
+    return [kernel.choose(values, platform, **params) for kernel, values, params in calls]
 
-    def walk(jaxpr: core.Jaxpr) -> Iterator[dispatch.Choice]:
-        for equation in jaxpr.eqns:
-            if isinstance(equation.primitive, Kernel):
-                operands = sharding.shaped([x.aval for x in equation.invars])
-                yield equation.primitive.choose(operands, platform, **equation.params)
-            for inner in core.jaxprs_in_params(equation.params):
-                yield from walk(inner)
 
-    return list(walk(jax.make_jaxpr(function)(*args).jaxpr))
+def kernel_calls(jaxpr: core.Jaxpr) -> Iterator[tuple[Kernel, Sequence[ShapedArray], dict[str, Static]]]:
+    """Each call in a program, with the arguments and the parameters of its primitive."""
+    for equation in jaxpr.eqns:
+        if isinstance(equation.primitive, Kernel):
+            yield equation.primitive, sharding.shaped([x.aval for x in equation.invars]), dict(equation.params)
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from kernel_calls(inner)

@@ -29,6 +29,11 @@ class Strategy(NamedTuple):
     long_rows: bool = False
     long_columns: bool = False
 
+    @property
+    def tuned_as(self) -> str | None:
+        """Matrices that agree in this share the results of tuning."""
+        return self.gpu
+
     def has_long_sums(self, transposed: bool) -> bool:
         """Whether the product must not add its terms one after another in float32."""
         return self.long_columns if transposed else self.long_rows

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
@@ -117,6 +118,10 @@ def _product_kernel(layout: type[Layout], xla_only: bool) -> Kernel:
     define_product_rule(product, "values", "x")
     define_product_rule(sample, "y", "x")
     return product
+
+
+for _layout in get_args(Layout):  # The process that tunes finds a kernel by importing this module.
+    _product_kernel(_layout, xla_only=False)
 
 
 @functools.partial(jax.jit, static_argnames=("shape", "transposed", "strategy", "backend"), inline=True)
