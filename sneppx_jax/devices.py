@@ -1,8 +1,8 @@
-"""What JAX runs on here, how much memory it holds, and whether the kernels are right on it."""
+"""What JAX runs on here, how much memory it holds, whether the kernels are right on it, and which are fastest."""
 
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -10,11 +10,14 @@ import numpy as np
 import psutil
 from jaxtyping import PyTree
 
+from sneppx_jax._core.checks import check_range
 from sneppx_jax._probes import Probe, probes
-from sneppx_kernels.runtime import dispatch
+from sneppx_jax._tuning import calls, catalogue, first_use
+from sneppx_kernels.runtime import dispatch, machine
 from sneppx_kernels.runtime.kernel import which_backend
+from sneppx_kernels.runtime.trials import Trial
 
-__all__ = ["Check", "KernelReport", "Memory", "check_kernels", "cuda_available", "free", "memory"]
+__all__ = ["Check", "KernelReport", "Memory", "Trial", "check_kernels", "cuda_available", "free", "memory", "tune"]
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 2e-2}
 
@@ -75,6 +78,45 @@ def free(tree: PyTree) -> None:
         raise TypeError("free takes concrete arrays; to reuse memory under jit, pass donate_argnums")
     for x in arrays:
         x.delete()
+
+
+def tune(
+    function: Callable[..., object] | None = None,
+    *args: object,
+    seconds: float | None = None,
+    again: bool = False,
+    progress: bool = True,
+) -> list[Trial]:
+    """Check and time the kernels on this GPU or TPU, and keep the winners for this and later programs.
+
+    A child process does the work, so call this before JAX takes the device: a TPU admits one process. If the child
+    cannot open it, this says so and changes nothing. The same call again returns at once, as does any on a CPU.
+
+    Args:
+        function: Tune the kernel calls of `function(*args)`, which is only traced. `args` may be
+            `jax.ShapeDtypeStruct`s. By default, typical calls of every kernel are tuned.
+        seconds: No trial starts later than this. By default `SNEPPX_TUNE_SECONDS`, or 60.
+        again: Forget the earlier results for these kinds of call, failures included.
+        progress: Show a progress bar on standard error.
+
+    Returns:
+        All that is stored for the device: each contender's outcome and time on each call.
+    """
+    if function is not None and not callable(function):
+        raise TypeError(f"function must be callable, got {function!r}; pass seconds by name")
+    if seconds is None:
+        seconds = first_use.allowed_seconds()
+    check_range(0, seconds=seconds)
+    if machine.accelerator() is None:
+        return []
+    if function is None:
+        program = "typical calls"
+        survey: calls.Survey = catalogue.survey
+    else:
+        found = calls.calls_in(function, *args)
+        program = repr([(call.case, call.gradient) for call in found])
+        survey = functools.partial(list, found)
+    return sorted(first_use.tune_once(program, survey, seconds, again=again, progress=progress))
 
 
 def check_kernels(run: bool = True) -> Iterator[KernelReport]:

@@ -17,7 +17,7 @@ LAYERS = [
     "optim",
     "lm rewrite",
     "photonic quant sparse",
-    "graph layers _probes",
+    "graph layers _probes _tuning",
     "arc devices fm hss npe ser",
     "model zoo",
     "parallel",

@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": "answer or continue a prompt with a pretrained model or a trained run",
     "pagerank": "print the top nodes of the graph in a file",
     "spmv": "time each sparse kernel on the matrix in a file",
+    "tune": "check and time the GPU or TPU kernels on this device, and keep the winners",
     "doctor": "show versions, devices and each kernel's backend, and check the kernels here",
 }
 INTERRUPTED, PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.

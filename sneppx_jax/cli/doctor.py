@@ -10,19 +10,22 @@ import jax
 from sneppx_jax import devices
 from sneppx_jax._core.text import printable
 from sneppx_jax.cli._options import call
+from sneppx_jax.cli.tune import print_verdicts
+from sneppx_kernels.runtime import dispatch, store
 
 _PACKAGES = re.compile(r"sneppx-jax|jax|jaxlib|jax-cuda\d+-plugin|jax-triton|triton|libtpu|flax|optax|numpy|numba")
 _VERDICTS = {True: "passed", False: "FAILED", None: "cannot run"}
 
 
 def doctor(check: bool = True) -> None:
-    """Show versions, devices, and the backend that each kernel gets here.
+    """Show versions, devices, the results of tuning, and the backend that each kernel gets here.
 
     Args:
         check: Also run each kernel's backends on this machine. The first time, this compiles them.
     """
     _print_versions()
     _print_devices()
+    _print_tuning()
     failed = _print_kernels(check)
     if failed:
         raise ValueError(f"these checks failed: {', '.join(failed)}. Pass backend='xla' to do without them.")
@@ -44,6 +47,14 @@ def _print_devices() -> None:
         used, limit = devices.memory(device)
         capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
         print(f"  {device}: {device.device_kind}{capability}, {used / 2**30:.1f} of {limit / 2**30:.1f} GiB in use")
+
+
+def _print_tuning() -> None:
+    if trials := store.stored():
+        print(f"\nTuning, from {store.own_folder()}")
+        print_verdicts(trials)
+    elif dispatch.default_platform() != "cpu":
+        print("\nNo kernel has been tuned for this device, driver and libraries; `sneppx tune` does that.")
 
 
 def _print_kernels(check: bool) -> list[str]:

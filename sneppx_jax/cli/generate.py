@@ -1,5 +1,6 @@
 """`sneppx generate`"""
 
+import functools
 import runpy
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ import tyro
 import sneppx_jax as sx
 from sneppx_jax._core.checks import check_range
 from sneppx_jax._core.text import harmless
+from sneppx_jax.cli import _first_use
 from sneppx_jax.cli._options import call
 
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
@@ -80,7 +82,9 @@ def generate(
         revision: A branch, tag or commit on the hub.
     """
     check_range(0, 2**31, length=length or 0, seed=seed)
-    loaded = _load(model, quantize, revision)
+    load = functools.partial(_load, model, quantize, revision)
+    _first_use.tune_generation(load)
+    loaded = load()
     settings = {
         "temperature": temperature,
         "top_p": top_p,

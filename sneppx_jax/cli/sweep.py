@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import tyro
 
 from sneppx_jax._core.options import settings
+from sneppx_jax.cli import _first_use
 from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.train import LogUniform, TrainConfig, Uniform, sweep
 from sneppx_jax.train.sweeps.folder import SweepFolder
@@ -111,6 +112,7 @@ def run(arguments: Sequence[str]) -> None:
         for name in folder.swept:
             space.setdefault(name, distinct(trial.settings[name] for trial in folder.trials))
 
+    _first_use.tune_sweep(options.config, space, options.samples, options.search_seed)
     result = sweep(
         options.config,
         space or None,

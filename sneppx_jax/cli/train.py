@@ -10,7 +10,7 @@ import tyro
 
 from sneppx_jax import zoo
 from sneppx_jax._core.text import harmless
-from sneppx_jax.cli import _programs
+from sneppx_jax.cli import _first_use, _programs
 from sneppx_jax.cli._options import folder_option, parse
 from sneppx_jax.model import Sneppx, continue_text
 from sneppx_jax.train import Hosts, Result, TrainConfig, fit
@@ -33,7 +33,8 @@ def run(arguments: Sequence[str]) -> None:
     options = parse(Options, arguments, "sneppx train", default=Options(stored or TrainConfig(), Hosts()))
     if options.hosts.coordinator:
         _programs.stop_keeping()
-    options.hosts.connect()
+    _first_use.tune_training([options.config])
+    _first_use.patient(options.hosts).connect()
     result = fit(options.config)
     if jax.process_index() == 0:
         _summarise(options.config, result)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 
 from sneppx_jax.model import Sneppx
-from sneppx_jax.train import hosts, report, signals
+from sneppx_jax.train import hosts, report, signals, verdicts
 from sneppx_jax.train.compiled import first_state
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.data import Corpus
@@ -48,7 +48,11 @@ def fit(config: TrainConfig, *, progress: bool = True, stop: Callable[[], bool] 
         run = plan_run(config, inputs)
     loop = Loop([run], OneRun.create(config.sharding))
 
-    with folder.claim(run.describe()), signals.deferred() as signal:
+    with (
+        folder.claim(run.describe()),
+        verdicts.kept(folder.path, is_new=not folder.holds_work()),
+        signals.deferred() as signal,
+    ):
         loop.resume()
         with hosts.together():
             if hosts.is_first():

@@ -5,6 +5,7 @@ metrics.jsonl   one object for each step
 checkpoints/N/  the state after N steps
 repeated.jsonl  the metrics of steps that no checkpoint covered, and that were therefore taken again
 damaged/        checkpoints that could not be read, each with the metrics as they stood
+kernels.json    on a GPU or TPU, the results of tuning that the run goes by
 loss.png        drawn from metrics.jsonl
 """
 

@@ -3,6 +3,7 @@
 sweep.json      format version, the names that are swept, and the settings that are not
 lr=0.1,seed=0/  a run's folder for each trial, with diverged.txt if it did
 results.csv     every trial that has ended
+kernels.json    on a GPU or TPU, the results of tuning that the trials go by
 curves.png      the best of them
 """
 

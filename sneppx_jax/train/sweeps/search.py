@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from sneppx_jax._core.checks import check_int, check_range
-from sneppx_jax.train import report
+from sneppx_jax.train import report, verdicts
 from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.recipe import MakeRecipe, Recipe
@@ -94,7 +94,8 @@ def sweep(
                 assert run.folder is not None
                 run.folder.describe(trials.describe(trial, run))
 
-        models = trials.train(runs, memory, options.get("sharding"), progress, stop)
+        with verdicts.kept(folder.path if folder else None, is_new=not (folder and folder.description)):
+            models = trials.train(runs, memory, options.get("sharding"), progress, stop)
         outcomes = [trials.outcome(trial, run, models.get(run)) for trial, run in zip(planned, runs, strict=True)]
         result = SweepResult(outcomes, score_name)
         if folder and not any(run.active for run in runs):
