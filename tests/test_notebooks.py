@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-NOTEBOOKS = {path.name[0]: path for path in sorted((ROOT / "colab").glob("*.ipynb"))}
+NOTEBOOKS = {path.name[0]: path for path in sorted((ROOT / "colab").glob("[0-9]*.ipynb"))}
 
 # By number: smaller sizes for the settings cell, and the claims of the text that hold at those sizes too.
 LESSONS = {
@@ -60,20 +60,22 @@ def test_notebooks_have_no_outputs_and_start_with_the_same_installation():
         ("/my drive/it's", "file:///my%20drive/it%27s"),
     ],
 )
-def test_the_first_cell_installs_from_a_url_or_a_folder(source, location):
+@pytest.mark.parametrize("extra", ["", "[triton]"])
+def test_the_first_cell_installs_from_a_url_or_a_folder_and_tunes(source, location, extra, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: extra)
+    monkeypatch.setattr("sneppx_jax.devices.tune", lambda: "tuned")
     code = "".join(code_cells(NOTEBOOKS["1"])[0]["source"]).replace('SOURCE = ""', f"SOURCE = {source!r}")
     exec(code.replace("%pip", "pass  # "), names := {})
-    assert shlex.split(names["requirement"]) == [f"sneppx-jax @ {location}"]
+    assert shlex.split(names["requirement"]) == [f"sneppx-jax{extra} @ {location}"]
+    assert names["trials"] == "tuned"
 
 
-@pytest.mark.notebooks
-@pytest.mark.parametrize("number", LESSONS)
-def test_a_notebook_runs(number, tmp_path, monkeypatch):
+def execute(path, smaller, claims, tmp_path, monkeypatch):
     import nbclient
     import nbformat
     from traitlets.config import Config
 
-    notebook, (smaller, *claims) = nbformat.read(NOTEBOOKS[number], 4), LESSONS[number]
+    notebook = nbformat.read(path, 4)
     (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     settings.source += f"\n{smaller}"
     notebook.cells += [nbformat.v4.new_code_cell(f"assert {claim}") for claim in claims]
@@ -86,3 +88,17 @@ def test_a_notebook_runs(number, tmp_path, monkeypatch):
     for cell in notebook.cells:
         plots = sum("image/png" in output.get("data", {}) for output in cell.get("outputs", ()))
         assert plots == cell.source.count("plt.show()")
+
+
+@pytest.mark.notebooks
+@pytest.mark.parametrize("number", LESSONS)
+def test_a_notebook_runs(number, tmp_path, monkeypatch):
+    smaller, *claims = LESSONS[number]
+    execute(NOTEBOOKS[number], smaller, claims, tmp_path, monkeypatch)
+
+
+@pytest.mark.notebooks
+def test_the_report_notebook_runs(tmp_path, monkeypatch):
+    settings = f"SOURCE, PARTS, INSTALL, REHEARSE = {str(ROOT)!r}, ['tuning'], False, True"
+    claims = ["status == 0", "'need no tuning' in report.read_text()"]
+    execute(ROOT / "colab/gpu_report.ipynb", settings, claims, tmp_path, monkeypatch)

@@ -1,4 +1,4 @@
-"""Conformance and benchmarks on an NVIDIA GPU, in one command: `make gpu`."""
+"""Conformance and benchmarks on an NVIDIA GPU or a TPU, in one command: `make gpu`."""
 
 import os
 

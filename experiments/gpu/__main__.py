@@ -1,113 +1,114 @@
-"""Run the conformance suite on the GPU, then the benchmarks, and write both to a Markdown page."""
+"""Tune the kernels, run the conformance suite and then the benchmarks, and write it all to a Markdown page.
 
-import functools
+Each part is a process of its own, and this one never opens the device: a TPU admits one process at a time.
+"""
+
+import contextlib
 import os
-import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Literal, get_args
 
-import jax
-import torch
+import psutil
 import tyro
 
-import sneppx_jax as sx
-from experiments.gpu import attention, spmv, timing
-from experiments.gpu.timing import Race
+from sneppx_kernels.runtime import machine
 
-SUITE = [f"tests/accelerators/test_{name}.py" for name in ("decode", "choice", "cudnn", "conformance")]
-RESERVE = 45
-"""No race starts with fewer seconds left."""
+Part = Literal["tuning", "conformance", "attention", "spmv", "training", "decoding"]
+PARTS: tuple[Part, ...] = get_args(Part)
 
-
-def races(small: bool) -> list[Callable[[], Race]]:
-    """Those with a target come first, in case time runs out."""
-    length, heads, keys, entries = (16, 1, 64, 250) if small else (4096, 16, 32768, 55_000_000)
-    cache = (1, keys, 1) if small else (8, keys, 8)
-    self_attention = functools.partial(attention.self_attention, heads=heads)
-    first = [
-        functools.partial(self_attention, 1 if small else 4, length, causal=True, backward=True),
-        functools.partial(attention.decoding, *cache),
-        functools.partial(attention.int8_decoding, *cache),
-        *(functools.partial(spmv.product, name, entries) for name in spmv.STRUCTURES),
-    ]
-    forward = [(4, length, True), (4, length, False), (16, length // 4, True), (1, 2 * length, True)]
-    rest = [functools.partial(self_attention, *size, causal=causal, backward=False) for *size, causal in forward]
-    return [*first] if small else [*first, *rest]
+_TESTS = "tests/accelerators/test_"
+_SUITES = {
+    "cuda": ["-k", "not pallas", f"{_TESTS}decode.py", f"{_TESTS}cudnn.py::test_on_a_card", f"{_TESTS}conformance.py"],
+    "tpu": ["-k", "pallas or values or softcap_in", f"{_TESTS}tpu_defaults.py", f"{_TESTS}conformance.py"],
+    "rehearsal": ["-k", "not_the_default", f"{_TESTS}choice.py"],
+}
 
 
-def conformance(limit: float, selection: str) -> tuple[bool, str]:
-    """Whether the suite passed, and its summary. One that takes over `limit` seconds has not."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "accelerators", "-k", selection, *SUITE]
-    if sx.devices.cuda_available():
-        command += ["--numprocesses", "auto", "--maxprocesses", "8"]
-    # Second derivatives take the XLA path, whose float32 products would otherwise be rounded to TF32.
-    environment = os.environ | {"JAX_DEFAULT_MATMUL_PRECISION": "highest"}
-    try:
-        done = subprocess.run(
-            command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True, timeout=limit
-        )
-    except subprocess.TimeoutExpired as late:
-        return False, f"{(late.stdout or b'').decode(errors='replace')}\nStopped after {limit:.0f} s; raise --minutes."
-    return done.returncode == 0, (done.stdout + done.stderr).strip()
+def command(part: Part, seconds: float, platform: str) -> list[str]:
+    """A part's arguments to Python. It gets `seconds`, and tuning leaves some of them for a last trial."""
+    if part == "tuning":
+        return ["-m", "sneppx_jax", "tune", "--seconds", str(max(int(0.6 * seconds), 1))]
+    if part == "conformance":
+        workers = ["--numprocesses", "auto", "--maxprocesses", "8"] if platform == "cuda" else []
+        return ["-m", "pytest", "-q", "--tb=short", "-m", "accelerators", *workers, *_SUITES[platform]]
+    rehearse = ["--rehearse"] if platform == "rehearsal" else []
+    return ["-m", "experiments.gpu.benchmarks", part, "--seconds", str(seconds), *rehearse]
 
 
-def table(race: Race, outcomes: Mapping[str, float | str], bandwidth: float) -> Iterator[str]:
-    ours = outcomes["ours, triton"]
-    yield f"\n## {race.title}\n\n| | ms | {race.unit} | Time over ours, triton |\n|---|--:|--:|--:|"
-    for name, taken in outcomes.items():
-        if isinstance(taken, str):
-            yield f"| {name} | | | `{taken.replace('|', '/').replace('`', '')}` |"
-            continue
-        rate = race.amount / taken
-        shown = f"{rate / 1e9:.0f} ({rate / bandwidth:.0%} of copy)" if race.unit == "GB/s" else f"{rate / 1e12:.1f}"
-        ratio = "" if isinstance(ours, str) else f"{taken / ours:.2f}"
-        yield f"| {name} | {taken * 1e3:.3f} | {shown} | {ratio} |"
+def run(arguments: list[str], seconds: float, write: Callable[[str], None], **environment: str) -> str:
+    """Pass on what Python prints with these arguments. Returns how it ended: "passed", or else why not."""
+    with psutil.Popen(
+        [sys.executable, "-u", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        is_late = threading.Event()
+
+        def stop() -> None:
+            is_late.set()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for member in [*process.children(recursive=True), process]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+        timer = threading.Timer(seconds, stop)
+        timer.start()
+        try:
+            for line in process.stdout:
+                write(line.rstrip("\n"))
+            status = process.wait()
+        finally:
+            timer.cancel()
+    if is_late.is_set():
+        return f"was stopped after {seconds:.0f} s; raise --minutes"
+    return f"FAILED with exit status {status}" if status else "passed"
 
 
-def main(out: Path = Path("runs/gpu.md"), minutes: float = 8, rehearse: bool = False) -> int:
-    """Check and time the GPU kernels. The exit status is 1 if a test failed or a result was wrong.
+def main(
+    out: Path = Path("runs/gpu.md"), minutes: float = 10, parts: tuple[Part, ...] = PARTS, rehearse: bool = False
+) -> int:
+    """Check and time the GPU or TPU kernels. The exit status is 1 if a part failed or a result was wrong.
 
     Args:
         out: The page, which is written as the results come.
-        minutes: The time allowed. Conformance gets up to half.
-        rehearse: Go through every step with tiny sizes and one test, also without a GPU. The times mean nothing.
+        minutes: The time allowed for each part.
+        parts: Those to run.
+        rehearse: Go through every step with tiny sizes and one test, also on a CPU. The times mean nothing.
     """
-    if not (rehearse or (sx.devices.cuda_available() and torch.cuda.is_available())):
-        sys.exit("JAX and PyTorch must both see an NVIDIA GPU; `sneppx doctor` shows what JAX has. Or pass --rehearse.")
-    deadline, budget = time.monotonic() + 60 * minutes, 0.0 if rehearse else 0.5
+    platform = "rehearsal" if rehearse else machine.accelerator()
+    if platform is None:
+        sys.exit("JAX must see an NVIDIA GPU or a TPU; `sneppx doctor` shows what it has. Or pass --rehearse.")
+    seconds = 60 * minutes
     out.parent.mkdir(parents=True, exist_ok=True)
     with out.open("w", encoding="utf-8") as page:
 
-        def write(*lines: str) -> None:
+        def write(line: str) -> None:
             for file in (sys.stdout, page):
-                print(*lines, sep="\n", file=file, flush=True)
+                print(line, file=file, flush=True)
 
-        write(f"# {jax.devices()[0].device_kind}{', a rehearsal: the times mean nothing' * rehearse}\n")
-        write(f"JAX {jax.__version__}, PyTorch {torch.__version__}.")
-        passed, summary = conformance(30 * minutes, "not_the_default" if rehearse else "not pallas")
-        write(f"\n## Conformance {'passed' if passed else 'FAILED'}\n\n```\n{summary}\n```")
-        bandwidth = timing.copy_bandwidth(1 << (16 if rehearse else 30), budget)
-        write(f"\nCopy bandwidth, read plus write: {bandwidth / 1e9:.0f} GB/s.")
-
-        gains, waiting = [], races(rehearse)
-        while waiting and time.monotonic() + RESERVE < deadline:
-            race = waiting.pop(0)()
-            outcomes = timing.run(race, budget)
-            write(*table(race, outcomes, bandwidth))
-            passed &= not any(str(x).startswith("WRONG") for x in outcomes.values())
-            times = {name: x for name, x in outcomes.items() if isinstance(x, float)}
-            if "ours, triton" in times and (peers := [times[name] for name in times if "cuSPARSE" in name]):
-                gains.append(min(peers) / times["ours, triton"])
-            del race
-            torch.cuda.empty_cache()
-        if gains:
-            write(f"\nSpMV over the faster cuSPARSE: {statistics.geometric_mean(gains):.2f}x, mean of {len(gains)}.")
-        if waiting:
-            write(f"\n{len(waiting)} benchmarks did not start in time; raise --minutes.")
-    return int(not passed)
+        installation = machine.installation()
+        write(f"# {'A rehearsal: the times mean nothing' if rehearse else installation['drivers']}")
+        write(f"\n{installation['libraries']}.")
+        endings = []
+        for part in parts:
+            is_plain_text = part in ("tuning", "conformance")
+            write(f"\n## {part.capitalize()}\n")
+            if is_plain_text:
+                write("```")
+            # Second derivatives take the XLA path, whose float32 products would otherwise be rounded.
+            environment = {"JAX_DEFAULT_MATMUL_PRECISION": "highest"} if part == "conformance" else {}
+            endings.append(run(command(part, seconds, platform), seconds, write, **environment))
+            if is_plain_text:
+                write("```")
+            write(f"\nThis part {endings[-1]}.")
+    return int(any(ending != "passed" for ending in endings))
 
 
 if __name__ == "__main__":

@@ -2,27 +2,32 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 from jax import Array
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import sneppx_jax as sx
-from experiments.gpu.timing import Contender, Race, jitted, normal, to_torch
+from experiments.gpu.timing import OURS, Contender, Race, Target, has_torch, jitted, normal, to_torch
+from sneppx_jax._tuning.catalogue import half_precision
 from sneppx_kernels.runtime import dispatch
+from sneppx_kernels.runtime.dispatch import BackendName
 
 DIM, TOLERANCE = 128, 5e-2
+_PYTORCH = {
+    "PyTorch, flash": SDPBackend.FLASH_ATTENTION,
+    "PyTorch, cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "PyTorch, efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
+TARGET = Target("level with the faster of cuDNN and PyTorch", ("JAX, cuDNN", *_PYTORCH))
 
 
 def _inputs(batch: int, queries: int, keys: int, heads: int, kv_heads: int) -> list[Array]:
     """Queries, keys, values and a cotangent."""
-    dtype = jnp.bfloat16 if dispatch.compute_capability() >= 80 else jnp.float16
     shapes = (queries, heads), (keys, kv_heads), (keys, kv_heads), (queries, heads)
-    return [normal(batch, *shape, DIM, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    return [normal(batch, *shape, DIM, dtype=half_precision(), seed=seed) for seed, shape in enumerate(shapes)]
 
 
 def _contenders(arrays: list[Array], *, causal: bool, backward: bool) -> dict[str, Contender]:
@@ -33,6 +38,19 @@ def _contenders(arrays: list[Array], *, causal: bool, backward: bool) -> dict[st
 
         return jitted(both, *arrays) if backward else jitted(function, *arrays[:3])
 
+    ours = functools.partial(sx.ops.attention, causal=causal)
+    stock = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
+    is_tpu = dispatch.default_platform() == "tpu"
+    backends: list[BackendName] = ["splash", "pallas"] if is_tpu else ["triton", "cudnn"]
+    contenders = {"ours, xla": timed(functools.partial(ours, backend="xla")), OURS: timed(ours)}
+    contenders |= {f"ours, {backend}": timed(functools.partial(ours, backend=backend)) for backend in backends}
+    contenders["JAX, XLA"] = timed(functools.partial(stock, implementation="xla"))
+    if not is_tpu:
+        contenders["JAX, cuDNN"] = timed(functools.partial(stock, implementation="cudnn"))
+    return contenders | (_pytorch(arrays, causal=causal, backward=backward) if has_torch() else {})
+
+
+def _pytorch(arrays: list[Array], *, causal: bool, backward: bool) -> dict[str, Contender]:
     q, k, v, cotangent = (to_torch(x.swapaxes(1, 2)).requires_grad_(backward) for x in arrays)
     grouped = arrays[0].shape[2] != arrays[1].shape[2]
 
@@ -42,18 +60,7 @@ def _contenders(arrays: list[Array], *, causal: bool, backward: bool) -> dict[st
         gradients = torch.autograd.grad(out, (q, k, v), cotangent) if backward else ()
         return [x.transpose(1, 2) for x in (out, *gradients)]
 
-    ours = functools.partial(sx.ops.attention, causal=causal)
-    stock = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
-    return {
-        "ours, automatic": timed(ours),
-        "ours, triton": timed(functools.partial(ours, backend="triton")),
-        "ours, cudnn": timed(functools.partial(ours, backend="cudnn")),
-        "JAX, cuDNN": timed(functools.partial(stock, implementation="cudnn")),
-        "JAX, XLA": timed(functools.partial(stock, implementation="xla")),
-        "PyTorch, flash": functools.partial(sdpa, SDPBackend.FLASH_ATTENTION),
-        "PyTorch, cuDNN": functools.partial(sdpa, SDPBackend.CUDNN_ATTENTION),
-        "PyTorch, efficient": functools.partial(sdpa, SDPBackend.EFFICIENT_ATTENTION),
-    }
+    return {name: functools.partial(sdpa, backend) for name, backend in _PYTORCH.items()}
 
 
 def self_attention(batch: int, length: int, heads: int, *, causal: bool, backward: bool) -> Race:
@@ -75,8 +82,23 @@ def int8_decoding(batch: int, keys: int, kv_heads: int) -> Race:
     (k8, k_scales), (v8, v_scales) = map(sx.quant.quantize_cache, (k, v))
     cache = k8, v8, k_scales, v_scales
 
-    def ours(backend: Any) -> Contender:
+    def ours(backend: BackendName | None) -> Contender:
         return jitted(functools.partial(sx.quant.attention_int8_hybrid, backend=backend), q, k[:, :1], v[:, :1], *cache)
 
-    contenders = {"ours, automatic": ours(None), "ours, triton": ours("triton")}
+    contenders = {"ours, xla": ours("xla"), OURS: ours(None), "ours, triton": ours("triton")}
     return Race(f"One query, INT8 cache {k.shape}", sum(x.nbytes for x in cache), "GB/s", TOLERANCE, contenders)
+
+
+def races(small: bool) -> list[Callable[[], Race]]:
+    """The backward pass comes first, in case time runs out."""
+    length, heads, keys = (16, 1, 64) if small else (4096, 16, 32768)
+    cache = (1, keys, 1) if small else (8, keys, 8)
+    race = functools.partial(self_attention, heads=heads)
+    first: list[Callable[[], Race]] = [
+        functools.partial(race, 1 if small else 4, length, causal=True, backward=True),
+        functools.partial(decoding, *cache),
+        functools.partial(int8_decoding, *cache),
+    ]
+    forward = [(4, length, True), (4, length, False), (16, length // 4, True), (1, 2 * length, True)]
+    rest = [functools.partial(race, batch, tokens, causal=causal, backward=False) for batch, tokens, causal in forward]
+    return first if small else [*first, *rest]

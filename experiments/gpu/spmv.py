@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse as sp
@@ -16,7 +15,10 @@ from jax.experimental import sparse
 
 import sneppx_jax as sx
 from experiments.benchmarks.matrices import power_law
-from experiments.gpu.timing import Race, jitted, normal, to_torch
+from experiments.gpu.timing import OURS, Contender, Race, Target, has_torch, jitted, normal, to_torch
+from sneppx_kernels.runtime import dispatch
+
+TARGET = Target("1.2x cuSPARSE, aiming at 2x on the power law", ("PyTorch, cuSPARSE", "JAX, cuSPARSE"))
 
 
 def _from_columns(columns: np.ndarray) -> sp.csr_array:
@@ -51,21 +53,27 @@ def product(structure: str, entries: int) -> Race:
     m = STRUCTURES[structure](entries)
     A, x = sx.sparse.CSR.from_scipy(m), normal(m.shape[1])
     arrays = tuple(map(jnp.asarray, (m.data, m.indices, m.indptr)))
-    values, columns, pointers, vector = map(to_torch, (*arrays, x))
-    tensor = torch.sparse_csr_tensor(pointers, columns, values, m.shape, check_invariants=False)
 
-    def triton(matrix: Any, kernel: Any) -> Callable[[], jax.Array]:
+    def triton(matrix: Any, kernel: Any) -> Contender:
         return jitted(functools.partial(sx.sparse.spmv, kernel=kernel, backend="triton"), matrix, x)
 
     contenders = {
-        "PyTorch, cuSPARSE": lambda: torch.mv(tensor, vector),
-        "JAX, cuSPARSE": jitted(sparse.csr_matvec, sparse.CSR(arrays, shape=m.shape), x),
         "JAX, BCSR": jitted(operator.matmul, sparse.BCSR(arrays, shape=m.shape, indices_sorted=True), x),  # type: ignore[arg-type]
-        "ours, automatic": jitted(operator.matmul, A, x),
-        "ours, triton": triton(A, None),
+        OURS: jitted(operator.matmul, A, x),
     }
-    contenders |= {f"ours, triton {name}": triton(A, name) for name in ("scalar_csr", "vector_csr", "merge_path")}
-    with contextlib.suppress(ValueError):  # ELL refuses a skewed matrix.
-        contenders["ours, triton ell"] = triton(sx.sparse.ELL.from_csr(A), "ell")
+    if has_torch():
+        values, columns, pointers, vector = map(to_torch, (*arrays, x))
+        tensor = torch.sparse_csr_tensor(pointers, columns, values, m.shape, check_invariants=False)
+        contenders["PyTorch, cuSPARSE"] = functools.partial(torch.mv, tensor, vector)
+    if dispatch.default_platform() != "tpu":
+        contenders["JAX, cuSPARSE"] = jitted(sparse.csr_matvec, sparse.CSR(arrays, shape=m.shape), x)
+        contenders["ours, triton"] = triton(A, None)
+        contenders |= {f"ours, triton {name}": triton(A, name) for name in ("scalar_csr", "vector_csr", "merge_path")}
+        with contextlib.suppress(ValueError):  # ELL refuses a skewed matrix.
+            contenders["ours, triton ell"] = triton(sx.sparse.ELL.from_csr(A), "ell")
     traffic = sum(array.nbytes for array in arrays) + 2 * x.nbytes
     return Race(f"SpMV, {structure}, {m.nnz:,} entries", traffic, "GB/s", 1e-3, contenders)
+
+
+def races(small: bool) -> list[Callable[[], Race]]:
+    return [functools.partial(product, structure, 250 if small else 55_000_000) for structure in STRUCTURES]

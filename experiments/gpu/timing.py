@@ -12,6 +12,11 @@ import numpy as np
 import torch
 from jax import Array
 
+from sneppx_kernels.runtime import dispatch
+
+OURS = "ours, automatic"
+"""What a user gets after tuning. Every race has it, and the targets are about it."""
+
 Contender = Callable[[], Any]
 """Queues its work and returns its arrays, without waiting for them."""
 
@@ -22,6 +27,17 @@ class Race(NamedTuple):
     unit: str  # "TFLOP/s" or "GB/s".
     tolerance: float  # As a share of a result's largest value.
     contenders: Mapping[str, Contender]  # The first that runs defines the result.
+    unchecked: tuple[str, ...] = ()  # Contenders that compute something else.
+
+
+class Target(NamedTuple):
+    text: str
+    peers: tuple[str, ...]  # The contenders of which the fastest counts.
+
+
+def has_torch() -> bool:
+    """Whether PyTorch runs on the device that JAX does."""
+    return dispatch.default_platform() == ("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def normal(*shape: int, dtype: Any = jnp.float32, seed: int = 0) -> Array:
@@ -77,7 +93,8 @@ def run(race: Race, budget: float) -> dict[str, float | str]:
             results = [jnp.from_dlpack(x.detach().contiguous()) if torch.is_tensor(x) else x for x in results]
             expected = expected or results
             error = np.max([_error(x, y) for x, y in zip(results, expected, strict=True)])
-            outcomes[name] = seconds(contender, budget) if error <= race.tolerance else f"WRONG by {error:.1e}"
+            is_right = error <= race.tolerance or name in race.unchecked
+            outcomes[name] = seconds(contender, budget) if is_right else f"WRONG by {error:.1e}"
         except Exception as failure:  # One contender that lacks a card, a dtype or memory must not cost the others.
             outcomes[name] = f"did not run: {type(failure).__name__}: {failure}".splitlines()[0][:200]
     return outcomes
@@ -86,7 +103,8 @@ def run(race: Race, budget: float) -> dict[str, float | str]:
 def copy_bandwidth(size: int, budget: float) -> float:
     """Bytes read and written a second by the faster of XLA's and PyTorch's copies of `size` bytes."""
     x = jnp.ones(size // 4)
-    source, target = to_torch(x), to_torch(x)
-    copies = jitted(jnp.negative, x), lambda: target.copy_(source)
+    copies = [jitted(jnp.negative, x)]
+    if has_torch():
+        copies.append(functools.partial(to_torch(x).copy_, to_torch(x)))
     _wait([copy() for copy in copies])
     return 2 * size / min(seconds(copy, budget) for copy in copies)

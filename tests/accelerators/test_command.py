@@ -18,27 +18,57 @@ def command():
     return importlib.import_module("experiments.gpu.__main__")
 
 
+@pytest.fixture
+def benchmarks():
+    return importlib.import_module("experiments.gpu.benchmarks")
+
+
 @pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
-def test_a_rehearsal_times_every_triton_kernel_and_its_peers(command, triton, tmp_path):
-    assert command.main(tmp_path / "gpu.md", rehearse=True) == 0
+@pytest.mark.parametrize(
+    ("part", "absent"),
+    [
+        ("attention", {"ours, cudnn", "JAX, cuDNN", "PyTorch, cuDNN", "PyTorch, efficient"}),
+        ("spmv", set()),
+        ("training", set()),
+        ("decoding", set()),
+    ],
+)
+def test_a_rehearsal_measures_each_target(benchmarks, triton, capsys, part, absent):
+    assert benchmarks.main(part, rehearse=True) == 0
+    page = capsys.readouterr().out
+    assert len(re.findall(r"^\| ours, automatic \| \d", page, re.MULTILINE)) == len(
+        benchmarks.MODULES[part].races(True)
+    )
+    assert re.search(r"Target on an H100.*Measured: \d", page)
+    assert set(re.findall(r"^\| ([^|]+) \| \| \| `did not run", page, re.MULTILINE)) == absent
+
+
+def test_the_page_has_each_part_and_how_it_ended(command, monkeypatch, tmp_path):
+    assert command.main(tmp_path / "gpu.md", parts=("conformance",), rehearse=True) == 0
+    assert "1 passed" in (tmp_path / "gpu.md").read_text()
+
+    scripts = {
+        "spmv": "print('a table'); raise SystemExit(3)",
+        "training": "import time; time.sleep(999)",
+        "decoding": "pass",
+    }
+    monkeypatch.setattr(command, "command", lambda part, *_: ["-c", scripts[part]])
+    assert command.main(tmp_path / "gpu.md", minutes=0.05, parts=tuple(scripts), rehearse=True) == 1
     page = (tmp_path / "gpu.md").read_text()
-    assert "1 passed" in page
-    assert len(re.findall(r"^\| ours, triton \| \d", page, re.MULTILINE)) == len(command.races(small=True))
-    assert "mean of 3" in page
-    absent = set(re.findall(r"^\| ([^|]+) \| \| \| `did not run", page, re.MULTILINE))
-    assert absent == {"ours, cudnn", "JAX, cuDNN", "PyTorch, cuDNN", "PyTorch, efficient"}
+    assert "a table" in page
+    assert re.findall(r"This part (\w+ ?\w*)", page) == ["FAILED with", "was stopped", "passed"]
 
 
-def test_a_wrong_result_gets_no_time(command):
+def test_a_wrong_result_gets_no_time(benchmarks):
     x = jnp.ones(3)
-    race = command.Race("", 1, "GB/s", 1e-3, {"right": lambda: x, "off": lambda: 1.01 * x, "nan": lambda: x * jnp.nan})
-    right, *others = command.timing.run(race, 0).values()
+    contenders = {"right": lambda: x, "off": lambda: 1.01 * x, "nan": lambda: x * jnp.nan}
+    right, *others = benchmarks.timing.run(benchmarks.Race("", 1, "GB/s", 1e-3, contenders), 0).values()
     assert right > 0
     assert others == ["WRONG by 1.0e-02", "WRONG by nan"]
 
 
 def test_without_a_gpu_the_command_says_so(command, tmp_path):
-    with pytest.raises(SystemExit, match="must both see an NVIDIA GPU"):
+    with pytest.raises(SystemExit, match="must see an NVIDIA GPU or a TPU"):
         command.main(tmp_path / "gpu.md")
 
 
