@@ -444,6 +444,7 @@ EDGES = [
     attention("decode-options", 2, 150, heads=4, window=70, segment_ids=(_segments(2, 2, 2), _segments(2, 150, 2))),
     attention("blockwise", 1100, 1300, 2, 1, 4, batch=1, causal=True, window=600, mask=_mask(1100, 1300)),
     attention("blockwise-segments", 1200, 1200, 1, 1, 4, segment_ids=_segments(2, 1200, 4)),
+    attention("blockwise-offsets", 601, 1803, 1, 1, 4, causal=True, window=700, q_offset=np.int32([-300, 1100])),
     attention("no-queries", 0, 5),
     attention("no-keys", 5, 0, causal=True),
     attention("no-keys-masked", 5, 0, mask=_mask(5, 0)),

@@ -6,7 +6,8 @@ the softmax, `keep` and dropout zero some weights. They change no sum of weights
 The results are the output and, as [2, queries, heads], each softmax's largest score and sum, in the backend's units.
 In a padded call, the sum is zero just where a query sees no key. The parameter `with_lse` adds the log-sum-exp of the
 scores, as [queries, heads]. The parameter `bias_gradient` says that the bias has a tangent, or needs a gradient.
-The parameter `pattern` repeats the band as `(causal, window)` where that is known, for cuDNN and Splash.
+Where the band is known while tracing, the parameter `known_band` repeats it. Where it is also aligned with the
+diagonal, `pattern` repeats it as `(causal, window)`, for cuDNN and Splash.
 
 The parameter `padded` is false where the options alone show that every key is seen and every query sees one.
 
@@ -15,13 +16,11 @@ cotangent of zero, and so may a key that segments, or a mask or a bias with rows
 of these reaches another result or any gradient. A backend on which that guard costs time leaves it out of other calls.
 """
 
-import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from sneppx_kernels.attention import dropout, xla
-from sneppx_kernels.attention.nonfinite import broken, zeroed
+from sneppx_kernels.attention import dropout, outputs, xla, xla_passes
 from sneppx_kernels.attention.operands import DIFFERENTIABLE, RANKS, Operands
 from sneppx_kernels.runtime.derivatives import define_derivatives
 from sneppx_kernels.runtime.dispatch import Implementation
@@ -36,7 +35,7 @@ Output = Float[Array, "batch queries heads value_dim"]
 Attended = Output | tuple[Output, Float[Array, "batch queries heads"]]
 """The output, or that and the log-sum-exp."""
 
-_OPTIONS = "softcap", "dropout_rate", "with_lse", "bias_gradient"
+_OPTIONS = "known_band", "softcap", "dropout_rate", "with_lse", "bias_gradient"
 
 
 def _results(x: Operands, *, with_lse: bool, **_: object) -> list[ShapeDtypeStruct]:
@@ -72,16 +71,35 @@ _forward = Kernel(
         ),
     },
 )
+_forward.define_xla_lowering(xla_passes.forward)
 define_derivatives(
     _forward,
     differentiable=[f"x.{name}" for name in DIFFERENTIABLE],
     result_ranks={"out": 3, "statistics": 3},
     optional_outputs={"lse": 2},
     on_demand={"x.bias": "bias_gradient"},
+    backward_lowering=xla_passes.backward,
 )
 
 
-def _band(offset: Array, queries: int, keys: int, causal: bool, window: Window) -> Int[Array, "#batch 2"]:
+def _reach(causal: bool, window: Window) -> tuple[int | None, int | None]:
+    """The first and the last key that a query sees, counted from its own position. None is no limit."""
+    if window is None:
+        return None, 0 if causal else None
+    before, after = window if isinstance(window, tuple) else (window, window)
+    return 1 - before, min(after - 1, 0) if causal else after - 1
+
+
+def _known_band(offset: int, queries: int, keys: int, causal: bool, window: Window) -> tuple[int, int]:
+    first, last = _reach(causal, window)
+
+    def shifted(shift: int) -> int:
+        return min(max(offset + shift, -queries), keys)
+
+    return -queries if first is None else shifted(first), keys if last is None else shifted(last)
+
+
+def _traced_band(offset: Array, queries: int, keys: int, causal: bool, window: Window) -> Int[Array, "#batch 2"]:
     def shifted(shift: int) -> Array:
         """`offset + shift`, clipped without overflow to the range in which it still makes a difference."""
         limits = jnp.iinfo(offset.dtype)
@@ -89,15 +107,30 @@ def _band(offset: Array, queries: int, keys: int, causal: bool, window: Window) 
         high = min(keys - shift, limits.max)
         return jnp.clip(offset, low, high).astype(jnp.int32) + shift
 
-    first = jnp.full(offset.shape, -queries, jnp.int32)
-    last = jnp.full(offset.shape, keys, jnp.int32)
-    if window is not None:
-        before, after = window if isinstance(window, tuple) else (window, window)
-        first = shifted(1 - before)
-        last = shifted(after - 1)
-    if causal:
-        last = jnp.minimum(last, shifted(0))
-    return jnp.stack([first, last], axis=-1)
+    first, last = _reach(causal, window)
+    band_low = jnp.full(offset.shape, -queries, jnp.int32) if first is None else shifted(first)
+    band_high = jnp.full(offset.shape, keys, jnp.int32) if last is None else shifted(last)
+    return jnp.stack([band_low, band_high], axis=-1)
+
+
+def _band(
+    q_offset: Array | int | None, queries: int, keys: int, causal: bool, window: Window
+) -> tuple[Int[Array, "#batch 2"], tuple[int, int] | None]:
+    """The band as an operand, and as a pair of numbers if it is known."""
+    if q_offset is None or (not causal and window is None):
+        q_offset = keys - queries
+    if isinstance(q_offset, int):
+        known = _known_band(q_offset, queries, keys, causal, window)
+        return jnp.array([known], jnp.int32), known
+    return _traced_band(q_offset, queries, keys, causal, window), None
+
+
+def _leaves_padding(known_band: tuple[int, int] | None, queries: int, keys: int) -> bool:
+    """Whether the band may leave a key that no query sees, or a query that sees no key."""
+    if known_band is None:
+        return True
+    low, high = known_band
+    return not (low <= min(0, keys - queries) and high >= max(0, keys - queries))
 
 
 def attention(
@@ -108,7 +141,7 @@ def attention(
     scale: float,
     causal: bool = False,
     window: Window = None,
-    q_offset: Int[Array, " #batch"] | None = None,
+    q_offset: Int[Array, " #batch"] | int | None = None,
     mask: Bool[Array, "#batch #heads #queries #keys"] | None = None,
     segment_ids: tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]] | None = None,
     bias: Float[Array, "#batch #heads #queries #keys"] | None = None,
@@ -130,8 +163,8 @@ def attention(
     """
     batch, queries, heads, _ = q.shape
     keys = k.shape[1]
-    offset = jnp.asarray([keys - queries]) if q_offset is None else q_offset
-    x = Operands(q, k, v, band=_band(offset, queries, keys, causal, window))
+    band, known_band = _band(q_offset, queries, keys, causal, window)
+    x = Operands(q, k, v, band)
     if segment_ids is not None and queries and keys:
         q_segments, k_segments = segment_ids
         x = x._replace(q_segments=q_segments, k_segments=k_segments)
@@ -142,20 +175,16 @@ def attention(
         x = x._replace(keep=jnp.broadcast_to(keep, (*keep.shape[:-1], keys)))
     x, query_bias = _with_mask_and_bias(x, mask, bias)
 
-    is_symmetric = not isinstance(window, tuple)
-    aligned = (q_offset is None and queries == keys and is_symmetric) or (not causal and window is None)
-    if aligned:
-        band_leaves_padding = False
-    elif q_offset is None and window is None:
-        band_leaves_padding = queries > keys
-    else:
-        band_leaves_padding = True
-    padded = band_leaves_padding or any(option is not None for option in (x.mask, x.k_segments, x.bias))
+    on_diagonal = queries == keys and known_band == _known_band(0, queries, keys, causal, window)
+    aligned = (on_diagonal and not isinstance(window, tuple)) or (not causal and window is None)
+    has_masks = any(option is not None for option in (x.mask, x.k_segments, x.bias))
+    padded = has_masks or _leaves_padding(known_band, queries, keys)
     with_lse = return_lse or sinks is not None
     out, statistics, *lse_if_wanted = _forward(
         x,
         scale=scale,
         padded=padded,
+        known_band=known_band,
         pattern=(causal, window) if aligned else None,
         softcap=softcap,
         dropout_rate=0.0 if x.q_seeds is None else dropout_rate,
@@ -170,7 +199,7 @@ def attention(
         out = jnp.where(is_hidden[..., None], 0, out)
         blind = is_hidden if blind is None else blind | is_hidden
     if uniform_if_blind and blind is not None and keys:
-        out = _with_uniform_rows(out, blind, x)
+        out = outputs.with_uniform_rows(out, blind, x)
     if dropout_rate:
         out = (out.astype(statistics.dtype) / (1 - dropout_rate)).astype(out.dtype)
     if not with_lse:
@@ -179,7 +208,7 @@ def attention(
     if query_bias is not None:
         lse = jnp.where(is_hidden, -jnp.inf, lse + query_bias)
     if sinks is not None:
-        out, lse = _with_sinks(out, lse, sinks)
+        out, lse = outputs.with_sinks(out, lse, sinks)
     return (out, lse) if return_lse else out
 
 
@@ -205,37 +234,3 @@ def _with_mask_and_bias(
     if query_bias is not None:
         x = x._replace(q=jnp.where(query_bias[..., None] == -jnp.inf, 0, x.q))
     return x, query_bias
-
-
-def _with_uniform_rows(out: Array, rows: Bool[Array, "#batch #queries #heads"], x: Operands) -> Array:
-    """Replace these rows of the output by what equal weights on all keys give."""
-    heads = out.shape[2]
-    _, keys, kv_heads, _ = x.v.shape
-    wide = jnp.promote_types(out.dtype, jnp.float32)
-
-    def for_each_head(values: Array) -> Array:
-        return jnp.repeat(values, heads // kv_heads, axis=2)
-
-    if x.keep is None:
-        mean = x.v.mean(1, dtype=wide, keepdims=True).astype(out.dtype)
-        return jnp.where(rows[..., None], for_each_head(mean), out)
-
-    @jax.checkpoint
-    def replace(out: Array, v: Array) -> Array:
-        sums = jnp.matmul(x.keep.astype(v.dtype), for_each_head(v).swapaxes(1, 2), preferred_element_type=wide)
-        return jnp.where(rows[..., None], (sums / keys).swapaxes(1, 2).astype(out.dtype), out)
-
-    # This product costs half as much as the attention, and few calls have such a row.
-    return jax.lax.cond(rows.any(), replace, lambda out, _: out, out, x.v)
-
-
-def _with_sinks(out: Array, lse: Array, sinks: Array) -> tuple[Array, Array]:
-    """Add to each softmax a score that has no value. It takes its share of the weight from all keys alike."""
-    sinks = sinks.astype(lse.dtype)[None, None]
-    # The other rows see no key, or are padding whose NaN must not reach the gradient in the sinks.
-    is_plain = jnp.isfinite(lse) & ~broken(out)
-    plain_lse = jnp.where(is_plain, lse, 0)
-    share = jax.nn.sigmoid(plain_lse - sinks)
-    out = jnp.where(is_plain[..., None], (zeroed(out) * share[..., None]).astype(out.dtype), out)
-    other_lse = jnp.where(lse == -jnp.inf, sinks, lse)
-    return out, jnp.where(is_plain, jnp.logaddexp(plain_lse, sinks), other_lse)

@@ -37,6 +37,7 @@ def define_derivatives(
     result_ranks: Mapping[str, int],
     optional_outputs: Mapping[str, int] | None = None,
     on_demand: Mapping[str, str] | None = None,
+    backward_lowering: Callable[..., Sequence[Array]] | None = None,
 ) -> None:
     """Differentiate the first result of `forward` in those of the `differentiable` arrays that are present.
 
@@ -52,6 +53,7 @@ def define_derivatives(
             `tangent` returns their tangents too, and `backward` gets their cotangents last, or None.
         on_demand: Arrays whose gradient is costly, each with the name of a boolean parameter. It is set in all three
             calls if the array has a tangent. If not, its tangent and its gradient are None.
+        backward_lowering: A faster `backward` in plain JAX, for `Kernel.define_xla_lowering`.
     """
     signature = forward.signature
     output, *_ = result_ranks
@@ -149,6 +151,8 @@ def define_derivatives(
     forward.define_jvp(jvp)
     tangent.define_transpose(transpose_tangent)
     backward.define_transpose(transpose_backward)
+    if backward_lowering is not None:
+        backward.define_xla_lowering(backward_lowering)
 
 
 def _tangent_of(backend: Implementation) -> Implementation:

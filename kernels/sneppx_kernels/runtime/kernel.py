@@ -78,6 +78,7 @@ class Kernel(core.Primitive):
             derivative_of.derivatives.append(self)
         self._tuned_jvp: Callable[..., WithTangents] | None = None
         self._fold_vmap: Callable[..., WithAxes | None] | None = None
+        self._xla_lowering: Callable[..., Sequence[Array]] | None = None
         self.def_impl(self._run_eagerly)
         self.def_abstract_eval(self._abstract_eval)
         mlir.register_lowering(self, self._lower)
@@ -107,6 +108,10 @@ class Kernel(core.Primitive):
         Without a rule, JAX differentiates the XLA definition.
         """
         self._tuned_jvp = rule
+
+    def define_xla_lowering(self, function: Callable[..., Sequence[Array]]) -> None:
+        """`function` takes the place of the definition on the backend "xla". JAX never differentiates it."""
+        self._xla_lowering = function
 
     def define_batching(self, rule: Callable[..., WithAxes | None]) -> None:
         """`rule(axes, *operands)` may fold a `vmap` into the kernel's own axes, or return None to add a batch axis.
@@ -173,14 +178,23 @@ class Kernel(core.Primitive):
 
     def definition(self, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
         """The XLA definition over the whole batch."""
+        return self._over_batch(self.xla, values, absent, params)
+
+    def _over_batch(
+        self,
+        function: Callable[..., Sequence[Array]],
+        values: Sequence[Array],
+        absent: Absent,
+        params: Mapping[str, Static],
+    ) -> list[Array]:
         operands = self.signature.unflatten(_as_arrays(values), absent)
-        one_example = functools.partial(self.xla, **params)
+        one_example = functools.partial(function, **params)
         return list(over_batch(one_example, self.batch_shape(values), *operands))
 
     def run_on(self, backend: str, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
         """One backend's implementation over the whole batch."""
         if backend == "xla":
-            return self.definition(*values, absent=absent, **params)
+            return self._over_batch(self._xla_lowering or self.xla, values, absent, params)
         operands = self.signature.unflatten(values, absent)
         implementation = self.tuned[backend]
         sizes = implementation.block_sizes(operands, **params)
@@ -263,7 +277,7 @@ class Kernel(core.Primitive):
         backend: str | None,
         **params: Static,
     ) -> WithTangents:
-        if self._tuned_jvp is None or backend == "xla":
+        if self._tuned_jvp is None or (backend == "xla" and self._xla_lowering is None):
             return self.definition_jvp(values, tangents, absent=absent, **params)
         arrays = self.signature.name(_as_arrays(values), absent)
         return self._tuned_jvp(arrays, self.signature.name(tangents, absent), backend=backend, **params)

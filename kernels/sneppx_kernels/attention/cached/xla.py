@@ -46,8 +46,6 @@ def forward(
         causal=True,
         window=window,
         q_offset=length[None],
-        mask=None,
-        segment_ids=None,
         backend=attention_backend,
     )
     return [out[0]]
