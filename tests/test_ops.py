@@ -154,6 +154,14 @@ def test_group_sizes_whose_sum_overflows():
     assert (y == 1).all()
 
 
+def test_rope_takes_a_position_for_each_token():
+    x, positions = normal(2, 5, 3, 8), np.array([[0, 1, 2, 0, 1], [4, 4, 3, 1, 0]])
+    one_by_one = sx.ops.rope(x.reshape(10, 1, 3, 8), position_offset=positions.ravel() + 7).reshape(x.shape)
+    np.testing.assert_allclose(sx.ops.rope(x, position_offset=7, positions=positions), one_by_one, atol=1e-6)
+    with pytest.raises(ValueError, match="positions must broadcast to"):
+        sx.ops.rope(x, positions=positions.T)
+
+
 def test_rope_turns_pairs_of_channels():
     x = normal(2, 5, 3, 8)
     angles = (np.array([7, 90])[:, None] + np.arange(5))[..., None, None] * 500.0 ** -(np.arange(4) / 4)

@@ -21,6 +21,7 @@ from sneppx_jax.ops._activations import (
     tanh,
 )
 from sneppx_jax.ops._attention import attention, rope
+from sneppx_jax.ops._attention_drop_ins import dot_product_attention, flax_attention
 from sneppx_jax.ops._channels import (
     BatchNormGrads,
     BatchNormResult,
@@ -91,8 +92,9 @@ __all__ = [
     "activation_backward", "add", "atan", "attention", "avgpool2d", "avgpool2d_backward", "batchnorm2d",
     "batchnorm2d_backward", "bias_add", "broadcast", "cast", "channel_affine", "col2im", "col2im_with_extents",
     "concat", "concat_channels", "conv1d", "conv2d", "conv_transpose2d",
-    "cos", "cross_entropy", "div", "dropout", "dynamic_scale", "embedding",
-    "exp", "gelu", "glu", "grouped_matmul", "im2col", "im2col_with_extents", "layer_norm", "layout_convert",
+    "cos", "cross_entropy", "div", "dot_product_attention", "dropout", "dynamic_scale", "embedding",
+    "exp", "flax_attention", "gelu", "glu",
+    "grouped_matmul", "im2col", "im2col_with_extents", "layer_norm", "layout_convert",
     "leaky_relu", "less_equal", "linear", "linear_scan", "log", "log_softmax", "matmul", "max", "maximum", "maxpool2d",
     "maxpool2d_backward", "maxpool2d_with_extents", "mean", "minimum", "mse_loss", "mul", "neg", "nll_loss", "pow",
     "relu", "reshape", "rms_norm", "rope", "scalar_add", "scale", "select", "sigmoid", "silu", "sin", "slice",

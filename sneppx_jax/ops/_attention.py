@@ -2,7 +2,6 @@
 
 from numbers import Real
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -88,9 +87,7 @@ def attention(
     check_backend(backend)
     check_int32("segment_ids", segment_ids)
     check_int32("q_offset", q_offset)
-    # A Python number is compiled in. Any other scale is an operand, which may be traced.
-    static_scale = float(scale) if isinstance(scale, Real) else None
-    traced_scale = scale if static_scale is None else None
+    static_scale, traced_scale = split_scale(scale)
     return _attention(
         q,
         k,
@@ -110,6 +107,34 @@ def attention(
         return_lse=bool(return_lse),
         backend=backend,
     )
+
+
+def split_scale(scale: ArrayLike | None) -> tuple[float | None, ArrayLike | None]:
+    """A Python number is compiled in, and comes first. Any other scale is an operand, which may be traced."""
+    return (float(scale), None) if isinstance(scale, Real) else (None, scale)
+
+
+def with_scale(q: Array, static_scale: float | None, traced_scale: ArrayLike | None) -> tuple[Array, float]:
+    """The queries and the scale for the kernel, which takes only a number."""
+    if traced_scale is None:
+        return q, max(q.shape[-1], 1) ** -0.5 if static_scale is None else static_scale
+    check_array("scale", traced_scale, "", jnp.number)
+    # A padded query's NaN must not reach the gradient in the scale.
+    return jnp.where(jnp.isfinite(q), (zeroed(q) * traced_scale).astype(q.dtype), q), 1.0
+
+
+def check_qkv(q: Array, k: Array, v: Array, batch_axes: int = 1) -> tuple[int, ...]:
+    """Returns the shape of the scores, [*batch, heads, queries, keys]."""
+    names = ["batch", *(f"batch_{axis}" for axis in range(1, batch_axes))]
+    leading = " ".join(names)
+    *batch, queries, heads, dim = check_array("q", q, f"{leading} queries heads dim")
+    sizes = dict(zip(names, batch, strict=True))
+    *_, keys, kv_heads, _ = check_array("k", k, f"{leading} keys kv_heads dim", jnp.floating, dim=dim, **sizes)
+    check_array("v", v, f"{leading} keys kv_heads value_dim", jnp.floating, keys=keys, kv_heads=kv_heads, **sizes)
+    check_same_dtype(q=q, k=k, v=v)
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads, which must divide the {heads} heads of q")
+    return *batch, heads, queries, keys
 
 
 @one_call("scale", "causal", "window", "softcap", "dropout_rate", "return_lse", "backend")
@@ -133,21 +158,10 @@ def _attention(
     return_lse: bool,
     backend: BackendName | None,
 ) -> rules.Attended:
-    batch, queries, heads, dim = check_array("q", q, "batch queries heads dim")
-    _, keys, kv_heads, _ = check_array("k", k, "batch keys kv_heads dim", batch=batch, dim=dim)
-    check_array("v", v, "batch keys kv_heads value_dim", batch=batch, keys=keys, kv_heads=kv_heads)
-    check_same_dtype(q=q, k=k, v=v)
-    if kv_heads == 0 or heads % kv_heads:
-        raise ValueError(f"k has {kv_heads} heads, which must divide the {heads} heads of q")
+    batch, heads, queries, keys = check_qkv(q, k, v)
     if window is not None and window > rules.MAX_WINDOW:
         raise ValueError(f"window must be at most {rules.MAX_WINDOW}, got {window}; None means no window")
-    if traced_scale is not None:
-        check_array("scale", traced_scale, "", jnp.number)
-        # A padded query's NaN must not reach the gradient in the scale.
-        q = jnp.where(jnp.isfinite(q), (zeroed(q) * traced_scale).astype(q.dtype), q)
-        scale = 1.0
-    if scale is None:
-        scale = max(dim, 1) ** -0.5
+    q, scale = with_scale(q, scale, traced_scale)
     if q_offset is not None:
         q_offset = check_broadcast("q_offset", q_offset, (batch,), jnp.integer)
     if mask is not None:
@@ -196,27 +210,35 @@ def _segment_id_pair(ids: SegmentIds, batch: int, queries: int, keys: int) -> tu
 
 
 def rope(
-    x: Float[Array, "batch time heads dim"], theta: float = 10000.0, position_offset: ArrayLike = 0
+    x: Float[Array, "batch time heads dim"],
+    theta: float = 10000.0,
+    position_offset: ArrayLike = 0,
+    *,
+    positions: Int[Array, "#batch time"] | None = None,
 ) -> Float[Array, "batch time heads dim"]:
     """Rotary positions (Su et al. 2021): turn channels `i` and `i + dim/2` by `position * theta ** (-2i/dim)`.
 
     `position_offset` is the position of the first token: a scalar or one for each example, which may be traced.
+    `positions` gives each token its own, as packed or padded sequences need. The offset is added to them.
     """
     _, _, _, dim = check_array("x", x, "batch time heads dim")
     if dim % 2:
         raise ValueError(f"x must have an even last axis, got shape {x.shape}")
     check_range(0, open_low=True, **known(theta=theta))
     check_int32("position_offset", position_offset)
+    check_int32("positions", positions)
     frequencies = theta ** -(np.arange(0, dim, 2) / dim)
-    return _rope(x, frequencies, position_offset)
+    return _rope(x, frequencies, position_offset, positions)
 
 
 @one_call()
-def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike) -> Array:
+def _rope(x: Array, frequencies: ArrayLike, position_offset: ArrayLike, positions: Array | None) -> Array:
     batch, time = x.shape[:2]
     offset = check_broadcast("position_offset", jnp.asarray(position_offset), (batch,), jnp.integer)
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    positions = (offset[:, None] + jnp.arange(time)[None]).astype(wide)
-    angles = positions[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
-    chex.assert_shape(angles, ({1, batch}, time, 1, x.shape[-1] // 2))
+    positions = check_broadcast(
+        "positions", jnp.arange(time) if positions is None else positions, (batch, time), jnp.integer
+    )
+    shifted = (offset[:, None] + positions.astype(int)).astype(wide)
+    angles = shifted[:, :, None, None] * jnp.asarray(frequencies, wide)[None, None, None]
     return rotate(x, cos_and_sin(angles))
