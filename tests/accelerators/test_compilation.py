@@ -83,6 +83,33 @@ def test_attention_compiles(assemble, family, dtype, dim):
     assert assemble(family, everything, options, q, k, k) == {*PASSES, "attention_decode"}
 
 
+def with_every_option(backend, bias, q, k, v):
+    """The gradients with a float32 bias and a mask, which take the most memory in a kernel, and with dropout."""
+
+    def attention(bias, q, k, v):
+        options = {"mask": bias < 1, "softcap": 30.0, "dropout_rate": 0.1, "key": jax.random.key(0), "return_lse": True}
+        out, lse = sx.ops.attention(q, k, v, bias=bias, causal=True, backend=backend, **options)
+        return out + lse[..., None]
+
+    return grad(attention)(bias, q, k, v), attention(bias[:, :1], q[:, :1], k, v)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "dim"), [(75, "float16", 128), (80, "bfloat16", 128), (90, "bfloat16", 128)]
+)
+def test_attention_options_compile(assemble, family, dtype, dim):
+    q, bias = ShapeDtypeStruct((2, 1024, 4, dim), dtype), ShapeDtypeStruct((4, 1024, 1024), "float32")
+    kernels = assemble(family, functools.partial(with_every_option, "triton"), bias, q, q, q)
+    assert kernels == {*PASSES, "attention_dbias", "attention_decode"}
+
+
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_attention_options_lower_for_a_tpu(rows):
+    q, bias = ShapeDtypeStruct((2, 1000, 4, 128), "bfloat16"), ShapeDtypeStruct((4, rows, 1000), "bfloat16")
+    text = lower(functools.partial(with_every_option, "pallas"), bias, q, q, q, backend="pallas")
+    assert set(re.findall(r'kernel_name = "sneppx_(\w+)"', text)) == {*PASSES, "attention_dbias"}
+
+
 @pytest.mark.parametrize(
     ("family", "dtype", "stored", "dim"),
     [

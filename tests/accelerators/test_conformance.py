@@ -12,7 +12,7 @@ import sneppx_jax as sx
 from sneppx_kernels.attention.blocks import spans
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime import dispatch
-from tests.kernels import cases, test_padding
+from tests.kernels import attention_options, cases, test_padding
 from tests.kernels.test_conformance import check, grad, over, pattern, with_derivatives
 
 pytestmark = pytest.mark.accelerators
@@ -72,6 +72,30 @@ def test_values_and_gradients(case, backend, jit, request):
 )
 def test_half_precision(case, backend, dtype, jit):
     check(with_gradients, case, backend, case.arrays(dtype), jit)
+
+
+@both
+@over(attention_options.TYPICAL + attention_options.EDGES)
+def test_attention_options(case, backend, jit, request):
+    if case.shapes[0][1] > 1000 or case.name == "attention-all-options":
+        request.getfixturevalue("large_blocks")
+    check(with_gradients, case, backend, case.arrays(), jit)
+
+
+@both
+def test_attention_options_in_half_precision_and_the_smallest_blocks(backend, jit, monkeypatch):
+    module = importlib.import_module(f"sneppx_kernels.attention.{backend}")
+    listed = module.block_sizes
+    monkeypatch.setattr(module, "block_sizes", lambda *operands, **params: listed(*operands, **params)[-1:])
+    case = attention_options.case("", 260, 20, 2, 1, batch=1, learned={"bias": (1, 20)}, softcap=3.0, dropout_rate=0.2)
+    check(with_gradients, case, backend, case.arrays(jnp.bfloat16), jit)
+
+
+@both
+@over(attention_options.GARBAGE_CASES)
+def test_attention_options_ignore_garbage_in_padding(case, backend, jit):
+    padding = attention_options.PADDING
+    test_padding.check_padding(case, padding, padding, backend, jit, forward_mode=False)
 
 
 @both

@@ -95,3 +95,10 @@ EDGES = [
     case("no-queries-options", 0, 5, learned={"bias": (1, 5)}, **_EVERY),
     case("no-channels-options", 12, 5, dim=0, learned={"bias": (12, 5)}, **_EVERY),
 ]
+
+PADDING = np.arange(53, 70)
+_IS_REAL = np.arange(70) < 53
+GARBAGE_CASES = [
+    case("key-bias", 70, 70, batch=1, bias=np.where(_IS_REAL, 0.5, -np.inf), softcap=2.0, dropout_rate=0.2),
+    case("sinks", 70, 70, batch=1, mask=_IS_REAL, sinks=np.float32([0, 1, -np.inf, 2]), softcap=2.0),
+]

@@ -10,18 +10,11 @@ from numpy.testing import assert_array_equal
 
 import sneppx_jax as sx
 from tests.kernels import test_conformance as conformance
-from tests.kernels.attention_options import EDGES, SMALL, TYPICAL, case
+from tests.kernels.attention_options import EDGES, GARBAGE_CASES, PADDING, SMALL, TYPICAL
 from tests.kernels.test_conformance import TRANSFORMS, check, over, with_derivatives
 from tests.kernels.test_padding import check_padding
 
 both = pytest.mark.parametrize("backend", ["xla", None])
-
-_PADDING = np.arange(53, 70)
-_IS_REAL = np.arange(70) < 53
-GARBAGE_CASES = [
-    case("key-bias", 70, 70, batch=1, bias=np.where(_IS_REAL, 0.5, -np.inf), softcap=2.0, dropout_rate=0.2),
-    case("sinks", 70, 70, batch=1, mask=_IS_REAL, sinks=np.float32([0, 1, -np.inf, 2]), softcap=2.0),
-]
 
 
 @both
@@ -60,7 +53,7 @@ def test_a_sharded_batch_drops_the_same_weights(mode):
 @both
 @over(GARBAGE_CASES)
 def test_garbage_in_padding_is_ignored(case, backend):
-    check_padding(case, _PADDING, _PADDING, backend)
+    check_padding(case, PADDING, PADDING, backend)
 
 
 def test_a_constant_bias_gets_no_gradient():

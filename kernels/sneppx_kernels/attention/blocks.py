@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.batch import common_batch, over_batch
 
-LOWEST = -1e38
+LOWEST = float(jnp.finfo(jnp.float32).min)
 """Where a running maximum starts. It is finite, so that a row without a visible key never meets inf - inf."""
 
 
@@ -87,13 +87,30 @@ def _ranges(ids: Array, size: int) -> tuple[Array, Array]:
     return blocks.min(1), blocks.max(1)
 
 
-def backward_terms(out: Array, statistics: Array, dout: Array) -> Float[Array, "*batch 3 heads queries"]:
+def log_sum_exp(statistics: Array, unit: float = 1.0) -> Float[Array, "*batch queries heads"]:
+    """`unit` is what a score of 1 in the statistics stands for."""
+    top, total = jnp.unstack(statistics, axis=-3)
+    return unit * top + jnp.log(total)
+
+
+def lse_without_values(x: Operands, with_lse: bool) -> str | None:
+    """An empty call launches no kernel, which is wrong only if it has scores and their log-sum-exp is wanted."""
+    return "the log-sum-exp needs values with a channel" if with_lse and x.v.shape[-1] == 0 else None
+
+
+def backward_terms(
+    out: Array, statistics: Array, dout: Array, dlse: Array | None
+) -> Float[Array, "*batch 3 heads queries"]:
     """For each softmax: its largest score, the logarithm of its sum, and the mean gradient of its weights.
 
     The first two stay apart, since a large score would swallow the logarithm. That of an idle query is infinite.
     """
     top, total = jnp.unstack(statistics, axis=-3)
     mean = (out.astype(jnp.float32) * dout.astype(jnp.float32)).sum(-1)
-    idle = (total == 0) | (dout == 0).all(-1)
+    unused = (dout == 0).all(-1)
+    if dlse is not None:  # The gradient of the log-sum-exp in a score is that score's weight.
+        mean -= dlse
+        unused &= dlse == 0
+    idle = (total == 0) | unused
     terms = jnp.broadcast_arrays(top, jnp.where(idle, jnp.inf, jnp.log(total)), mean)
     return jnp.stack(terms, axis=-3).swapaxes(-1, -2)

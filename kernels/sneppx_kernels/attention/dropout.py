@@ -7,6 +7,7 @@ three weights independent, and the hash breaks the tie between the four corners 
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32, PRNGKeyArray
 
@@ -31,5 +32,5 @@ def threshold(rate: float) -> int:
 
 def kept(q_seeds: Int32[Array, "*#shape"], k_seeds: Int32[Array, "*#shape"], rate: float) -> Bool[Array, "*shape"]:
     bits = (q_seeds ^ k_seeds) * FIRST_FACTOR
-    bits ^= lax.shift_right_logical(bits, jnp.int32(SHIFT))
+    bits ^= lax.shift_right_logical(bits, np.int32(SHIFT))
     return bits * SECOND_FACTOR >= threshold(rate)

@@ -35,11 +35,12 @@ class Operands(NamedTuple):
         statistics = jnp.zeros((*batch, 2, queries, heads), jnp.float32)
         return out, statistics
 
-    def zero_gradients(self, batch: tuple[int, ...]) -> "Operands":
+    def zero_gradients(self, batch: tuple[int, ...], bias_gradient: bool = False) -> "Operands":
         def zeros_like(x: Array) -> Array:
             return jnp.zeros(batch + x.shape[-3:], x.dtype)
 
-        return Operands(q=zeros_like(self.q), k=zeros_like(self.k), v=zeros_like(self.v))
+        bias = zeros_like(self.bias) if bias_gradient else None
+        return Operands(q=zeros_like(self.q), k=zeros_like(self.k), v=zeros_like(self.v), bias=bias)
 
 
 RANKS = Operands(q=3, k=3, v=3, band=1, mask=3, q_segments=1, k_segments=1, bias=3, keep=3, q_seeds=2, k_seeds=1)

@@ -15,32 +15,49 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from sneppx_kernels.attention import blocks
 from sneppx_kernels.attention import pallas_passes as passes
+from sneppx_kernels.attention.blocks import backward_terms, log_sum_exp, lse_without_values, spans
 from sneppx_kernels.attention.nonfinite import broken, zeroed
-from sneppx_kernels.attention.operands import Operands, unread_option
+from sneppx_kernels.attention.operands import Operands
+from sneppx_kernels.attention.pallas_passes import Settings
 from sneppx_kernels.runtime import dispatch, tpu
 from sneppx_kernels.runtime.batch import Examples, common_batch
 from sneppx_kernels.runtime.tpu import Ref
 
-BLOCK = 512
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+
+
+BLOCKS = Blocks(512, 512), Blocks(256, 512), Blocks(512, 256), Blocks(256, 256)
 MAX_DIM = 256
 
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16", "float16"))
 
 
-def uncovered(x: Operands, *_: object, **params: object) -> str | None:
-    if reason := unread_option(x, params):
-        return reason
+def _spans_fit(x: Operands, blocks: Blocks) -> bool:
+    examples = prod(common_batch(x.band.ndim - 1, x.band, x.mask, x.q_segments, x.k_segments))
+    most_blocks = max(ceil(x.q.shape[-3] / blocks.queries), ceil(x.k.shape[-3] / blocks.keys))
+    scalars_each = 2 + 4 * most_blocks  # The band, and a span for each block.
+    return examples * scalars_each <= tpu.SCALAR_WORDS
+
+
+def uncovered(x: Operands, *_: object, with_lse: bool, **__: object) -> str | None:
     dim = max(x.q.shape[-1], x.v.shape[-1])
     if dim > MAX_DIM:
         return f"a head may have {MAX_DIM} channels, not {dim}"
-    examples = prod(common_batch(x.band.ndim - 1, x.band, x.mask, x.q_segments, x.k_segments))
-    most_blocks = ceil(max(x.q.shape[-3], x.k.shape[-3]) / BLOCK)
-    scalars_each = 2 + 4 * most_blocks  # The band, and a span for each block.
-    if examples * scalars_each > tpu.SCALAR_WORDS:
-        return f"the spans of {examples} examples with their own options do not fit scalar memory"
-    return None
+    if not _spans_fit(x, BLOCKS[0]):
+        return "the spans of so many examples with their own options do not fit scalar memory"
+    return lse_without_values(x, with_lse)
+
+
+def block_sizes(x: Operands, *_: object, **__: object) -> list[Blocks]:
+    """Smaller blocks skip more of what is hidden."""
+    largest, *smaller = BLOCKS
+    if max(x.q.shape[-3], x.k.shape[-3]) <= min(BLOCKS[-1]):
+        return [largest]
+    return [largest, *(blocks for blocks in smaller if _spans_fit(x, blocks))]
 
 
 Blocked = tuple[Array, pl.BlockSpec]
@@ -56,8 +73,8 @@ class _Place(NamedTuple):
     active: Array  # Whether it has anything to do.
 
 
-def _block_side(tokens: int) -> int:
-    return min(BLOCK, tpu.LANES * ceil(tokens / tpu.LANES))
+def _block_side(tokens: int, most: int) -> int:
+    return min(most, tpu.LANES * ceil(tokens / tpu.LANES))
 
 
 class _Pass:
@@ -67,14 +84,17 @@ class _Pass:
     `of_keys` it keeps a block of keys, and visits the blocks of queries of each query head in the key head's group.
     """
 
-    def __init__(self, x: Operands, batch: tuple[int, ...], *, of_keys: bool = False) -> None:
+    def __init__(
+        self, x: Operands, settings: Settings, blocks: Blocks, batch: tuple[int, ...], *, of_keys: bool = False
+    ) -> None:
         self.x = x
+        self.settings = settings
         self.batch = batch
         self.of_keys = of_keys
         queries, heads, _ = x.q.shape[-3:]
         keys, kv_heads, _ = x.k.shape[-3:]
-        self.height = _block_side(queries)
-        self.width = _block_side(keys)
+        self.height = _block_side(queries, blocks.queries)
+        self.width = _block_side(keys, blocks.keys)
         self.group = heads // kv_heads
         query_blocks = ceil(queries / self.height)
         key_blocks = ceil(keys / self.width)
@@ -87,14 +107,17 @@ class _Pass:
             self.kept_side = self.height
             visited_side = self.width
         self.band = Examples.of(x.band, batch)
-        self.spans = Examples.of(blocks.spans(x, self.kept_side, visited_side, of_keys=of_keys), batch)
+        self.spans = Examples.of(spans(x, self.kept_side, visited_side, of_keys=of_keys), batch)
         self.dtype = jnp.float32 if x.q.dtype == jnp.float16 else x.q.dtype  # The chip has no float16.
 
-    def place(self, example: Array, head: Array, kept: Array, member: Array, step: Array, _: Ref, spans: Ref) -> _Place:
+    def span(self, example: Array, kept: Array, all_spans: Ref) -> tuple[Array, Array]:
+        """The first block that a task has to visit, and the one after its last."""
         kept_blocks = self.grid[2]
-        span_offset = 4 * (self.spans.row(example) * kept_blocks + kept)
-        start = spans[span_offset]
-        stop = spans[span_offset + 3]
+        offset = 4 * (self.spans.row(example) * kept_blocks + kept)
+        return all_spans[offset], all_spans[offset + 3]
+
+    def place(self, example: Array, head: Array, kept: Array, member: Array, step: Array, _: Ref, spans: Ref) -> _Place:
+        start, stop = self.span(example, kept, spans)
         # Steps past the end of the span stay on its last block.
         visited = jnp.maximum(jnp.minimum(start + step, stop - 1), 0)
         active = start + step < stop
@@ -119,37 +142,43 @@ class _Pass:
     def tokens(self, x: Array, side: str) -> Blocked:
         return self.blocked(tpu.padded(x.swapaxes(-2, -3).astype(self.dtype), tpu.LANES), side)
 
+    def pairs(self, x: Array, narrow: DTypeLike, wide: DTypeLike) -> Blocked:
+        """A mask or a bias. A block of one row must have a dtype of 32 bits."""
+        if x.shape[-2] > 1:
+            return self.blocked(x.astype(narrow), "queries", "keys")
+        return self.blocked(x.astype(wide), None, "keys")
+
     def operands(self) -> Operands:
         """Each operand as a `Blocked`, but for the band, which is prefetched."""
         x = self.x
         blocked = Operands(self.tokens(x.q, "queries"), self.tokens(x.k, "keys"), self.tokens(x.v, "keys"))
-        if x.mask is not None and x.mask.shape[-2] > 1:
-            blocked = blocked._replace(mask=self.blocked(x.mask.astype(jnp.int8), "queries", "keys"))
-        elif x.mask is not None:
-            blocked = blocked._replace(mask=self.blocked(x.mask.astype(jnp.int32), None, "keys"))
+        if x.mask is not None:
+            blocked = blocked._replace(mask=self.pairs(x.mask, jnp.int8, jnp.int32))
+        if x.keep is not None:
+            blocked = blocked._replace(keep=self.pairs(x.keep, jnp.int8, jnp.int32))
+        if x.bias is not None:
+            narrow = jnp.promote_types(x.bias.dtype, self.dtype)
+            blocked = blocked._replace(bias=self.pairs(x.bias, narrow, jnp.float32))
+        if x.q_seeds is not None:
+            column = self.blocked(x.q_seeds[..., None], "queries")
+            row = self.blocked(x.k_seeds[..., None, None, :], None, "keys")
+            blocked = blocked._replace(q_seeds=column, k_seeds=row)
         if x.k_segments is not None:
             column = self.blocked(x.q_segments[..., None, :, None], "queries")
             row = self.blocked(x.k_segments[..., None, None, :], None, "keys")
             blocked = blocked._replace(q_segments=column, k_segments=row)
         return blocked
 
-    def run(
+    def launch(
         self,
         body: Callable[..., None],
-        scale: float,
         backward_operands: Sequence[Blocked],
-        like: Sequence[Array],
-        statistics: int = 0,
+        results: Sequence[tuple[ShapeDtypeStruct, pl.BlockSpec]],
+        scratch: Sequence[tuple[int, ...]] = (),
     ) -> list[Array]:
-        """Run `body(step, operands, *backward_operands, *results, *accumulators)` over the grid.
-
-        There is a result and an accumulator for each array in `like`, whose shape and dtype the result takes.
-        After those results come `statistics` more, with one number for each query.
-        """
-        examples, heads, kept_blocks, members, visited_blocks = self.grid
-        operands = self.operands()
-        given = {name: pair for name, pair in operands._asdict().items() if pair is not None}
-        widths = [tpu.LANES * max(1, ceil(x.shape[-1] / tpu.LANES)) for x in like]
+        """Run `body(step, operands, *backward_operands, *results, *scratch)` over the grid."""
+        *_, members, visited_blocks = self.grid
+        given = {name: pair for name, pair in self.operands()._asdict().items() if pair is not None}
 
         def kernel(band: Ref, spans: Ref, *refs: Ref) -> None:
             example, head, kept, member, visit = map(pl.program_id, range(len(self.grid)))
@@ -163,24 +192,50 @@ class _Pass:
                 first_key=place.key_block * self.width,
                 band=(band[band_offset], band[band_offset + 1]),
                 keys=self.x.k.shape[-3],
-                scale=scale,
+                settings=self.settings,
             )
             named_refs = dict(zip(given, refs, strict=False))
             other_refs = refs[len(given) :]
             body(step, Operands(**named_refs), *other_refs)
 
-        def result(width: int, dtype: DTypeLike) -> tuple[ShapeDtypeStruct, pl.BlockSpec]:
-            block_shape = None, None, self.kept_side, width
-            spec = pl.BlockSpec(block_shape, lambda example, head, kept, *_: (example, head, kept, 0))
-            return ShapeDtypeStruct((examples, heads, kept_blocks * self.kept_side, width), dtype), spec
-
-        results = tpu.launch(
+        return tpu.launch(
             kernel,
             name=body.__name__,
             grid=self.grid,
             ordered=2,
             scalars=(self.band.rows, self.spans.rows),
             operands=[*given.values(), *backward_operands],
+            results=results,
+            scratch=scratch,
+        )
+
+    def backward_operands(self, dout: Array, terms: Array) -> tuple[Blocked, Blocked]:
+        overhang = [(0, 0)] * (terms.ndim - 2) + [(0, -terms.shape[-2] % self.height), (0, 0)]
+        whole_blocks = jnp.pad(terms, overhang, constant_values=jnp.inf)  # The queries past the end are idle.
+        return self.tokens(dout, "queries"), self.blocked(whole_blocks, "queries")
+
+    def run(
+        self,
+        body: Callable[..., None],
+        backward_operands: Sequence[Blocked],
+        like: Sequence[Array],
+        statistics: int = 0,
+    ) -> list[Array]:
+        """Launch with a result and an accumulator for each array in `like`, whose shape and dtype the result takes.
+
+        After those results come `statistics` more, with one number for each query.
+        """
+        examples, heads, kept_blocks, *_ = self.grid
+        widths = [tpu.LANES * max(1, ceil(x.shape[-1] / tpu.LANES)) for x in like]
+
+        def result(width: int, dtype: DTypeLike) -> tuple[ShapeDtypeStruct, pl.BlockSpec]:
+            block_shape = None, None, self.kept_side, width
+            spec = pl.BlockSpec(block_shape, lambda example, head, kept, *_: (example, head, kept, 0))
+            return ShapeDtypeStruct((examples, heads, kept_blocks * self.kept_side, width), dtype), spec
+
+        results = self.launch(
+            body,
+            backward_operands,
             results=[result(width, self.dtype) for width in widths] + [result(1, jnp.float32)] * statistics,
             scratch=[(self.kept_side, width) for width in widths],
         )
@@ -195,16 +250,58 @@ class _Pass:
         return outputs + [statistic[..., 0] for statistic in results[len(like) :]]
 
 
-def forward(x: Operands, *, scale: float, padded: bool, batch: tuple[int, ...]) -> Sequence[Array]:
-    zeros = x.zero_results(batch)
-    if x.empty:
-        return zeros
-    if padded:
-        # A hidden key's score is replaced, but its value is only multiplied by 0. So a value that is not finite
-        # is set to 0 and its key to NaN, which reaches just the queries that see the key.
-        x = x._replace(k=jnp.where(broken(x.v)[..., None], jnp.nan, x.k), v=zeroed(x.v))
-    out, *statistics = _Pass(x, batch).run(passes.attention, scale, (), zeros[:1], statistics=2)
-    return out, jnp.stack(statistics, axis=-3).swapaxes(-1, -2)
+class _BiasPass(_Pass):
+    """A task keeps a block of keys for one query head. It visits every block of queries, as each may have a result."""
+
+    def __init__(self, x: Operands, settings: Settings, blocks: Blocks, batch: tuple[int, ...]) -> None:
+        super().__init__(x, settings, blocks, batch, of_keys=True)
+        examples, kv_heads, key_blocks, group, query_blocks = self.grid
+        self.grid = examples, kv_heads * group, key_blocks, 1, query_blocks
+
+    def place(self, example: Array, head: Array, kept: Array, member: Array, step: Array, _: Ref, spans: Ref) -> _Place:
+        start, stop = self.span(example, kept, spans)
+        return _Place(head, step, kept, (start <= step) & (step < stop))
+
+    def gradient(self, dout: Array, terms: Array) -> Array:
+        examples, heads, key_blocks, *_ = self.grid
+        bias_heads, rows, keys = self.x.bias.shape[-3:]
+        height = self.height if rows > 1 else 1
+
+        def index(
+            example: Array, head: Array, kept: Array, member: Array, step: Array, *_: Ref
+        ) -> tuple[Array | int, ...]:
+            return example, head, step if rows > 1 else 0, kept
+
+        shape = examples, heads, height * ceil(rows / height), key_blocks * self.width
+        result = ShapeDtypeStruct(shape, jnp.float32), pl.BlockSpec((None, None, height, self.width), index)
+        (padded,) = self.launch(passes.attention_dbias, self.backward_operands(dout, terms), [result])
+        by_head = padded[..., :rows, :keys].reshape(*self.batch, heads, rows, keys)
+        summed = by_head if bias_heads > 1 else by_head.sum(-3, keepdims=True)
+        return summed.astype(self.x.bias.dtype)
+
+
+def forward(
+    x: Operands,
+    *,
+    scale: float,
+    softcap: float | None,
+    dropout_rate: float,
+    padded: bool,
+    with_lse: bool,
+    blocks: Blocks,
+    batch: tuple[int, ...],
+    **_: object,
+) -> Sequence[Array]:
+    out, statistics = x.zero_results(batch)
+    if not x.empty:
+        if padded:
+            # A hidden key's score is replaced, but its value is only multiplied by 0. So a value that is not finite
+            # is set to 0 and its key to NaN, which reaches just the queries that see the key.
+            x = x._replace(k=jnp.where(broken(x.v)[..., None], jnp.nan, x.k), v=zeroed(x.v))
+        forward_pass = _Pass(x, Settings(scale, softcap, dropout_rate), blocks, batch)
+        out, top, total = forward_pass.run(passes.attention, (), [out], statistics=2)
+        statistics = jnp.stack([top, total], axis=-3).swapaxes(-1, -2)
+    return [out, statistics, log_sum_exp(statistics)] if with_lse else [out, statistics]
 
 
 def backward(
@@ -212,22 +309,23 @@ def backward(
     out: Array,
     statistics: Array,
     dout: Array,
-    dlse: None,
+    dlse: Array | None,
     *,
     scale: float,
-    padded: bool,
+    softcap: float | None,
+    dropout_rate: float,
+    bias_gradient: bool,
+    blocks: Blocks,
     batch: tuple[int, ...],
+    **_: object,
 ) -> Operands:
     if x.empty:
-        return x.zero_gradients(batch)
-    terms = jnp.moveaxis(blocks.backward_terms(out, statistics, dout), -3, -1)
-
-    def gradients(backward_pass: _Pass, body: Callable[..., None], *like: Array) -> list[Array]:
-        overhang = [(0, 0)] * (terms.ndim - 2) + [(0, -terms.shape[-2] % backward_pass.height), (0, 0)]
-        whole_blocks = jnp.pad(terms, overhang, constant_values=jnp.inf)  # The queries past the end are idle.
-        backward_operands = backward_pass.tokens(dout, "queries"), backward_pass.blocked(whole_blocks, "queries")
-        return backward_pass.run(body, scale, backward_operands, like)
-
-    (dq,) = gradients(_Pass(x, batch), passes.attention_dq, x.q)
-    dk, dv = gradients(_Pass(x, batch, of_keys=True), passes.attention_dkv, x.k, x.v)
-    return Operands(q=dq, k=dk, v=dv)
+        return x.zero_gradients(batch, bias_gradient)
+    settings = Settings(scale, softcap, dropout_rate)
+    terms = jnp.moveaxis(backward_terms(out, statistics, dout, dlse), -3, -1)
+    of_queries = _Pass(x, settings, blocks, batch)
+    of_keys = _Pass(x, settings, blocks, batch, of_keys=True)
+    (dq,) = of_queries.run(passes.attention_dq, of_queries.backward_operands(dout, terms), [x.q])
+    dk, dv = of_keys.run(passes.attention_dkv, of_keys.backward_operands(dout, terms), [x.k, x.v])
+    dbias = _BiasPass(x, settings, blocks, batch).gradient(dout, terms) if bias_gradient else None
+    return Operands(q=dq, k=dk, v=dv, bias=dbias)

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
+from sneppx_kernels.attention import dropout
 from sneppx_kernels.attention.blocks import LOWEST
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.tpu import Ref, product
+
+
+class Settings(NamedTuple):
+    """The parameters of a call that change its arithmetic."""
+
+    scale: float
+    softcap: float | None
+    dropout_rate: float
 
 
 class Step(NamedTuple):
@@ -22,12 +31,22 @@ class Step(NamedTuple):
     first_key: Array
     band: tuple[Array, Array]  # The least and the greatest `key_pos - query_pos` that is visible.
     keys: int  # Without the padding.
-    scale: float
+    settings: Settings
 
 
-def _scores(step: Step, x: Operands) -> Array:
-    """The scaled scores of a step's queries against its keys, with -inf where a key is hidden."""
-    scores = step.scale * product(x.q[...], x.k[...], transpose_b=True)
+def _capped_scores(step: Step, x: Operands) -> Array:
+    """The scores of a step's queries against its keys, before the bias and the masks."""
+    scale, softcap, _ = step.settings
+    scores = scale * product(x.q[...], x.k[...], transpose_b=True)
+    return scores if softcap is None else softcap * jnp.tanh(scores / softcap)
+
+
+def _is_true(mask: Ref, shape: tuple[int, ...]) -> Array:
+    return jnp.broadcast_to(mask[...].astype(jnp.int32), shape) != 0
+
+
+def _apply_masking(step: Step, x: Operands, scores: Array) -> Array:
+    """Add the bias, and put -inf where a key is hidden."""
     query_pos = step.first_query + lax.broadcasted_iota(jnp.int32, scores.shape, 0)
     key_pos = step.first_key + lax.broadcasted_iota(jnp.int32, scores.shape, 1)
     band_low, band_high = step.band
@@ -36,8 +55,23 @@ def _scores(step: Step, x: Operands) -> Array:
     if x.k_segments is not None:
         seen &= x.q_segments[...] == x.k_segments[...]
     if x.mask is not None:
-        seen &= jnp.broadcast_to(x.mask[...].astype(jnp.int32), seen.shape) != 0
+        seen &= _is_true(x.mask, seen.shape)
+    if x.bias is not None:
+        bias = jnp.broadcast_to(x.bias[...].astype(jnp.float32), seen.shape)
+        seen &= bias != -jnp.inf
+        scores += bias
     return jnp.where(seen, scores, -jnp.inf)
+
+
+def _after_dropout(step: Step, x: Operands, *blocks: Array) -> list[Array]:
+    """Each block with zeros where a weight is dropped."""
+    if x.keep is not None:
+        kept = _is_true(x.keep, blocks[0].shape)
+    elif x.q_seeds is not None:
+        kept = dropout.kept(x.q_seeds[...], x.k_seeds[...], step.settings.dropout_rate)
+    else:
+        return list(blocks)
+    return [jnp.where(kept, block, 0) for block in blocks]
 
 
 def _fill_on_first_step(step: Step, *fills: tuple[Ref, float]) -> None:
@@ -53,13 +87,14 @@ def attention(step: Step, x: Operands, out: Ref, running_max: Ref, running_sum: 
 
     @pl.when(step.active)
     def accumulate() -> None:
-        scores = _scores(step, x)
+        scores = _apply_masking(step, x, _capped_scores(step, x))
         new_max = jnp.maximum(running_max[...], scores.max(1, keepdims=True))
         weights = jnp.exp(scores - new_max)
         rescale = jnp.exp(running_max[...] - new_max)  # The sums so far are relative to the old maximum.
         running_max[...] = new_max
         running_sum[...] = rescale * running_sum[...] + weights.sum(1, keepdims=True)
-        accumulator[...] = rescale * accumulator[...] + product(weights, x.v[...])
+        (kept_weights,) = _after_dropout(step, x, weights)
+        accumulator[...] = rescale * accumulator[...] + product(kept_weights, x.v[...])
 
     @pl.when(step.last)
     def store() -> None:
@@ -69,7 +104,7 @@ def attention(step: Step, x: Operands, out: Ref, running_max: Ref, running_sum: 
 
 
 def _unless_idle(block: Array, terms: Array) -> Array:
-    """Zero the rows of idle queries: those that see no key or whose `dout` is zero. An infinite `log_sum` marks them.
+    """Zero the rows of idle queries: those that see no key or have no cotangent. An infinite `log_sum` marks them.
 
     The block passes through float32 because older chips select only among 32-bit values.
     """
@@ -81,20 +116,23 @@ def _finite_part(block: Array) -> Array:
     return jnp.where(jnp.abs(block) < jnp.inf, block, 0)
 
 
-def _softmax_backward(step: Step, x: Operands, dout: Ref, terms: Ref) -> tuple[Array, Array]:
-    """The recomputed weights and the scores' gradient.
+def _softmax_backward(step: Step, x: Operands, dout: Ref, terms: Ref) -> tuple[Array, Array, Array]:
+    """The recomputed weights after dropout, and the gradients in the bias and in the scores before the softcap.
 
-    Both are 0 for a hidden key and for an idle query, whatever they hold.
+    All are 0 for a hidden key and for an idle query, whatever they hold.
     """
     max_score = terms[:, 0:1]
     log_sum = terms[:, 1:2]
-    delta = terms[:, 2:3]  # Each query's sum(out * dout).
-    scores = _scores(step, x)
-    weights = jnp.exp((scores - max_score) - log_sum)
+    delta = terms[:, 2:3]
+    capped = _capped_scores(step, x)
+    weights = jnp.exp((_apply_masking(step, x, capped) - max_score) - log_sum)
     weights = _unless_idle(weights, terms)
-    dweights = product(dout[...], x.v[...], transpose_b=True)
-    dscores = jnp.where(weights == 0, 0, weights * (dweights - delta))
-    return weights, dscores
+    kept_weights, dweights = _after_dropout(step, x, weights, product(dout[...], x.v[...], transpose_b=True))
+    dbias = jnp.where(weights == 0, 0, weights * (dweights - delta))
+    if step.settings.softcap is None:
+        return kept_weights, dbias, dbias
+    slope = 1 - jnp.square(capped / step.settings.softcap)
+    return kept_weights, dbias, jnp.where(weights == 0, 0, dbias * slope)
 
 
 def attention_dq(step: Step, x: Operands, dout: Ref, terms: Ref, dq: Ref, dq_sum: Ref) -> None:
@@ -102,14 +140,14 @@ def attention_dq(step: Step, x: Operands, dout: Ref, terms: Ref, dq: Ref, dq_sum
 
     @pl.when(step.active)
     def accumulate() -> None:
-        _, dscores = _softmax_backward(step, x, dout, terms)
+        _, _, dscores = _softmax_backward(step, x, dout, terms)
         keys = x.k[...].astype(jnp.float32)
         # A hidden key may hold NaN, and 0 * NaN is NaN.
         dq_sum[...] += product(dscores, _finite_part(keys).astype(x.k.dtype))
 
     @pl.when(step.last)
     def store() -> None:
-        dq[...] = (step.scale * dq_sum[...]).astype(dq.dtype)
+        dq[...] = (step.settings.scale * dq_sum[...]).astype(dq.dtype)
 
 
 def attention_dkv(step: Step, x: Operands, dout: Ref, terms: Ref, dk: Ref, dv: Ref, dk_sum: Ref, dv_sum: Ref) -> None:
@@ -117,11 +155,25 @@ def attention_dkv(step: Step, x: Operands, dout: Ref, terms: Ref, dk: Ref, dv: R
 
     @pl.when(step.active)
     def accumulate() -> None:
-        weights, dscores = _softmax_backward(step, x, dout, terms)
+        weights, _, dscores = _softmax_backward(step, x, dout, terms)
         dk_sum[...] += product(dscores.T, _unless_idle(x.q[...], terms))
         dv_sum[...] += product(weights.T, _unless_idle(dout[...], terms))
 
     @pl.when(step.last)
     def store() -> None:
-        dk[...] = (step.scale * dk_sum[...]).astype(dk.dtype)
+        dk[...] = (step.settings.scale * dk_sum[...]).astype(dk.dtype)
         dv[...] = dv_sum[...].astype(dv.dtype)
+
+
+def attention_dbias(step: Step, x: Operands, dout: Ref, terms: Ref, dbias: Ref) -> None:
+    """The gradient in one head's bias. Each step has a block of its own, unless the queries share one row."""
+    is_shared = dbias.shape[0] == 1
+    if is_shared:
+        _fill_on_first_step(step, (dbias, 0))
+    else:
+        dbias[...] = jnp.zeros(dbias.shape, dbias.dtype)
+
+    @pl.when(step.active)
+    def accumulate() -> None:
+        _, block, _ = _softmax_backward(step, x, dout, terms)
+        dbias[...] += block.sum(0, keepdims=True) if is_shared else block

@@ -63,12 +63,8 @@ _forward = Kernel(
             ignores=("padded", "dropout_rate", "with_lse", "bias_gradient"),
             has_tangent=False,
         ),
-        "triton": Implementation(
-            "sneppx_kernels.attention.triton", "forward", ignores=("pattern", "padded", *_OPTIONS), has_tangent=False
-        ),
-        "pallas": Implementation(
-            "sneppx_kernels.attention.pallas", "forward", ignores=("pattern", *_OPTIONS), has_tangent=False
-        ),
+        "triton": Implementation("sneppx_kernels.attention.triton", "forward", has_tangent=False),
+        "pallas": Implementation("sneppx_kernels.attention.pallas", "forward", has_tangent=False),
     },
 )
 _forward.define_xla_lowering(xla_passes.forward)

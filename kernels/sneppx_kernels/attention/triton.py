@@ -10,10 +10,10 @@ import triton
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.attention import triton_passes as passes
-from sneppx_kernels.attention.blocks import backward_terms, spans
-from sneppx_kernels.attention.operands import Operands, unread_option
+from sneppx_kernels.attention.blocks import backward_terms, log_sum_exp, lse_without_values, spans
+from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.attention.triton_decode import attention_decode, split_keys
-from sneppx_kernels.attention.triton_steps import Call
+from sneppx_kernels.attention.triton_steps import Call, Settings
 from sneppx_kernels.runtime import gpu
 
 FEW_QUERIES = 8
@@ -27,7 +27,12 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By family, bytes in an element, and most channels in a head: the forward pass, then both backward passes.
+class Blocks(NamedTuple):
+    forward: Tiling
+    backward: Tiling
+
+
+# By family, bytes in an element, and most channels in a head: the forward pass, then the backward passes.
 TILINGS = {
     (75, 2, 128): (Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1)),
     (75, 4, 128): (Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1)),
@@ -53,9 +58,7 @@ def _tilings(q: Array) -> dict[int, tuple[Tiling, Tiling]]:
     }
 
 
-def uncovered(x: Operands, *_: object, **params: object) -> str | None:
-    if reason := unread_option(x, params):
-        return reason
+def uncovered(x: Operands, *_: object, with_lse: bool = False, **__: object) -> str | None:
     dim = max(x.q.shape[-1], x.v.shape[-1])
     limit = max(_tilings(x.q))
     if dim > limit:
@@ -63,61 +66,126 @@ def uncovered(x: Operands, *_: object, **params: object) -> str | None:
     rows = max(prod(x.q.shape[-3:-1]), prod(x.k.shape[-3:-1]))
     if rows * max(dim, 3) > gpu.MAX_ELEMENTS:
         return f"one example may have {gpu.MAX_ELEMENTS} elements in an array"
-    return None
+    return lse_without_values(x, with_lse)
+
+
+def _lower(tiling: Tiling) -> Tiling:
+    return tiling._replace(height=max(tiling.height // 2, 16))
+
+
+def _narrower(tiling: Tiling) -> Tiling:
+    return tiling._replace(width=max(tiling.width // 2, 16))
+
+
+def _fewer_warps(tiling: Tiling) -> Tiling:
+    return _lower(tiling)._replace(warps=4)
+
+
+def block_sizes(x: Operands, *_: object, **__: object) -> list[Blocks]:
+    """The table's tilings, then smaller ones, which let more tasks share a processor."""
+    dim = max(x.q.shape[-1], x.v.shape[-1])
+    by_limit = _tilings(x.q)
+    tilings = by_limit[min(limit for limit in by_limit if dim <= limit)]
+    largest = Blocks(*tilings)
+    if x.bias is not None or x.keep is not None:  # Their blocks take shared memory too.
+        largest = Blocks(*(_lower(tiling)._replace(stages=1) for tiling in tilings))
+    if x.q.shape[-3] <= FEW_QUERIES:
+        return [largest]
+    smaller = [Blocks(*map(shrink, largest)) for shrink in (_fewer_warps, _narrower)]
+    return list(dict.fromkeys([largest, *smaller]))
 
 
 def _launch(
     kernel: triton.JITFunction,
     x: Operands,
-    scale: float,
+    settings: Settings,
+    tiling: Tiling,
     batch: tuple[int, ...],
     backward_operands: Sequence[Array],
     results: Sequence[ShapeDtypeStruct],
 ) -> list[Array]:
-    dim = max(x.q.shape[-1], x.v.shape[-1])
-    by_limit = _tilings(x.q)
-    forward_tiling, backward_tiling = by_limit[min(limit for limit in by_limit if dim <= limit)]
-    height, width, warps, stages = forward_tiling if kernel is passes.attention else backward_tiling
-    of_keys = kernel is passes.attention_dkv
-    tokens, heads, _ = (x.k if of_keys else x.q).shape[-3:]
+    height, width, warps, stages = tiling
+    if kernel is passes.attention_dbias:
+        heads, queries, keys = x.bias.shape[-3:]
+        tasks = heads * ceil(queries / height) * ceil(keys / width)
+        operands = *x, *backward_operands
+    else:
+        of_keys = kernel is passes.attention_dkv
+        tokens, heads, _ = (x.k if of_keys else x.q).shape[-3:]
+        tasks = heads * ceil(tokens / height)
+        operands = *x, spans(x, height, width, of_keys=of_keys), *backward_operands
     return gpu.launch(
         kernel,
         batch=batch,
-        tasks=heads * ceil(tokens / height),
-        operands=(*x[:7], spans(x, height, width, of_keys=of_keys), *backward_operands),
+        tasks=tasks,
+        operands=operands,
         results=results,
         warps=warps,
         stages=stages,
-        C=Call.of(x, scale, height, width, tensor_cores=gpu.family() >= 80),
+        C=Call.of(x, settings, height, width, tensor_cores=gpu.family() >= 80),
     )
 
 
-def forward(x: Operands, *, scale: float, batch: tuple[int, ...]) -> Sequence[Array]:
+def forward(
+    x: Operands,
+    *,
+    scale: float,
+    softcap: float | None,
+    dropout_rate: float,
+    with_lse: bool,
+    blocks: Blocks,
+    batch: tuple[int, ...],
+    **_: object,
+) -> Sequence[Array]:
+    settings = Settings(scale, softcap, dropout_rate)
+    queries, heads, _dim = x.q.shape[-3:]
     if x.empty:
-        return x.zero_results(batch)
-    queries, heads, _ = x.q.shape[-3:]
-    if queries <= FEW_QUERIES:
-        return split_keys(attention_decode, x, x[:7], scale, batch)
-    out = ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype)
-    statistics = ShapeDtypeStruct((2, queries, heads), jnp.float32)
-    return _launch(passes.attention, x, scale, batch, (), [out, statistics])
+        out, statistics = x.zero_results(batch)
+    elif queries <= FEW_QUERIES:
+        out, statistics = split_keys(attention_decode, x, x, settings, batch)
+    else:
+        results = [
+            ShapeDtypeStruct((queries, heads, x.v.shape[-1]), x.q.dtype),
+            ShapeDtypeStruct((2, queries, heads), jnp.float32),
+        ]
+        out, statistics = _launch(passes.attention, x, settings, blocks.forward, batch, (), results)
+    return [out, statistics, log_sum_exp(statistics, settings.unit(x))] if with_lse else [out, statistics]
+
+
+def _with_a_channel(x: Array) -> Array:
+    """Heads without channels have scores of zero, but the values and the bias still have a gradient."""
+    return x if x.shape[-1] else jnp.zeros((*x.shape[:-1], 1), x.dtype)
 
 
 def backward(
-    x: Operands, out: Array, statistics: Array, dout: Array, dlse: None, *, scale: float, batch: tuple[int, ...]
+    x: Operands,
+    out: Array,
+    statistics: Array,
+    dout: Array,
+    dlse: Array | None,
+    *,
+    scale: float,
+    softcap: float | None,
+    dropout_rate: float,
+    bias_gradient: bool,
+    blocks: Blocks,
+    batch: tuple[int, ...],
+    **_: object,
 ) -> Operands:
     if x.empty:
-        return x.zero_gradients(batch)
-    if x.q.shape[-1] == 0:  # Heads without channels: the scores are all zero, but the values still have a gradient.
-        q = jnp.zeros((*x.q.shape[:-1], 1), x.q.dtype)
-        k = jnp.zeros((*x.k.shape[:-1], 1), x.k.dtype)
-        gradients = backward(x._replace(q=q, k=k), out, statistics, dout, scale=scale, batch=batch)
-        return x.zero_gradients(batch)._replace(v=gradients.v)
+        return x.zero_gradients(batch, bias_gradient)
+    settings = Settings(scale, softcap, dropout_rate)
+    dim = x.q.shape[-1]
+    x = x._replace(q=_with_a_channel(x.q), k=_with_a_channel(x.k))
+    backward_operands = dout, backward_terms(out, statistics, dout, dlse)
 
-    def like(z: Array) -> ShapeDtypeStruct:
-        return ShapeDtypeStruct(z.shape[-3:], z.dtype)
+    def gradients(kernel: triton.JITFunction, tiling: Tiling, *like: Array) -> list[Array]:
+        results = [ShapeDtypeStruct(z.shape[-3:], z.dtype) for z in like]
+        return _launch(kernel, x, settings, tiling, batch, backward_operands, results)
 
-    backward_operands = dout, backward_terms(out, statistics, dout)
-    (dq,) = _launch(passes.attention_dq, x, scale, batch, backward_operands, [like(x.q)])
-    dk, dv = _launch(passes.attention_dkv, x, scale, batch, backward_operands, [like(x.k), like(x.v)])
-    return Operands(q=dq, k=dk, v=dv)
+    (dq,) = gradients(passes.attention_dq, blocks.backward, x.q)
+    dk, dv = gradients(passes.attention_dkv, blocks.backward, x.k, x.v)
+    dbias = None
+    if bias_gradient:
+        (dbias,) = gradients(passes.attention_dbias, blocks.backward, x.bias)
+    return Operands(q=dq[..., :dim], k=dk[..., :dim], v=dv, bias=dbias)

@@ -17,14 +17,18 @@ from jaxtyping import Float
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.attention.triton_steps import (
     Call,
+    Settings,
+    apply_masking,
     confine_values,
+    hide,
+    kept_weights,
     load_keys,
+    load_options,
     load_rows,
     scores_of,
     start_softmax,
     store_softmax,
     update_softmax,
-    visible,
 )
 from sneppx_kernels.runtime import gpu
 from sneppx_kernels.runtime.gpu import locate
@@ -86,17 +90,17 @@ def store_split(
 @triton.jit
 def attention_decode(
     q: tl.tensor, k: tl.tensor, v: tl.tensor, band: tl.tensor, mask: tl.tensor, q_ids: tl.tensor, k_ids: tl.tensor,
-    out: tl.tensor, statistics: tl.tensor, PLACES: tl.constexpr, C: tl.constexpr, SPLITS: tl.constexpr,
+    bias: tl.tensor, keep: tl.tensor, q_seeds: tl.tensor, k_seeds: tl.tensor, out: tl.tensor, statistics: tl.tensor,
+    PLACES: tl.constexpr, C: tl.constexpr, SPLITS: tl.constexpr,
 ) -> None:  # fmt: skip
-    task, pointers = locate((q, k, v, band, mask, q_ids, k_ids, out, statistics), PLACES)
-    q, k, v, band, mask, q_ids, k_ids, out, statistics = pointers
+    pointers = q, k, v, band, mask, q_ids, k_ids, bias, keep, q_seeds, k_seeds, out, statistics
+    task, pointers = locate(pointers, PLACES)
+    q, k, v, band, mask, q_ids, k_ids, bias, keep, q_seeds, k_seeds, out, statistics = pointers
+    masking, dropping = load_options(band, mask, q_ids, k_ids, bias, keep, q_seeds, k_seeds)
     kv_head, split, query_pos, head, queries = start_split(q, task, C, SPLITS)
-    band_low = tl.load(band)
-    band_high = tl.load(band + 1)
-    masking = band_low, band_high, mask, q_ids, k_ids
     # The keys that any query can see.
-    band_begin = tl.maximum(band_low, 0)
-    band_end = tl.minimum(band_high + C.queries, C.keys)
+    band_begin = tl.maximum(tl.load(band), 0)
+    band_end = tl.minimum(tl.load(band + 1) + C.queries, C.keys)
     begin, end = split_range(band_begin, band_end, split, C, SPLITS)
 
     softmax = start_softmax(C)
@@ -105,10 +109,11 @@ def attention_decode(
         key_rows = key_pos * C.kv_heads + kv_head
         in_split = key_pos < end
         keys, values = load_keys(k, v, key_rows, in_split, C)
-        seen = visible(masking, head[:, None], query_pos[:, None], key_pos[None, :], C)
-        scores = scores_of(queries, keys, seen & in_split[None, :], C)
-        scores, values = confine_values(scores, values)
-        softmax = update_softmax(softmax, scores, values, C)
+        capped = scores_of(queries, keys, C)
+        scores = apply_masking(capped, masking, head[:, None], query_pos[:, None], key_pos[None, :], C)
+        scores, values = confine_values(hide(scores, in_split[None, :]), values)
+        kept = kept_weights(dropping, head[:, None], query_pos[:, None], key_pos[None, :], C) if C.drops else None
+        softmax = update_softmax(softmax, scores, values, kept, C)
 
     store_split(out, statistics, split, query_pos, head, softmax, C)
 
@@ -117,7 +122,7 @@ def split_keys(
     kernel: triton.JITFunction,
     x: Operands,
     operands: Sequence[Array | None],
-    scale: float,
+    settings: Settings,
     batch: tuple[int, ...],
     **constants: int,
 ) -> tuple[Float[Array, "*batch queries heads value_dim"], Float[Array, "*batch 2 queries heads"]]:
@@ -141,7 +146,7 @@ def split_keys(
             ShapeDtypeStruct((splits, 2, queries, heads), jnp.float32),
         ],
         stages=plan.stages,
-        C=Call.of(x, scale, ROWS, width, tensor_cores=gpu.family() >= 80),
+        C=Call.of(x, settings, ROWS, width, tensor_cores=gpu.family() >= 80),
         SPLITS=splits,
         **constants,
     )
@@ -149,7 +154,7 @@ def split_keys(
     # Each split's output counts by its sum of weights, rescaled to the largest score of all splits.
     split_maxima, split_sums = jnp.unstack(statistics, axis=-3)
     max_score = split_maxima.max(-3)
-    rescale = jnp.exp(abs(scale) * (split_maxima - max_score[..., None, :, :]))
+    rescale = jnp.exp(settings.unit(x) * (split_maxima - max_score[..., None, :, :]))
     weights = split_sums * rescale
     total = weights.sum(-3)
     accumulator = (weights[..., None] * split_outs).sum(-4)

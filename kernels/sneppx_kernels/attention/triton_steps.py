@@ -2,31 +2,58 @@
 
 The online softmax of a block of queries is the tuple `(running_max, running_sum, accumulator)`: for each query, the
 largest score so far, the sum of its weights, and the sum of its weighted values.
+Where a step takes the positions of queries and of keys, one is a row and the other a column.
 """
 
 from dataclasses import dataclass
 from math import e, inf, log2
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from jax import Array
 
-from sneppx_kernels.attention import blocks
+from sneppx_kernels.attention import blocks, dropout
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime.gpu import power_of_two
 
 LOWEST = tl.constexpr(blocks.LOWEST)
 LOG2_E = tl.constexpr(log2(e))
 INFINITY = tl.constexpr(inf)
+FIRST_FACTOR = tl.constexpr(dropout.FIRST_FACTOR)
+SECOND_FACTOR = tl.constexpr(dropout.SECOND_FACTOR)
+SHIFT = tl.constexpr(dropout.SHIFT)
+
+
+class Settings(NamedTuple):
+    """The parameters of a call that change its arithmetic."""
+
+    scale: float
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+
+    def unit(self, x: Operands) -> float:
+        """What a score of 1 stands for in the kernels and in their statistics.
+
+        Scores are multiplied only by the sign of the scale. Its magnitude is applied after the running maximum has been
+        subtracted, so that the largest weight is exactly 1. Were it applied before, the GPU would fuse the
+        multiplication into the subtraction, and the largest score would differ from the maximum by a rounding error.
+        A softcap or a bias needs the true scores, and comes between those two operations.
+        """
+        if self.softcap is not None or x.bias is not None:
+            return 1.0
+        return abs(self.scale) or 1.0
+
+
+def _strides(pairs: Array | None) -> tuple[int, int]:
+    """Those of the heads and the queries of a mask or a bias, which are 0 where it is broadcast."""
+    heads, queries, keys = (1, 1, 1) if pairs is None else pairs.shape[-3:]
+    return queries * keys * (heads > 1), keys * (queries > 1)
 
 
 @dataclass(frozen=True)
 class Call:
-    """What a kernel is compiled for.
-
-    Scores are multiplied only by the sign of the scale. Its magnitude is applied after the running maximum has been
-    subtracted, so that the largest weight is exactly 1. Were it applied before, the GPU would fuse the multiplication
-    into the subtraction, and the largest score would differ from the maximum by a rounding error.
-    """
+    """What a kernel is compiled for."""
 
     queries: int
     keys: int
@@ -38,20 +65,33 @@ class Call:
     padded_dim: int
     padded_value_dim: int
     scale: float
-    sign: float
+    score_factor: float  # The scale, in the unit of `Settings.unit`.
     exp2_scale: float  # A weight is 2 ** (exp2_scale * (score - running maximum)).
+    softcap: float  # Or 0 for none.
     precision: str
     segmented: bool
     masked: bool
     mask_head_stride: int
     mask_query_stride: int
+    biased: bool
+    bias_head_stride: int
+    bias_query_stride: int
+    has_keep: bool
+    keep_head_stride: int
+    keep_query_stride: int
+    has_seeds: bool
+    dropout_threshold: int
     height: int  # Of the block that a task keeps.
     width: int  # Of the blocks that it visits.
 
     @property
     def edges_only(self) -> bool:
-        """Whether every block needs masking, since a mask or segments may hide a key anywhere."""
-        return self.masked or self.segmented
+        """Whether every block needs masking, since a mask, a bias or segments may hide a key anywhere."""
+        return self.masked or self.biased or self.segmented
+
+    @property
+    def drops(self) -> bool:
+        return self.has_keep or self.has_seeds
 
     @property
     def first_loop(self) -> int:
@@ -59,10 +99,12 @@ class Call:
         return int(self.edges_only)
 
     @classmethod
-    def of(cls, x: Operands, scale: float, height: int, width: int, tensor_cores: bool) -> "Call":
+    def of(cls, x: Operands, settings: Settings, height: int, width: int, tensor_cores: bool) -> "Call":
         queries, heads, dim = x.q.shape[-3:]
         keys, kv_heads, value_dim = x.v.shape[-3:]
-        mask_heads, mask_queries, _ = (1, 1, keys) if x.mask is None else x.mask.shape[-3:]
+        mask_head_stride, mask_query_stride = _strides(x.mask)
+        bias_head_stride, bias_query_stride = _strides(x.bias)
+        keep_head_stride, keep_query_stride = _strides(x.keep)
         return cls(
             queries=queries,
             keys=keys,
@@ -73,15 +115,24 @@ class Call:
             value_dim=value_dim,
             padded_dim=power_of_two(dim, 16),
             padded_value_dim=power_of_two(value_dim, 16),
-            scale=scale,
-            sign=float((scale > 0) - (scale < 0)),
-            exp2_scale=(abs(scale) or 1) * log2(e),
+            scale=settings.scale,
+            score_factor=settings.scale / settings.unit(x),
+            exp2_scale=settings.unit(x) * log2(e),
+            softcap=settings.softcap or 0.0,
             # Triton's default rounds float32 factors to 11 bits. Three such products keep nearly all 24.
             precision="tf32x3" if tensor_cores and x.q.dtype.itemsize == 4 else "ieee",
             segmented=x.k_segments is not None,
             masked=x.mask is not None,
-            mask_head_stride=mask_queries * keys * (mask_heads > 1),
-            mask_query_stride=keys * (mask_queries > 1),
+            mask_head_stride=mask_head_stride,
+            mask_query_stride=mask_query_stride,
+            biased=x.bias is not None,
+            bias_head_stride=bias_head_stride,
+            bias_query_stride=bias_query_stride,
+            has_keep=x.keep is not None,
+            keep_head_stride=keep_head_stride,
+            keep_query_stride=keep_query_stride,
+            has_seeds=x.q_seeds is not None,
+            dropout_threshold=dropout.threshold(settings.dropout_rate),
             height=height,
             width=width,
         )
@@ -123,12 +174,35 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, C: tl.constexpr) -> tl
 
 
 @triton.jit
-def visible(masking: tl.tuple, head: tl.tensor, query_pos: tl.tensor, key_pos: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Whether each query sees each key. One of the two arrays of positions is a row, and the other a column.
+def load_options(
+    band: tl.tensor, mask: tl.tensor, q_segments: tl.tensor, k_segments: tl.tensor, bias: tl.tensor, keep: tl.tensor,
+    q_seeds: tl.tensor, k_seeds: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """What `apply_masking` needs, and what `kept_weights` needs.
 
     The band is the range of `key_pos - query_pos` that causality and the sliding window allow.
     """
-    band_low, band_high, mask, q_segments, k_segments = masking
+    masking = tl.load(band), tl.load(band + 1), mask, q_segments, k_segments, bias
+    dropping = keep, q_seeds, k_seeds
+    return masking, dropping
+
+
+@triton.jit
+def _load_pairs(
+    x: tl.tensor, head: tl.tensor, query_pos: tl.tensor, key_pos: tl.tensor, HEAD_STRIDE: tl.constexpr,
+    QUERY_STRIDE: tl.constexpr, C: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A block of a mask or a bias."""
+    offsets = head.to(tl.int64) * HEAD_STRIDE + query_pos.to(tl.int64) * QUERY_STRIDE + key_pos
+    return tl.load(x + offsets, (query_pos < C.queries) & (key_pos < C.keys), other=0.0)
+
+
+@triton.jit
+def apply_masking(
+    scores: tl.tensor, masking: tl.tuple, head: tl.tensor, query_pos: tl.tensor, key_pos: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """Add the bias, and put -inf where a query does not see a key."""
+    band_low, band_high, mask, q_segments, k_segments, bias = masking
     in_band = (key_pos >= band_low + query_pos) & (key_pos <= band_high + query_pos)
     seen = in_band & (query_pos < C.queries) & (key_pos < C.keys)
     if C.segmented:
@@ -136,10 +210,37 @@ def visible(masking: tl.tuple, head: tl.tensor, query_pos: tl.tensor, key_pos: t
         key_segment = tl.load(k_segments + key_pos, key_pos < C.keys, other=0)
         seen &= query_segment == key_segment
     if C.masked:
-        offsets = head * C.mask_head_stride + query_pos.to(tl.int64) * C.mask_query_stride + key_pos
-        allowed = tl.load(mask + offsets, (query_pos < C.queries) & (key_pos < C.keys), other=0)
-        seen &= allowed != 0
-    return seen
+        seen &= _load_pairs(mask, head, query_pos, key_pos, C.mask_head_stride, C.mask_query_stride, C) != 0
+    if C.biased:
+        offsets = _load_pairs(bias, head, query_pos, key_pos, C.bias_head_stride, C.bias_query_stride, C).to(tl.float32)
+        seen &= offsets != -INFINITY
+        scores += offsets
+    return hide(scores, seen)
+
+
+@triton.jit
+def kept_weights(
+    dropping: tl.tuple, head: tl.tensor, query_pos: tl.tensor, key_pos: tl.tensor, C: tl.constexpr
+) -> tl.tensor:
+    """The given mask, or else `dropout.kept`."""
+    keep, q_seeds, k_seeds = dropping
+    if C.has_keep:
+        kept = _load_pairs(keep, head, query_pos, key_pos, C.keep_head_stride, C.keep_query_stride, C) != 0
+    else:
+        q_seed = tl.load(q_seeds + head * C.queries + query_pos, query_pos < C.queries, other=0)
+        k_seed = tl.load(k_seeds + key_pos, key_pos < C.keys, other=0)
+        bits = (q_seed ^ k_seed) * FIRST_FACTOR
+        bits ^= (bits.to(tl.uint32) >> SHIFT).to(tl.int32)
+        kept = bits * SECOND_FACTOR >= C.dropout_threshold
+    return kept
+
+
+@triton.jit
+def after_dropout(weights: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    """`kept` is None without dropout."""
+    if kept is not None:
+        weights = tl.where(kept, weights, 0.0)
+    return weights
 
 
 @triton.jit
@@ -179,12 +280,34 @@ def block_positions(span: tl.tuple, i: tl.tensor, EDGE: tl.constexpr, C: tl.cons
 
 
 @triton.jit
-def scores_of(a: tl.tensor, b: tl.tensor, seen: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The scores between the rows of two blocks. `seen` is None where nothing is hidden."""
-    scores = product(a, tl.trans(b), None, C) * C.sign
-    if seen is not None:
-        scores = tl.where(seen, scores, float("-inf"))
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Triton's language has none. Near zero the exact formula would cancel, so the Taylor series stands in."""
+    square = x * x
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    return tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def scores_of(a: tl.tensor, b: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The scores between the rows of two blocks, before the bias and the masks."""
+    scores = product(a, tl.trans(b), None, C) * C.score_factor
+    if C.softcap > 0:
+        scores = C.softcap * _tanh(scores / C.softcap)
     return scores
+
+
+@triton.jit
+def softcap_backward(dscores: tl.tensor, capped: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """The gradient in the scores before the softcap. A hidden score may be NaN."""
+    if C.softcap > 0:
+        tanh = capped / C.softcap
+        dscores = tl.where(dscores == 0, 0.0, dscores * (1 - tanh * tanh))
+    return dscores
+
+
+@triton.jit
+def hide(scores: tl.tensor, seen: tl.tensor) -> tl.tensor:
+    return tl.where(seen, scores, float("-inf"))
 
 
 @triton.jit
@@ -221,7 +344,9 @@ def start_softmax(C: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def update_softmax(softmax: tl.tuple, scores: tl.tensor, values: tl.tensor, C: tl.constexpr) -> tl.tuple:
+def update_softmax(
+    softmax: tl.tuple, scores: tl.tensor, values: tl.tensor, kept: tl.tensor, C: tl.constexpr
+) -> tl.tuple:
     """Add a block of keys to the online softmax."""
     running_max, running_sum, accumulator = softmax
     new_max = tl.maximum(running_max, tl.max(scores, 1))
@@ -229,7 +354,7 @@ def update_softmax(softmax: tl.tuple, scores: tl.tensor, values: tl.tensor, C: t
     # The sums so far are relative to the old maximum.
     rescale = tl.exp2((running_max - new_max) * C.exp2_scale)
     running_sum = rescale * running_sum + tl.sum(weights, 1)
-    accumulator = product(weights, values, rescale[:, None] * accumulator, C)
+    accumulator = product(after_dropout(weights, kept), values, rescale[:, None] * accumulator, C)
     return new_max, running_sum, accumulator
 
 
@@ -248,15 +373,16 @@ def store_softmax(
 
 @triton.jit
 def softmax_backward(
-    scores: tl.tensor, dweights: tl.tensor, max_score: tl.tensor, log2_sum: tl.tensor, delta: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    """The recomputed weights and the scores' gradient. `delta` is each query's `sum(out * dout)`.
+    scores: tl.tensor, dweights: tl.tensor, kept: tl.tensor, max_score: tl.tensor, log2_sum: tl.tensor,
+    delta: tl.tensor, C: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """The recomputed weights after dropout, and the scores' gradient. The terms are `blocks.backward_terms`.
 
     Both are 0 for a hidden key and for an idle query, whatever they hold. A query is idle if it sees no key or its
-    `dout` is zero, and an infinite `log2_sum` marks it.
+    cotangents are zero, and an infinite `log2_sum` marks it.
     """
     idle = log2_sum == INFINITY
     weights = tl.exp2((scores - max_score) * C.exp2_scale - log2_sum)
     weights = tl.where(idle, 0.0, weights)
-    dscores = tl.where(weights == 0, 0.0, weights * (dweights - delta))
-    return weights, dscores
+    dscores = tl.where(weights == 0, 0.0, weights * (after_dropout(dweights, kept) - delta))
+    return after_dropout(weights, kept), dscores

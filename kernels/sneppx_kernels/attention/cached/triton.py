@@ -10,7 +10,15 @@ from jax import Array
 from sneppx_kernels.attention import triton as attention
 from sneppx_kernels.attention.operands import Cache, Operands
 from sneppx_kernels.attention.triton_decode import split_keys, split_range, start_split, store_split
-from sneppx_kernels.attention.triton_steps import load_keys, load_rows, scores_of, start_softmax, update_softmax
+from sneppx_kernels.attention.triton_steps import (
+    Settings,
+    hide,
+    load_keys,
+    load_rows,
+    scores_of,
+    start_softmax,
+    update_softmax,
+)
 from sneppx_kernels.quant_matmul import layout
 from sneppx_kernels.runtime.gpu import locate
 
@@ -73,8 +81,8 @@ def cached_attention(
         seen = in_split[None, :]
         distance = cached_tokens + query_pos[:, None] - key_pos[None, :]  # The queries follow the cached tokens.
         seen &= distance < WINDOW
-        scores = scores_of(queries, keys.to(queries.dtype), seen, C)
-        softmax = update_softmax(softmax, scores, values.to(queries.dtype), C)
+        scores = hide(scores_of(queries, keys.to(queries.dtype), C), seen)
+        softmax = update_softmax(softmax, scores, values.to(queries.dtype), None, C)
 
     # The last split has the smallest share of the cache, so it also takes the new tokens.
     new_tokens = tl.where(split == SPLITS - 1, C.queries, 0)
@@ -84,8 +92,8 @@ def cached_attention(
         new_keys, new_values = load_keys(k, v, new_rows, new_pos < C.queries, C)
         distance = query_pos[:, None] - new_pos[None, :]
         seen = (distance >= 0) & (distance < WINDOW)
-        scores = scores_of(queries, new_keys, seen, C)
-        softmax = update_softmax(softmax, scores, new_values, C)
+        scores = hide(scores_of(queries, new_keys, C), seen)
+        softmax = update_softmax(softmax, scores, new_values, None, C)
 
     store_split(out, statistics, split, query_pos, head, softmax, C)
 
@@ -100,5 +108,7 @@ def forward(
     tokens = capacity + q.shape[-3]
     reach = min(window or tokens, tokens)
     shapes = Operands(q, cache.k, cache.v)
-    out, _ = split_keys(cached_attention, shapes, (q, k, v, *cache), scale, batch, LAYERS=layers, WINDOW=reach)
+    out, _ = split_keys(
+        cached_attention, shapes, (q, k, v, *cache), Settings(scale), batch, LAYERS=layers, WINDOW=reach
+    )
     return [out]
