@@ -31,7 +31,7 @@ def arrays(call: Call) -> Arrays:
         shapes |= _used_matrices(shapes)
     drawn = {name: noise(x, rng) for name, x in shapes.items()}
     if "x.band" in drawn:
-        chosen = _attention(drawn, call.params["pattern"])
+        chosen = _attention(drawn, call.params["known_band"])
     elif "cache.length" in drawn:
         chosen = _cached_attention(drawn)
     elif "ends" in drawn:
@@ -77,16 +77,13 @@ def _used_matrices(shapes: dict[str, ShapeDtypeStruct]) -> dict[str, ShapeDtypeS
     return {name: x.update(shape=(*x.shape[:axis], groups, *x.shape[axis + 1 :])) for name, x in stacks.items()}
 
 
-def _attention(drawn: Arrays, pattern: tuple[bool, int | None] | None) -> Arrays:
+def _attention(drawn: Arrays, known_band: tuple[int, int] | None) -> Arrays:
     queries = drawn["x.q"].shape[-3]
     keys = drawn["x.k"].shape[-3]
-    causal, window = pattern or (True, None)
     offset = keys - queries
-    first = -queries if window is None else max(offset + 1 - window, -queries)
-    last = keys if window is None else min(offset + window - 1, keys)
     return {
         "x.q": 8 * drawn["x.q"],  # A flat softmax would hide wrong scores.
-        "x.band": np.array([first, offset if causal else last]),
+        "x.band": np.array(known_band or (-queries, offset)),
         "x.q_segments": np.arange(offset, keys) >= keys // 4,
         "x.k_segments": np.arange(keys) >= keys // 4,
     }

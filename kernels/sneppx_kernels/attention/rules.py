@@ -35,7 +35,7 @@ Output = Float[Array, "batch queries heads value_dim"]
 Attended = Output | tuple[Output, Float[Array, "batch queries heads"]]
 """The output, or that and the log-sum-exp."""
 
-_OPTIONS = "known_band", "softcap", "dropout_rate", "with_lse", "bias_gradient"
+_OPTIONS = "softcap", "dropout_rate", "with_lse", "bias_gradient"
 
 
 def _results(x: Operands, *, with_lse: bool, **_: object) -> list[ShapeDtypeStruct]:
@@ -52,15 +52,21 @@ _forward = Kernel(
     results=_results,
     xla=xla.forward,
     tuned={
-        "cpu": Implementation("sneppx_kernels.attention.cpu", "forward", ignores=("pattern", "padded", *_OPTIONS)),
+        "cpu": Implementation(
+            "sneppx_kernels.attention.cpu", "forward", ignores=("known_band", "pattern", "padded", *_OPTIONS)
+        ),
         "cudnn": Implementation(
-            "sneppx_kernels.attention.cudnn", "forward", default=True, ignores=("padded", *_OPTIONS), has_tangent=False
+            "sneppx_kernels.attention.cudnn",
+            "forward",
+            default=True,
+            ignores=("known_band", "padded", *_OPTIONS),
+            has_tangent=False,
         ),
         "splash": Implementation(
             "sneppx_kernels.attention.splash",
             "forward",
             default=True,
-            ignores=("padded", "dropout_rate", "with_lse", "bias_gradient"),
+            ignores=("padded", "known_band", "dropout_rate", "with_lse", "bias_gradient"),
             has_tangent=False,
         ),
         "triton": Implementation("sneppx_kernels.attention.triton", "forward", has_tangent=False),
