@@ -33,7 +33,8 @@ def benchmarks():
         ("decoding", set()),
     ],
 )
-def test_a_rehearsal_measures_each_target(benchmarks, triton, capsys, part, absent):
+def test_a_rehearsal_measures_each_target(benchmarks, triton, monkeypatch, capsys, part, absent):
+    monkeypatch.setitem(dispatch.PLATFORMS, "cpu", "elsewhere")  # As on a GPU, the automatic choice is then XLA.
     assert benchmarks.main(part, rehearse=True) == 0
     page = capsys.readouterr().out
     assert len(re.findall(r"^\| ours, automatic \| \d", page, re.MULTILINE)) == len(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.sharding import AbstractMesh, AxisType
 
 from sneppx_kernels.attention import library
 from sneppx_kernels.attention.library import Pattern
@@ -21,6 +22,7 @@ _SIDES = (512, 256, 1024, 128)
 
 _MAX_DIM = 256
 _DIM_MULTIPLE = 64
+_OWN_AXIS = "sneppx_splash"
 
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16"))
 
@@ -75,10 +77,18 @@ def _attend(q: Array, k: Array, v: Array, *, scale: float, softcap: float | None
 
 
 def _unchecked(function: Callable[..., Results], *operands: Operand) -> Results:
-    """Splash does not say how its results vary over devices, so it cannot be traced where `shard_map` checks that."""
-    if jax.sharding.get_abstract_mesh().manual_axes:
-        function = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
-    with jax.enable_x64(False):  # A TPU has no 64-bit numbers, so literals in the kernel must not become such.
+    """Splash does not say how its results vary over devices, so it cannot be traced where `shard_map` checks that.
+
+    Only another `shard_map` turns the check off. All axes of the mesh are taken by now, so it gets a new one of size 1.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes:
+        sizes = (*mesh.axis_sizes, 1)
+        names = (*mesh.axis_names, _OWN_AXIS)
+        mesh = AbstractMesh(sizes, names, (*mesh.axis_types, AxisType.Auto), abstract_device=mesh.abstract_device)
+        function = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), axis_names={_OWN_AXIS}, check_vma=False)
+    # A TPU has no 64-bit numbers, so literals in the kernel must not become such.
+    with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(False):
         return function(*operands)
 
 
