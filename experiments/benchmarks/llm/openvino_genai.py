@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 import openvino
+import openvino.opset13 as ops
 import openvino_genai as genai
 
 from experiments.benchmarks import isa
@@ -28,13 +29,13 @@ _FORMATS = {
 
 _CAPABILITIES = openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
-_PROBE = """
-import numpy as np, openvino, openvino.opset13 as ops
-x = ops.parameter([64, 64], np.float32)
-core = openvino.Core()
-model = core.compile_model(openvino.Model([ops.matmul(x, np.ones((64, 64), np.float32), False, True)], [x]), "CPU")
-model(np.ones((64, 64), np.float32))
-"""
+
+def _kernel_names() -> str:
+    """Those that OpenVINO chooses for a small convolution. They name their instruction sets."""
+    x = ops.parameter([1, 32, 16, 16], np.float32)
+    y = ops.convolution(x, np.ones((32, 32, 3, 3), np.float32), [1, 1], [0, 0], [0, 0], [1, 1])
+    compiled = openvino.Core().compile_model(openvino.Model([y], [x]), "CPU")
+    return " ".join(node.get_rt_info()["primitiveType"].astype(str) for node in compiled.get_runtime_model().get_ops())
 
 
 def _export(source: Source, path: Path) -> None:
@@ -49,14 +50,14 @@ class OpenVino:
     PRECISIONS: ClassVar[tuple[str, ...]] = ("int8", "int4")
     CHOICES: ClassVar[Choices] = {
         "threads": THREADS,
-        "activations": ("f32", "bf16") if "BF16" in _CAPABILITIES else ("f32",),
+        "activations": ("bf16", "f32") if "BF16" in _CAPABILITIES else ("f32",),
         "cache": ("u8", "f16"),
-        "group": (32, 64),
+        "group": (64, 32),
         "chunk": (256, 2048),
     }
 
     def __init__(self, source: Source) -> None:
-        isa.check_log("OpenVINO", _PROBE)
+        isa.check("OpenVINO", _kernel_names())
         self._source = source
         self._folder = store.kept(f"{source.stem}-openvino-{source.precision}", functools.partial(_export, source))
         self._requests = itertools.count()
