@@ -9,10 +9,10 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
 from sneppx_kernels.grouped_matmul.cpu import Arrays
-from sneppx_kernels.quant_matmul.cpu_integers import ROWS
+from sneppx_kernels.quant_matmul.cpu_integers import ROWS, scratch_for
 from sneppx_kernels.quant_matmul.formats import WeightFormat
-from sneppx_kernels.runtime.bridge import CORES, floats, launch, unsupported
-from sneppx_kernels.runtime.byte_products import COLUMNS, GROUP, record_words
+from sneppx_kernels.runtime.bridge import CORES, launch, unsupported
+from sneppx_kernels.runtime.byte_products import COLUMNS
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import block_count, wanted_tasks
 from sneppx_kernels.runtime.target import compiled
@@ -77,8 +77,6 @@ def product(
     if gated:
         columns //= 2
     height, width = _block_shape(rows, columns, wanted_tasks(cost, prod(batch)))
-    records = floats(height // ROWS, ceil(inner / GROUP), ROWS * record_words(format.bits))
-    gates = ShapeDtypeStruct((height, COLUMNS), x.dtype)
     y = launch(
         _task(format),
         variant=format.name,
@@ -87,7 +85,7 @@ def product(
         cost=cost,
         operands=(x, values, scales, ends, first),
         results=ShapeDtypeStruct((rows, columns), x.dtype),
-        scratch=(records, gates),
+        scratch=scratch_for(format, height, inner, x.dtype),
         settings=((height, width), gated),
     )
     return [y]

@@ -12,6 +12,7 @@ from sneppx_kernels.runtime.vector import I8, Emitter
 
 GROUP = COLUMNS = 32
 QUADS = 8
+PAIRS = 16
 SCALE, CORRECTION, FIRST_CODES = range(3)
 """Where the parts of a record start, in words."""
 
@@ -32,6 +33,7 @@ class Group(NamedTuple):
     rows: int
     columns: int
     code_bits: int
+    is_widened: bool = False  # The weights are what `int16_pairs` gives, and not a block.
 
     def load(self, row: int, word: int, kind: ir.Type) -> ir.Value:
         position = row * record_words(self.code_bits) + word
@@ -59,6 +61,19 @@ class Group(NamedTuple):
             codes = self.view(words, I8)
             minus_zero_point = codes.type(-(2 ** (self.code_bits - 1)))
             yield quad, self.view(self.emit.builder.add(codes, minus_zero_point), I32)
+
+    def int16_pairs(self) -> Iterator[tuple[int, ir.Value]]:
+        """Likewise for each quad's even codes and then its odd ones, as two int16s in a word."""
+        builder = self.emit.builder
+        if self.is_widened:
+            words = ir.VectorType(I32, self.columns)
+            for pair in range(PAIRS):
+                yield pair, builder.load(word_at(self.emit, self.weights, self.columns * pair, words), align=1)
+            return
+        for quad, codes in self.quads():
+            halves = self.view(codes, I16)
+            yield 2 * quad, self.view(builder.and_(halves, halves.type(255)), I32)
+            yield 2 * quad + 1, self.view(builder.lshr(halves, halves.type(8)), I32)
 
     def corrections(self) -> Tile:
         return [self.broadcast(row, CORRECTION) for row in range(self.rows)]
@@ -128,14 +143,10 @@ def _by_int16(group: Group) -> Tile:
     """Both sides as int16. `pmaddubsw` would take the bytes as they are, but saturates with weights of 8 bits."""
     builder = group.emit.builder
     sums = group.corrections()
-    for quad, words in group.quads():
-        halves = group.view(words, I16)
-        for parity in range(2):
-            bytes_ = builder.lshr(halves, halves.type(8)) if parity else builder.and_(halves, halves.type(255))
-            weights = group.view(bytes_, I32)
-            for row in range(group.rows):
-                activations = group.broadcast(row, FIRST_CODES + 2 * quad + parity)
-                sums[row] = _settled(group, builder.add(sums[row], _pair_products(group, weights, activations)))
+    for pair, weights in group.int16_pairs():
+        for row in range(group.rows):
+            activations = group.broadcast(row, FIRST_CODES + pair)
+            sums[row] = _settled(group, builder.add(sums[row], _pair_products(group, weights, activations)))
     return sums
 
 
@@ -240,4 +251,4 @@ def method_for(code_bits: int) -> Method:
 
 
 def record_words(code_bits: int) -> int:
-    return FIRST_CODES + (2 * QUADS if method_for(code_bits).widens else QUADS)
+    return FIRST_CODES + (PAIRS if method_for(code_bits).widens else QUADS)

@@ -44,6 +44,19 @@ def store_record(
     builder.store(stored, word_at(emit, start, FIRST_CODES, stored.type), align=1)
 
 
+def _first_weights(blocks: Memory, group: ir.Value, column: ir.Value) -> ir.Value:
+    return blocks.builder.gep(blocks.address((group, I64(0)), I32), [column])
+
+
+@operation(nothing)
+def widen_group(emit: Emitter, panel: Memory, blocks: Memory, index: Index, lanes: int, code_bits: int) -> None:
+    """Write `lanes` columns of a block, from the group and column in `index`, to that group's row of an int32 panel."""
+    number, column = index
+    group = Group(emit, None, _first_weights(blocks, number, column), 0, lanes, code_bits)
+    for pair, words in group.int16_pairs():
+        panel.store((number, I64(pair * lanes)), words)
+
+
 @operation(lambda tile, *_: tile)
 def add_group(
     emit: Emitter, tile: Tile, records: Memory, blocks: Memory, index: Index, scales: ir.Value, code_bits: int
@@ -51,12 +64,14 @@ def add_group(
     """Add one group's share of a product to a tile.
 
     `index` is the group and the tile's first column in the block. `records[group]` has a record for each of its rows.
+    In place of the blocks, it takes the panel that `widen_group` has filled for the tile's columns.
     """
     builder = emit.builder
     number, column = index
     first_record = records.address((number, I64(0)), I32)
-    first_weights = builder.gep(blocks.address((number, I64(0)), I32), [column])
-    group = Group(emit, first_record, first_weights, len(tile), scales.type.count, code_bits)
+    is_widened = blocks.dtype == types.int32
+    first_weights = _first_weights(blocks, number, I64(0) if is_widened else column)
+    group = Group(emit, first_record, first_weights, len(tile), scales.type.count, code_bits, is_widened)
 
     sums = byte_products.method_for(code_bits).sums(group)
     added = []
