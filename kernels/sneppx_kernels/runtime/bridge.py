@@ -1,7 +1,5 @@
 """Run a compiled task over a batch as an XLA custom call, with no Python and no GIL at run time."""
 
-import ctypes
-import functools
 import hashlib
 import math
 import os
@@ -18,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from sneppx_kernels.runtime import abi, arguments, dispatch, handler, loader, sharding, target
+from sneppx_kernels.runtime import abi, arguments, dispatch, handler, host, loader, sharding, target
 
 CORES = loader.CORES
 
@@ -96,7 +94,7 @@ def launch(
     scratch_bytes = 0
     for space in spaces:
         words += [scratch_bytes, *space.shape]
-        scratch_bytes += math.ceil(space.size * space.dtype.itemsize / handler.ALIGNMENT) * handler.ALIGNMENT
+        scratch_bytes += math.ceil(space.size * space.dtype.itemsize / host.ALIGNMENT) * host.ALIGNMENT
     words += [_as_word(number) for number in numbers]
     values = _custom_call.bind(
         *inputs,
@@ -113,12 +111,6 @@ def _as_word(number: float) -> int:
     return int(np.float64(number).view(np.int64)) if isinstance(number, float) else int(number)
 
 
-@functools.cache
-def _shared_code() -> tuple[bytes, int]:
-    """The handler's object code, which is linked to each task, and the address of what its helper threads run."""
-    return loader.object_code("handler", handler.handler), loader.link(loader.object_code("helper", handler.helper))
-
-
 def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.types.Type]) -> str:
     """Give XLA a handler for `task` at these argument types, and return its name."""
     kernel = task.__module__.removeprefix("sneppx_kernels.").partition(".")[0]
@@ -126,9 +118,8 @@ def _register(task: Callable[..., None], variant: object, kinds: Sequence[numba.
     name = f"sneppx_{kernel}_{task.__name__.strip('_')}_{digest}"
     with _registering:
         if name not in _registered:
-            handler_code, helper = _shared_code()
             slot = loader.load_task(name, arguments.entry_point(task, kinds), task)
-            address = loader.link(handler_code, sneppx_slot=ctypes.addressof(slot), sneppx_helper=helper)
+            address = handler.handler_for(slot)
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
             jax.ffi.register_ffi_target_as_batch_partitionable(name)
             _registered[name] = slot

@@ -25,7 +25,7 @@ _IMPORT = re.compile(r"(?:from|import) sneppx_kernels([^\n(]*(?:\([^)]*\))?)")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _COMPILER = "arguments", "codegen", "frontend", "target"
-_JAX_SIDE = {"batch", "bridge", "derivatives", "dispatch", "gpu", "kernel", "operands", "sharding", "tpu"}
+_JAX_SIDE = {"batch", "bridge", "derivatives", "dispatch", "gpu", "handler", "kernel", "operands", "sharding", "tpu"}
 """The modules of the runtime that compiled code takes nothing from."""
 
 _OTHER_BACKENDS = "triton", "pallas", "cudnn"
