@@ -11,13 +11,25 @@ import psutil
 from jaxtyping import PyTree
 
 from sneppx_jax._core.checks import check_range
+from sneppx_jax._core.freed_memory import keep_freed_memory
 from sneppx_jax._probes import Probe, probes
 from sneppx_jax._tuning import calls, catalogue, first_use
 from sneppx_kernels.runtime import dispatch, machine
 from sneppx_kernels.runtime.kernel import which_backend
 from sneppx_kernels.runtime.trials import Trial
 
-__all__ = ["Check", "KernelReport", "Memory", "Trial", "check_kernels", "cuda_available", "free", "memory", "tune"]
+__all__ = [
+    "Check",
+    "KernelReport",
+    "Memory",
+    "Trial",
+    "check_kernels",
+    "cuda_available",
+    "free",
+    "keep_freed_memory",
+    "memory",
+    "tune",
+]
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 2e-2}
 

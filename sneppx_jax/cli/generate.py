@@ -11,6 +11,7 @@ import tyro
 
 import sneppx_jax as sx
 from sneppx_jax._core.checks import check_range
+from sneppx_jax._core.freed_memory import keep_if_on_cpu
 from sneppx_jax._core.text import harmless
 from sneppx_jax.cli import _first_use
 from sneppx_jax.cli._options import call
@@ -85,6 +86,7 @@ def generate(
     load = functools.partial(_load, model, quantize, revision)
     _first_use.tune_generation(load)
     loaded = load()
+    keep_if_on_cpu()
     settings = {
         "temperature": temperature,
         "top_p": top_p,

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import tyro
 
+from sneppx_jax._core.freed_memory import keep_if_on_cpu
 from sneppx_jax._core.options import settings
 from sneppx_jax.cli import _first_use
 from sneppx_jax.cli._options import folder_option, parse
@@ -113,6 +114,7 @@ def run(arguments: Sequence[str]) -> None:
             space.setdefault(name, distinct(trial.settings[name] for trial in folder.trials))
 
     _first_use.tune_sweep(options.config, space, options.samples, options.search_seed)
+    keep_if_on_cpu()
     result = sweep(
         options.config,
         space or None,

@@ -9,6 +9,7 @@ import jax
 import tyro
 
 from sneppx_jax import zoo
+from sneppx_jax._core.freed_memory import keep_if_on_cpu
 from sneppx_jax._core.text import harmless
 from sneppx_jax.cli import _first_use, _programs
 from sneppx_jax.cli._options import folder_option, parse
@@ -35,6 +36,7 @@ def run(arguments: Sequence[str]) -> None:
         _programs.stop_keeping()
     _first_use.tune_training([options.config])
     _first_use.patient(options.hosts).connect()
+    keep_if_on_cpu()
     result = fit(options.config)
     if jax.process_index() == 0:
         _summarise(options.config, result)

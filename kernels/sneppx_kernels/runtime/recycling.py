@@ -1,0 +1,144 @@
+"""Keep the large blocks that XLA frees, and hand them out again.
+
+XLA allocates a program's temporaries and results anew for each call, and glibc gives large blocks straight back to the
+system, so every step pays for page faults. `mallopt` cannot cure that: a thread that is running already never keeps a
+block above 64 MB, and aligned blocks fragment the heap until it holds several copies of each.
+
+So jaxlib's calls of the allocator come here. Every block is still the C library's own, and anyone may free it.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import jaxlib
+import numpy as np
+
+from sneppx_kernels.runtime import elf, loader
+from sneppx_kernels.runtime.native import WORD, atomic_write, c_function, compare_and_swap, read, symbol, write
+from sneppx_kernels.runtime.target import inlined
+
+SMALLEST = 128 << 10
+"""glibc keeps smaller blocks itself."""
+
+SLACK = 256 << 20
+"""Bytes that may stay while a block of another size is allocated, so that programs can take turns."""
+
+_CAPACITY = 1024
+
+# The store: a lock, the most bytes to keep, the bytes and the number of blocks kept, and their addresses, oldest first.
+_LOCK, _LIMIT, _BYTES, _COUNT, _BLOCKS = range(0, 5 * WORD, WORD)
+
+_store = symbol("sneppx_store")
+_libc_free, _size_of = c_function("free", 1), c_function("malloc_usable_size", 1)
+_libc_aligned_alloc, _libc_posix_memalign = c_function("aligned_alloc", 2), c_function("posix_memalign", 3)
+
+
+@inlined
+def _try_lock() -> bool:
+    """No thread ever waits: one that finds the store in use goes to the C library."""
+    return compare_and_swap(_store() + _LOCK, 0, 1)
+
+
+@inlined
+def _unlock() -> None:
+    atomic_write(_store() + _LOCK, 0)
+
+
+@inlined
+def _remove(index: int) -> int:
+    blocks = _store() + _BLOCKS
+    block = read(blocks + WORD * index)
+    count = read(_store() + _COUNT) - 1
+    for later in range(index, count):
+        write(blocks + WORD * later, read(blocks + WORD * (later + 1)))
+    write(_store() + _COUNT, count)
+    write(_store() + _BYTES, read(_store() + _BYTES) - _size_of(block))
+    return block
+
+
+@inlined
+def _shrink_to(size: int) -> None:
+    while read(_store() + _BYTES) > size or read(_store() + _COUNT) == _CAPACITY:
+        _libc_free(_remove(0))
+
+
+@inlined
+def _take(alignment: int, size: int) -> int:
+    """The newest block that fits closely, or 0. If there is none, as many bytes are released as will be allocated."""
+    if size < SMALLEST or alignment <= 0 or not _try_lock():
+        return 0
+    for index in range(read(_store() + _COUNT) - 1, -1, -1):
+        block = read(_store() + _BLOCKS + WORD * index)
+        if block % alignment == 0 and 0 <= _size_of(block) - size <= size // 16:
+            _remove(index)
+            _unlock()
+            return block
+    rest = read(_store() + _BYTES) - size
+    _shrink_to(rest if rest > SLACK else SLACK)
+    _unlock()
+    return 0
+
+
+def _posix_memalign(result: int, alignment: int, size: int) -> int:
+    block = _take(alignment, size)
+    if block == 0:
+        return _libc_posix_memalign(result, alignment, size)
+    write(result, block)
+    return 0
+
+
+def _aligned_alloc(alignment: int, size: int) -> int:
+    return _take(alignment, size) or _libc_aligned_alloc(alignment, size)
+
+
+def _free(block: int) -> int:
+    size = _size_of(block)
+    limit = read(_store() + _LIMIT)
+    if size < SMALLEST or size > limit or not _try_lock():
+        _libc_free(block)
+        return 0
+    _shrink_to(limit - size)
+    count = read(_store() + _COUNT)
+    write(_store() + _BLOCKS + WORD * count, block)
+    write(_store() + _COUNT, count + 1)
+    write(_store() + _BYTES, read(_store() + _BYTES) + size)
+    _unlock()
+    return 0
+
+
+def _set_limit(limit: int) -> int:
+    while not _try_lock():
+        pass
+    write(_store() + _LIMIT, limit)
+    _shrink_to(limit)
+    _unlock()
+    return 0
+
+
+@functools.cache
+def _install() -> int | None:
+    """The address of `_set_limit`, or None if jaxlib's calls cannot be redirected here."""
+    slots = elf.call_slots(Path(jaxlib.__file__).with_name("libjax_common.so"))
+    if "free" not in slots or "posix_memalign" not in slots:
+        return None
+    store = np.zeros(_BLOCKS // WORD + _CAPACITY, np.int64)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))  # jaxlib still frees memory after Python has shut down.
+
+    def load(function: Callable[..., int]) -> int:
+        return loader.link(loader.object_code(function.__name__.lstrip("_"), function), sneppx_store=store.ctypes.data)
+
+    for name, function in {"posix_memalign": _posix_memalign, "aligned_alloc": _aligned_alloc, "free": _free}.items():
+        if name in slots:
+            slots[name].value = load(function)
+    return load(_set_limit)
+
+
+def keep_at_most(limit: int) -> bool:
+    """Keep up to `limit` freed bytes from now on. False if that cannot be done here."""
+    address = _install()
+    if address is None:
+        return False
+    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)(limit)
+    return True

@@ -1,0 +1,32 @@
+"""`sx.devices.keep_freed_memory`"""
+
+import jax
+import numpy as np
+
+from sneppx_jax._core.checks import check_int
+
+
+def keep_freed_memory(limit: int = 2 << 30) -> bool:
+    """Reuse the large buffers that JAX frees on a CPU, so that a step does not fault its memory in again.
+
+    Call it once, at any time. It redirects jaxlib's calls of the allocator, and leaves NumPy's and all others alone.
+    Beyond 256 MB, kept buffers are released as buffers of other sizes are needed, so JAX's peak rises by at most that.
+
+    Args:
+        limit: The most bytes to keep. 0 releases them all, and keeps no more.
+
+    Returns:
+        Whether it works here. It needs Linux with glibc, and does nothing elsewhere.
+    """
+    check_int(0, limit=limit)
+    from sneppx_kernels.runtime import bridge, recycling  # These import Numba.
+
+    if bridge.unsupported(np.dtype(np.float32)):
+        return False
+    return recycling.keep_at_most(min(int(limit), np.iinfo(np.int64).max))
+
+
+def keep_if_on_cpu() -> None:
+    """For the commands. Accelerators have allocators of their own."""
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()
