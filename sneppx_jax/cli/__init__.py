@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import importlib
 import io
 import os
@@ -22,6 +23,9 @@ COMMANDS = {
 }
 INTERRUPTED, PIPE_CLOSED = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
+_FULL_COLLECTION_EVERY = 500
+"""Collections of younger objects. At Python's 10, it searches all that imports and compilers have made many times."""
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -30,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _prompt_interrupt():
             if arguments is None and command in COMMANDS:  # The process is ours, and so are JAX's settings.
+                gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
                 importlib.import_module(f"{__name__}._programs").keep()
             _run(command, rest)
     except KeyboardInterrupt:

@@ -14,7 +14,7 @@ from sneppx_jax.train.recipe import Hyperparameters, MakeRecipe, Recipe
 from sneppx_jax.train.step import MetricsWithAux, TrainState, train_step
 
 MAX_STEPS_A_CALL = 32
-"""On a CPU each call faults in its temporary memory afresh, which costs as much as half a small step."""
+"""On a CPU a call may have to fault in its temporary memory, which costs as much as half a small step."""
 
 _OUR_METRICS = ("step", "loss", "grad_norm", "steps_per_second", "val_loss", "val_score")
 
@@ -149,9 +149,12 @@ def is_finite(layout: Layout, state: RunState) -> Bool[Array, " runs"]:
     """Parameters must be finite. The rest may hold infinities, as an attention mask does, but no NaN."""
 
     def one_run(_: None, state: RunState) -> tuple[None, Array]:
-        checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(parts.split(state.train.model).trained)]
-        checks += [~jnp.isnan(x).any() for x in jax.tree.leaves(state) if differentiable(x)]
-        return None, jnp.array(checks).all()
+        checks = [jnp.isfinite(x) for x in jax.tree.leaves(parts.split(state.train.model).trained)]
+        checks += [~jnp.isnan(x) for x in jax.tree.leaves(state) if differentiable(x)]
+        by_shape: dict[tuple[int, ...], Array] = {}  # A reduction for each array would take seconds to compile.
+        for check in checks:
+            by_shape[check.shape] = by_shape.get(check.shape, True) & check
+        return None, jnp.array([check.all() for check in by_shape.values()]).all()
 
     _, finite = layout.map(one_run, None, state)
     return finite

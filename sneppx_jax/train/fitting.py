@@ -53,7 +53,7 @@ def fit(config: TrainConfig, *, progress: bool = True, stop: Callable[[], bool] 
         verdicts.kept(folder.path, is_new=not folder.holds_work()),
         signals.deferred() as signal,
     ):
-        loop.resume()
+        loop.resume(prepare_step=run.active)
         with hosts.together():
             if hosts.is_first():
                 folder.describe(run.describe())

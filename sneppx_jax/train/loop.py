@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -40,11 +41,14 @@ class Loop:
         batches_a_call = _BATCH_BYTES_A_CALL // max(1, nbytes(self._first_batch))
         self.max_steps_a_call = min(max(1, batches_a_call), compiled.MAX_STEPS_A_CALL)
 
-    def resume(self) -> None:
-        """Take each run's state from its folder, or make a new one."""
+    def resume(self, prepare_step: bool = False) -> None:
+        """Take each run's state from its folder, or make a new one.
+
+        With `prepare_step`, the step is traced and its kernels are compiled while XLA compiles what makes a state.
+        """
         states = []
         for run in self.runs:
-            state = self._restored(run) or self._first_state(run)
+            state = self._restored(run) or self._first_state(run, prepare_step)
             if isinstance(self.layout, StackedRuns):
                 state = map_on_host(np.asarray, state)  # The device need not hold each state twice.
             states.append(state)
@@ -61,12 +65,16 @@ class Loop:
         run.records = run.folder.records(run.step)
         return state
 
-    def _first_state(self, run: Run) -> RunState:
+    def _first_state(self, run: Run, prepare_step: bool) -> RunState:
         single = self.layout.single
         frozen = self.frozen if single is self.layout else single.place(run.frozen())
         model = single.place(run.pretrained())
-        state = compiled.start(run.make_recipe, single, frozen, run.hyperparameters, np.int32(run.seed), model)
-        return parts.with_structure(self.shapes, state)
+        arguments = run.make_recipe, single, frozen, run.hyperparameters, np.int32(run.seed), model
+        if prepare_step:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(compiled.start.lower(*arguments).compile)  # The call below reuses it, or raises its error.
+                self._lower()
+        return parts.with_structure(self.shapes, compiled.start(*arguments))
 
     def train(self, stop: Callable[[], bool], signal: Callable[[], int]) -> Iterator[None]:
         """Train, yielding about once a second. When `stop()` turns true or a signal comes, every run is saved first."""
@@ -126,9 +134,12 @@ class Loop:
 
     def compile(self) -> jax.stages.Compiled:
         """The call that `advance` makes, compiled before there is a state. `advance` then reuses it."""
+        return self._lower().compile()
+
+    def _lower(self) -> jax.stages.Lowered:
         state = self.layout.stack_shapes(self.shapes)
         batches = self._stacked([[self._first_batch]] * len(self.runs))
-        return compiled.advance.lower(*self._recipe, state, batches, np.int32(1)).compile()
+        return compiled.advance.lower(*self._recipe, state, batches, np.int32(1))
 
     def _stacked(self, batches: Sequence[Sequence[PyTree]]) -> PyTree:
         """Each run's batches along an axis of steps, padded to the length that every call has."""

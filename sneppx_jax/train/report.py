@@ -6,14 +6,17 @@ import io
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from matplotlib.figure import Figure
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from sneppx_jax.train import files, hosts
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 Show = Callable[[int, str, bool], None]
 
@@ -95,7 +98,7 @@ def plot_losses(run: Run) -> None:
         return
     score_name, scale = run.score_unit
     evaluated = [record for record in run.records if score_name in record]
-    figure = Figure(figsize=(7, 4), layout="constrained")
+    figure = new_figure(7, 4)
     axes = figure.subplots()
     axes.plot([r["step"] for r in run.records], [r["loss"] * scale for r in run.records], lw=0.8, label="training")
     axes.plot([r["step"] for r in evaluated], [r[score_name] for r in evaluated], "o-", label="held out")
@@ -105,7 +108,14 @@ def plot_losses(run: Run) -> None:
     save_figure(figure, run.folder.plot)
 
 
-def save_figure(figure: Figure, path: Path) -> None:
+def new_figure(width: float, height: float) -> "Figure":
+    """In inches. Matplotlib's first import on a machine lists every font, which the first step need not wait for."""
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, dpi=120)
     files.replace_file(path, picture.getvalue())

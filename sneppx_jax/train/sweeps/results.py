@@ -8,19 +8,21 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import PyTree
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from sneppx_jax._core.text import printable
 from sneppx_jax.train import report
 from sneppx_jax.train.files import replace_file
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.sweeps.space import Settings, distinct, text
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 _PLOTTED = 10
 
@@ -133,9 +135,9 @@ class SweepResult:
         table = file.getvalue()
         replace_file(Path(path), table.encode("ascii" if table.isascii() else "utf-8-sig"))
 
-    def plot(self, axes: Axes | None = None) -> Figure:
+    def plot(self, axes: "Axes | None" = None) -> "Figure":
         """The training loss of the ten best settings: the mean and the range over seeds. Returns the figure."""
-        axes = axes or Figure(figsize=(8, 4.5), layout="constrained").subplots()
+        axes = axes or report.new_figure(8, 4.5).subplots()
         rows = self.rows[:_PLOTTED]
         lines = [_plot_row(axes, row) for row in rows]
         axes.set(xlabel="step", ylabel="training loss")
@@ -151,10 +153,10 @@ class SweepResult:
         legend = axes.legend(lines, [_legend_entry(row) for row in rows], title=title, fontsize="small")
         for entry in legend.get_texts():
             entry.set_parse_math(False)
-        return cast(Figure, axes.figure)
+        return cast("Figure", axes.figure)
 
 
-def _plot_row(axes: Axes, row: Row) -> Line2D:
+def _plot_row(axes: "Axes", row: Row) -> "Line2D":
     trials = [trial for trial in row.trials if not trial.diverged] or row.trials
     length = min(len(trial.records) for trial in trials)
     steps = [record["step"] for record in trials[0].records[:length]]
