@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
+from tests.kernels import references
 from tests.kernels.cases import EDGES, SMALL, TYPICAL, attention
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
@@ -35,7 +36,7 @@ def check(transform, case, backend, args, jit=jax.jit):
     """`transform(kernel)` equals `transform(reference)` in float64."""
     actual = jit(transform(functools.partial(case.function, backend=backend)))(*args)
     with jax.enable_x64(), jax.numpy_rank_promotion("allow"), jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(transform(case.reference))(*(np.asarray(x, np.float64) for x in args))
+        expected = references.result(case.name, transform(case.reference), [np.asarray(x, np.float64) for x in args])
     assert {x.dtype for x in jax.tree.leaves(actual)} == {args[0].dtype}
     assert_close(actual, expected)
 

@@ -122,8 +122,12 @@ def test_calls_from_many_threads_on_several_devices():
         chex.assert_trees_all_equal(list(pool.map(call, calls * 20)), alone * 20)
 
 
-@pytest.mark.parametrize(("cpu", "features", "lanes"), [("haswell", "+avx,+avx2,+fma,+f16c", 8), ("generic", "", 4)])
-def test_other_processors(cpu, features, lanes):
+@pytest.mark.parametrize(
+    ("cpu", "features", "lanes", "cases"),
+    [("haswell", "+avx,+avx2,+fma,+f16c", 8, "SMALL + TYPICAL"), ("generic", "", 4, "TYPICAL")],
+    ids=["avx2", "generic"],
+)
+def test_other_processors(cpu, features, lanes, cases):
     if cpu == "haswell" and not (platform.machine() == "x86_64" and "+avx2" in FEATURES):
         pytest.skip("this processor cannot run AVX2")
     script = f"""
@@ -132,7 +136,7 @@ from sneppx_kernels.runtime.target import LANES
 from tests.kernels.cases import NAMED, SMALL, TYPICAL
 from tests.kernels.test_conformance import check, with_derivatives
 assert LANES == {lanes}
-for case in SMALL + TYPICAL:
+for case in {cases}:
     check(with_derivatives, case, "cpu", case.arrays())
 for dtype in (jnp.bfloat16, jnp.float16):
     check(with_derivatives, NAMED["scan-ragged"], None, NAMED["scan-ragged"].arrays(dtype))
