@@ -22,7 +22,9 @@ ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0)
 def step(x, megabytes):
     temporary = jnp.broadcast_to(x, (megabytes, len(x)))
     temporary = jax.lax.fori_loop(0, x[0].astype(int), lambda i, rows: rows.at[i].add(1), temporary)
-    return temporary[x[1].astype(int) - 1], temporary[:8] + 1
+    rows = temporary[:8].reshape(-1, 64)
+    weights = jax.nn.softmax(rows[:2048] @ rows[2048:4096].T)  # XLA's library of products has buffers of its own.
+    return temporary[x[1].astype(int) - 1], weights @ rows[:2048]
 
 def faults_in(steps, *sizes):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt

@@ -37,7 +37,12 @@ def compiled(caplog):
 def chunks(monkeypatch):
     """The number of trials and of devices in each."""
     seen, resume = [], Loop.resume
-    monkeypatch.setattr(Loop, "resume", lambda x: seen.append((len(x.runs), x.layout.mesh.size)) or resume(x))
+
+    def record(loop, **options):
+        seen.append((len(loop.runs), loop.layout.mesh.size))
+        resume(loop, **options)
+
+    monkeypatch.setattr(Loop, "resume", record)
     return seen
 
 

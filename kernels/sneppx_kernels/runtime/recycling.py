@@ -4,7 +4,8 @@ XLA allocates a program's temporaries and results anew for each call, and glibc 
 system, so every step pays for page faults. `mallopt` cannot cure that: a thread that is running already never keeps a
 block above 64 MB, and aligned blocks fragment the heap until it holds several copies of each.
 
-So jaxlib's calls of the allocator come here. Every block is still the C library's own, and anyone may free it.
+So jaxlib's calls of the allocator come here. Every block is still the C library's own, and anyone may free it. Its last
+word holds a mark, since a block that was allocated in another way would be kept and never asked for.
 """
 
 import ctypes
@@ -26,12 +27,14 @@ SLACK = 256 << 20
 """Bytes that may stay while a block of another size is allocated, so that programs can take turns."""
 
 _CAPACITY = 1024
+_MARK = 0x534E45505058
 
 # The store: a lock, the most bytes to keep, the bytes and the number of blocks kept, and their addresses, oldest first.
 _LOCK, _LIMIT, _BYTES, _COUNT, _BLOCKS = range(0, 5 * WORD, WORD)
 
 _store = symbol("sneppx_store")
-_libc_free, _size_of = c_function("free", 1), c_function("malloc_usable_size", 1)
+_libc_malloc, _libc_free = c_function("malloc", 1), c_function("free", 1)
+_size_of = c_function("malloc_usable_size", 1)
 _libc_aligned_alloc, _libc_posix_memalign = c_function("aligned_alloc", 2), c_function("posix_memalign", 3)
 
 
@@ -67,11 +70,11 @@ def _shrink_to(size: int) -> None:
 @inlined
 def _take(alignment: int, size: int) -> int:
     """The newest block that fits closely, or 0. If there is none, as many bytes are released as will be allocated."""
-    if size < SMALLEST or alignment <= 0 or not _try_lock():
+    if not _try_lock():
         return 0
     for index in range(read(_store() + _COUNT) - 1, -1, -1):
         block = read(_store() + _BLOCKS + WORD * index)
-        if block % alignment == 0 and 0 <= _size_of(block) - size <= size // 16:
+        if block & (alignment - 1) == 0 and WORD <= _size_of(block) - size <= size // 16:
             _remove(index)
             _unlock()
             return block
@@ -81,25 +84,50 @@ def _take(alignment: int, size: int) -> int:
     return 0
 
 
+@inlined
+def _is_large(size: int) -> bool:
+    return SMALLEST <= size <= read(_store() + _LIMIT)
+
+
+@inlined
+def _marked(block: int) -> int:
+    if block:
+        write(block + _size_of(block) - WORD, block ^ _MARK)
+    return block
+
+
 def _posix_memalign(result: int, alignment: int, size: int) -> int:
+    if not _is_large(size):
+        return _libc_posix_memalign(result, alignment, size)
     block = _take(alignment, size)
     if block == 0:
-        return _libc_posix_memalign(result, alignment, size)
-    write(result, block)
+        error = np.int32(_libc_posix_memalign(result, alignment, size + WORD))
+        if error:
+            return error
+        block = read(result)
+    write(result, _marked(block))
     return 0
 
 
 def _aligned_alloc(alignment: int, size: int) -> int:
-    return _take(alignment, size) or _libc_aligned_alloc(alignment, size)
+    if not _is_large(size):
+        return _libc_aligned_alloc(alignment, size)
+    return _marked(_take(alignment, size) or _libc_aligned_alloc(alignment, size + WORD * alignment))
+
+
+def _malloc(size: int) -> int:
+    if not _is_large(size):
+        return _libc_malloc(size)
+    return _marked(_take(1, size) or _libc_malloc(size + WORD))
 
 
 def _free(block: int) -> int:
     size = _size_of(block)
-    limit = read(_store() + _LIMIT)
-    if size < SMALLEST or size > limit or not _try_lock():
+    if not (_is_large(size) and read(block + size - WORD) == block ^ _MARK and _try_lock()):
         _libc_free(block)
         return 0
-    _shrink_to(limit - size)
+    limit = read(_store() + _LIMIT)
+    _shrink_to(limit - size if limit > size else 0)
     count = read(_store() + _COUNT)
     write(_store() + _BLOCKS + WORD * count, block)
     write(_store() + _COUNT, count + 1)
@@ -129,7 +157,8 @@ def _install() -> int | None:
     def load(function: Callable[..., int]) -> int:
         return loader.link(loader.object_code(function.__name__.lstrip("_"), function), sneppx_store=store.ctypes.data)
 
-    for name, function in {"posix_memalign": _posix_memalign, "aligned_alloc": _aligned_alloc, "free": _free}.items():
+    for function in (_malloc, _posix_memalign, _aligned_alloc, _free):
+        name = function.__name__.lstrip("_")
         if name in slots:
             slots[name].value = load(function)
     return load(_set_limit)
