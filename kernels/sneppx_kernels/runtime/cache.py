@@ -26,7 +26,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 _COMPILER = "arguments", "codegen", "frontend", "target"
 _JAX_SIDE = {"batch", "bridge", "derivatives", "dispatch", "gpu", "handler", "kernel", "operands", "sharding", "tpu"}
-"""The modules of the runtime that compiled code takes nothing from."""
+_JAX_SIDE |= {"machine", "store", "trials"}
+"""The modules of the runtime that tasks take nothing from."""
 
 _OTHER_BACKENDS = "triton", "pallas", "cudnn"
 
