@@ -13,6 +13,7 @@ import sneppx_jax as sx
 from sneppx_kernels.convolution import rules as convolution_rules
 from sneppx_kernels.nearest import rules as nearest_rules
 from sneppx_kernels.photonic import rules as photonic_rules
+from sneppx_kernels.rows import rules as row_rules
 
 
 @dataclass(frozen=True)
@@ -226,6 +227,19 @@ def cross_entropy(name, *shape, share=0.7):
         return gain * loss.astype(gain.dtype)
 
     return Case(f"cross_entropy-{name}", function, reference, (shape, (1,)), (3.0, 1.0))
+
+
+def row_losses(name, *shape):
+    """Some labels lie outside their rows."""
+    labels = np.random.default_rng(4).integers(-1, shape[-1] + 1, size=shape[:-1], dtype=np.int32)
+
+    def reference(logits):
+        return jax.nn.logsumexp(logits, -1) - (jax.nn.one_hot(labels, shape[-1], dtype=logits.dtype) * logits).sum(-1)
+
+    def function(logits, backend=None):
+        return row_rules.row_losses(logits, labels, backend=backend).astype(logits.dtype)
+
+    return Case(f"row_losses-{name}", function, reference, (shape,), (3.0,))
 
 
 def with_gain(case):
@@ -522,6 +536,7 @@ EDGES = [
     rms_norm("one-example", 1, 1, 32),
     layer_norm("no-channels", 3, 0),
     cross_entropy("one-class", 4, 1),
+    row_losses("ragged", 3, 41, 77),
     cross_entropy("all-masked", 4, 9, share=0),
     cross_entropy("no-rows", 0, 9),
     dropout("one-element", 1),

@@ -99,3 +99,19 @@ def cross_entropy(
     if labels.dtype.itemsize < 4:
         labels = labels.astype(jnp.int32)
     return _first_result(_cross_entropy_kernel(labels.ndim), [logits, labels, mask], backend)
+
+
+@functools.cache
+def _row_losses_kernel(row_rank: int) -> Kernel:
+    def results(logits: ShapeDtypeStruct, labels: ShapeDtypeStruct) -> list[ShapeDtypeStruct]:
+        return [ShapeDtypeStruct(labels.shape, xla.wide_type(logits))] * 3
+
+    kernel = _kernel("row_losses", {"logits": row_rank + 1, "labels": row_rank}, results)
+    result_ranks = dict.fromkeys(["losses", "tops", "sums"], row_rank)
+    define_derivatives(kernel, differentiable=["logits"], result_ranks=result_ranks)
+    return kernel
+
+
+def row_losses(logits: Rows, labels: Integer[Array, " *rows"], *, backend: str | None) -> Float[Array, " *rows"]:
+    """Each row's cross entropy: its log-sum-exp, less the logit of its int32 label if that lies in the row."""
+    return _first_result(_row_losses_kernel(labels.ndim), [logits, labels], backend)

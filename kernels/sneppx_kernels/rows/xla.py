@@ -67,3 +67,15 @@ def cross_entropy(
     losses = (jnp.log(sums) - chosen[..., 0]) * weights
     count = jnp.maximum(mask.sum(), 1).astype(logits.dtype)
     return losses.sum() / count, count, top[..., 0], sums
+
+
+def row_losses(
+    logits: Rows, labels: Integer[Array, " *rows"]
+) -> tuple[Float[Array, " *rows"], Float[Array, " *rows"], Float[Array, " *rows"]]:
+    """Each row's loss, largest logit and sum of weights."""
+    logits = _wide(logits)
+    top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    is_label = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
+    chosen = jnp.where(is_label, logits, 0).sum(-1)
+    sums = jnp.exp(logits - top).sum(-1)
+    return jnp.log(sums) - (chosen - top[..., 0]), top[..., 0], sums
