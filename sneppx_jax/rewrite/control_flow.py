@@ -2,20 +2,25 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.layout import Format, Layout
 from jax.extend import core
 
 from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.rewrite.programs import (
     CUSTOM_DERIVATIVES,
     is_call,
+    is_plain_call,
     run_unchanged,
     split_scan_operands,
     split_while_operands,
 )
+
+T = TypeVar("T")
 
 Key = Array | None
 
@@ -27,7 +32,25 @@ Rule = Callable[[core.JaxprEqn, Sequence[Body], Key, Sequence[Array]], list[Arra
 
 def can_rebuild(equation: core.JaxprEqn) -> bool:
     """Whether the equations inside this one can be replaced."""
+    if equation.params.get("branches_platforms"):  # A branch for another platform may not compile for this one.
+        return False
     return equation.primitive.name in _RULES or is_call(equation)
+
+
+def invariant_operands(equation: core.JaxprEqn, operands: Sequence[T]) -> list[list[T | None]]:
+    """For each body, the operand that each of its arguments always equals, or None where there is none."""
+    match equation.primitive.name:
+        case "cond":
+            return [list(operands[1:])] * len(equation.params["branches"])
+        case "scan":
+            constants, _, _ = split_scan_operands(equation, operands)
+            return [[*constants, *[None] * (len(operands) - len(constants))]]
+        case "while":
+            condition_constants, body_constants, initial = split_while_operands(equation, operands)
+            return [[*constants, *[None] * len(initial)] for constants in (body_constants, condition_constants)]
+        case "shard_map":
+            return [[None] * len(operands)]
+    return [list(operands)]
 
 
 def rebuild(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
@@ -41,6 +64,23 @@ def rebuild(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands:
 def _inline(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
     (body,) = bodies
     return body(key, *operands)
+
+
+def _jit(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
+    """A jitted function keeps the shardings and layouts of its arguments and results."""
+    if is_plain_call(equation):
+        return _inline(equation, bodies, key, operands)
+    (body,) = bodies
+    params = equation.params
+    arguments = tuple(map(_placement, params["in_shardings"], params["in_layouts"]))
+    results = list(map(_placement, params["out_shardings"], params["out_layouts"]))
+    return jax.jit(functools.partial(body, key), in_shardings=arguments, out_shardings=results)(*operands)
+
+
+def _placement(sharding: object, layout: Layout | None) -> jax.sharding.Sharding | Format | None:
+    if not isinstance(sharding, jax.sharding.Sharding):
+        return None
+    return sharding if layout is None else Format(layout, sharding)
 
 
 def _remat(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
@@ -130,6 +170,7 @@ def _shard_map(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operan
 
 
 _RULES: dict[str, Rule] = {
+    "jit": _jit,
     "remat2": _remat,
     "cond": _cond,
     "scan": _scan,

@@ -61,6 +61,15 @@ def is_call(equation: core.JaxprEqn) -> bool:
     return equation.primitive.name in _CALLS or is_kernel(equation)
 
 
+def is_plain_call(equation: core.JaxprEqn) -> bool:
+    """Whether the equation is a call that says nothing of shardings or layouts, so that its body can take its place."""
+    if equation.primitive.name != "jit":
+        return equation.primitive.name == "closed_call"
+    params = equation.params
+    has_shardings = any(isinstance(x, jax.sharding.Sharding) for x in params["in_shardings"] + params["out_shardings"])
+    return not has_shardings and not any(params["in_layouts"] + params["out_layouts"])
+
+
 def bodies(equation: core.JaxprEqn) -> list[Program]:
     """The programs inside an equation. For one of our kernels, that is its definition in plain JAX."""
     if isinstance(equation.primitive, Kernel):

@@ -6,19 +6,18 @@ a fingerprint of what it computes.
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 import flax.errors
 import jax
-import numpy as np
 from jax import Array
 from jax.extend import core
 from jaxtyping import PyTree
 
-from sneppx_jax.rewrite.evaluation import evaluate
-from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Atom, Program
-from sneppx_jax.rewrite.tuned import plan_tuned_kernels
+from sneppx_jax.rewrite.fingerprints import fingerprint
+from sneppx_jax.rewrite.planning import Speedup
+from sneppx_jax.rewrite.programs import Program
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,7 @@ class _StagedFunction:
     jaxpr: core.Jaxpr = field(compare=False)
 
     def __call__(self, constants: list[Array], *args: Array) -> PyTree:
-        program = Program(self.jaxpr, constants)
-        results = evaluate(program, plan_tuned_kernels(program), None, *args)
+        results = Speedup(Program(self.jaxpr, constants))(*args)
         return jax.tree.unflatten(self.result_structure, results)
 
 
@@ -54,43 +52,6 @@ def stage(function: Callable[..., PyTree], *args: Array | jax.ShapeDtypeStruct) 
     """
     # JAX caches traces by the function object, so it gets a new one.
     traced, result_shapes = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*args)
-    staged = _StagedFunction(_fingerprint(traced.jaxpr), jax.tree.structure(result_shapes), traced.jaxpr)
+    staged = _StagedFunction(fingerprint(traced.jaxpr), jax.tree.structure(result_shapes), traced.jaxpr)
     constants = [jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x for x in traced.consts]
     return jax.tree_util.Partial(staged, constants)
-
-
-def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
-    """A value that is equal for jaxprs which differ only in the identity of their variables."""
-    variable_numbers: dict[core.Var, int] = {}
-
-    def of_atom(atom: Atom) -> Hashable:
-        if isinstance(atom, core.Literal):
-            return atom.aval, np.asarray(atom.val).tobytes()
-        return atom.aval, variable_numbers.setdefault(atom, len(variable_numbers))
-
-    def of_atoms(atoms: Sequence[Atom]) -> Hashable:
-        return tuple(map(of_atom, atoms))
-
-    def of_equation(equation: core.JaxprEqn) -> Hashable:
-        params = equation.params
-        if equation.primitive.name in CUSTOM_DERIVATIVES:  # Their rules are new objects on every trace.
-            params = {"call_jaxpr": params["call_jaxpr"]}
-        atoms = of_atoms([*equation.invars, *equation.outvars])
-        param_names = tuple(params)
-        param_values = _parameter_fingerprint(tuple(params.values()))
-        return equation.primitive, atoms, param_names, param_values
-
-    inputs = of_atoms([*jaxpr.constvars, *jaxpr.invars])
-    equations = tuple(map(of_equation, jaxpr.eqns))
-    outputs = of_atoms(jaxpr.outvars)
-    return inputs, equations, outputs
-
-
-def _parameter_fingerprint(value: Hashable) -> Hashable:
-    if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        program = Program.of(value)
-        # A nested program that holds constants of its own is equal only to itself.
-        return value if program.constants else _fingerprint(program.jaxpr)
-    if type(value) is tuple:
-        return tuple(map(_parameter_fingerprint, value))
-    return value

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -26,60 +27,98 @@ class TracedCall:
     program: Program
     function: PyTree  # With the module of a bound method, or the arguments of a partial, among its leaves.
     arguments: Mapping[str, PyTree]  # By the names of the function's parameters.
-    structure: jax.tree_util.PyTreeDef  # Of the function's result, paired with the new values of `changed`.
-    changed: Sequence[nnx.Variable]
+    structure: jax.tree_util.PyTreeDef  # Of the function's result, paired with the new values of the NNX state.
+    leaves: Sequence[object]  # Of the same, with `_OUTPUT` for each that the program computes.
+    state: "_State"
+    lost_change: str | None  # Something that the function changes, but `finish` does not.
 
     def finish(self, outputs: Sequence[Array]) -> PyTree:
         """The call's result, from the program's outputs. The variables that the call changes get their new values."""
-        result, new_values = jax.tree.unflatten(self.structure, outputs)
-        for variable, value in zip(self.changed, new_values, strict=True):
-            variable.set_raw_value(value)
+        computed = iter(outputs)
+        leaves = [next(computed) if leaf is _OUTPUT else leaf for leaf in self.leaves]
+        result, new_values = jax.tree.unflatten(self.structure, leaves)
+        self.state.update(new_values)
         return result
 
 
-def trace_call(fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> TracedCall:
-    """Trace `fn(*args, **kwargs)`. NNX objects cannot change inside a trace, so the function gets copies of them."""
-    function, args, kwargs = _with_jax_arrays((_as_pytree(fn), args, kwargs))
-    leaves, call_structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_stateful)
-    originals = {number: leaf for number, leaf in enumerate(leaves) if _is_stateful(leaf)}
-    changed_paths: list[PathParts] = []
+_OUTPUT = object()
 
-    def call_on_copies() -> tuple[PyTree, list[Array]]:
-        copies = nnx.clone(originals)
-        before = _raw_values(copies)
-        copied_leaves = [copies.get(number, leaf) for number, leaf in enumerate(leaves)]
-        function, args, kwargs = jax.tree.unflatten(call_structure, copied_leaves)
+
+class _State:
+    """The NNX objects of a call. They cannot change inside a trace, so the function gets copies of them."""
+
+    def __init__(self, objects: list[nnx.Pytree | nnx.Variable]) -> None:
+        self.objects = objects
+        self.graphdef, flat = nnx.flatten(objects)
+        self.paths = flat.paths
+        self.leaves = flat.leaves  # Variables, and arrays that are attributes.
+
+    def copies(self) -> list[nnx.Pytree | nnx.Variable]:
+        return nnx.unflatten(self.graphdef, [x.copy() if isinstance(x, nnx.Variable) else x for x in self.leaves])
+
+    def values(self) -> dict[PathParts, PyTree]:
+        raw = [x.get_raw_value() if isinstance(x, nnx.Variable) else x for x in self.leaves]
+        return dict(zip(self.paths, raw, strict=True))
+
+    def update(self, values: Mapping[int, PyTree]) -> None:
+        """Set the leaves with these numbers."""
+        for number, value in values.items():
+            if isinstance(self.leaves[number], nnx.Variable):
+                self.leaves[number].set_raw_value(value)
+            else:
+                nnx.update(self.objects, nnx.from_flat_state({self.paths[number]: value}))
+
+
+def trace_call(
+    fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], keep_numpy: bool = False
+) -> TracedCall:
+    """Trace `fn(*args, **kwargs)`. Unless `keep_numpy` is set, it gets JAX arrays in place of NumPy's."""
+    given = _as_pytree(fn), args, kwargs
+    function, args, kwargs = given if keep_numpy else _with_jax_arrays(given)
+    leaves, call_structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_stateful)
+    state = _State([leaf for leaf in leaves if _is_stateful(leaf)])
+    outcome = {}
+
+    def call_on_copies() -> list[Array]:
+        copies = state.copies()
+        before = _State(copies).values()
+        unused_copies = iter(copies)
+        copied_leaves = [next(unused_copies) if _is_stateful(leaf) else leaf for leaf in leaves]
+        function, args, kwargs = copied_call = jax.tree.unflatten(call_structure, copied_leaves)
         result = function(*args, **kwargs)
-        after = _raw_values(copies)
-        changed_paths.extend(path for path in after if path in before and after[path] is not before[path])
-        return result, [after[path] for path in changed_paths]
+
+        after = _State(copies)
+        values = after.values()
+        changed = {
+            i: values[path] for i, path in enumerate(before) if values.get(path, before[path]) is not before[path]
+        }
+        originals = {id(copy): original for copy, original in zip(copies, state.objects, strict=True)}
+        results, structure = jax.tree.flatten((result, changed), is_leaf=lambda x: id(x) in originals)
+        kept = [_OUTPUT if isinstance(x, Array) else originals.get(id(x), x) for x in results]
+        lost_change = None
+        if after.graphdef != state.graphdef:
+            lost_change = "it adds or changes an attribute of an NNX object, as `sow` and `eval` do"
+        elif not _has_leaves(copied_call, call_structure, copied_leaves):
+            lost_change = "it changes a list or dict that it is given"
+        outcome.update(structure=structure, leaves=kept, lost_change=lost_change)
+        return [x for x in results if isinstance(x, Array)]
 
     try:
-        jaxpr, shapes = jax.make_jaxpr(call_on_copies, return_shape=True)()
+        jaxpr = jax.make_jaxpr(call_on_copies)()
     except flax.errors.TraceContextError:
         raise ValueError(
             "fn changes an NNX model that it closes over: pass the model as an argument, or call model.eval()"
         ) from None
-    variables = _variables(originals) if changed_paths else {}
-    return TracedCall(
-        program=Program.of(jaxpr),
-        function=function,
-        arguments=_by_parameter_name(fn, args, kwargs),
-        structure=jax.tree.structure(shapes),
-        changed=[variables[path] for path in changed_paths],
-    )
+    return TracedCall(Program.of(jaxpr), function, _by_parameter_name(fn, args, kwargs), state=state, **outcome)
 
 
 def _is_stateful(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _variables(nodes: PyTree) -> dict[PathParts, nnx.Variable]:
-    return {path: node for path, node in nnx.iter_graph(nodes) if isinstance(node, nnx.Variable)}
-
-
-def _raw_values(nodes: PyTree) -> dict[PathParts, Array]:
-    return {path: variable.get_raw_value() for path, variable in _variables(nodes).items()}
+def _has_leaves(tree: PyTree, structure: jax.tree_util.PyTreeDef, leaves: Sequence[object]) -> bool:
+    found_leaves, found_structure = jax.tree.flatten(tree, is_leaf=_is_stateful)
+    return found_structure == structure and all(map(operator.is_, found_leaves, leaves))
 
 
 def _as_pytree(fn: Function) -> Function:

@@ -104,7 +104,7 @@ def test_new_weights_are_attacked_without_compiling_again():
         (("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 3), "padding": "SAME"}, 1),
         (("NCHW", "OIHW", "HCNW"), {"window_strides": (1, 1), "padding": [(2, 0), (0, 1)], "rhs_dilation": (2, 1)}, 1),
         (("NHWC", "OHWI", "NCHW"), {"window_strides": (1, 1), "padding": [(1, 3), (0, 0)], "lhs_dilation": (1, 2)}, 1),
-        (("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 2), "padding": [(-1, 0), (0, 0)]}, 0),
+        (("NHWC", "HWIO", "NHWC"), {"window_strides": (2, 2), "padding": [(-1, 0), (0, 0)]}, 1),
     ],
 )
 def test_convolutions_on_our_kernel_give_the_same_loss_and_gradient(layout, options, rerouted):

@@ -1,0 +1,130 @@
+"""Run a norm on the kernel for rows, if it averages over the last axes, and else on the sums over channels."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.matching import TOO_SMALL, Match, require, require_floats
+from sneppx_jax.rewrite.patterns.softmax import FEWEST_ELEMENTS, require_long_rows
+from sneppx_jax.rewrite.views import Factors, Values, View, among, leaves, rearrange, size_of, widest, without
+from sneppx_kernels.channels import rules as channels
+from sneppx_kernels.rows import rules as rows
+from sneppx_kernels.rows.frame import Frame
+
+
+@dataclasses.dataclass(frozen=True)
+class Norm:
+    """`(x - mean) / sqrt(variance + epsilon)`, times each gain to its power, plus the bias."""
+
+    x: View
+    kept: Factors  # Those that the statistics vary along.
+    mean: View | None  # None for RMS norm.
+    variance: View
+    epsilon: float
+    core: Node
+    gains: Sequence[tuple[View, int]]
+    bias: View | None = None
+
+    @property
+    def parameters(self) -> list[View]:
+        return [gain for gain, _ in self.gains] + ([self.bias] if self.bias else [])
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [view.node for view in (self.x, *self.parameters)]
+
+    def varies_only_along(self, *allowed: Factors) -> bool:
+        return not any(without(view.factors, *allowed) for view in self.parameters)
+
+    def gain_and_bias(self, values: Values, *axes: Factors) -> tuple[Array, Array]:
+        shape = [size_of(axis) for axis in axes]
+        gain = jnp.ones(shape, jnp.float32)
+        for view, power in self.gains:
+            factor = view.read(values, *axes).astype(jnp.float32)
+            gain = gain * factor if power == 1 else gain / factor
+        bias = self.bias.read(values, *axes) if self.bias else jnp.zeros(shape)
+        return gain, bias.astype(jnp.float32)
+
+
+def on_kernel(result: View, norm: Norm) -> Match | None:
+    """None if the gain or the bias is not one that the kernel takes. The norm without it may then be matched."""
+    x = norm.x
+    averaged = without(x.factors, norm.kept)
+    if not averaged or without(result.factors, x.factors):
+        return None
+    if x.factors[-len(averaged) :] == averaged:
+        return _by_rows(result, norm, averaged) if norm.varies_only_along(averaged) else None
+
+    # The first run of averaged axes are the pixels. What lies before it is a batch, and what follows are channels.
+    batch = tuple(itertools.takewhile(lambda factor: factor not in averaged, x.factors))
+    pixels = tuple(itertools.takewhile(lambda factor: factor in averaged, x.factors[len(batch) :]))
+    columns = without(x.factors, batch, pixels)
+    return _by_channels(result, norm, batch, pixels, columns) if norm.varies_only_along(batch, columns) else None
+
+
+def _by_rows(result: View, norm: Norm, width: Factors) -> Match:
+    require_long_rows(norm.x, width)
+    require_floats(result.node)
+
+    def compute(values: Values) -> list[Array]:
+        axes = without(norm.x.factors, width), width
+        x = norm.x.read(values, *axes).astype(widest(norm.x, result))
+        gain, bias = norm.gain_and_bias(values, width)
+        y = rows.normalize(x, gain, bias, centered=norm.mean is not None, epsilon=norm.epsilon, backend=None)
+        return [result.write(y, *axes)]
+
+    return Match(norm.inputs, compute, norm.core, detail="RMS" if norm.mean is None else "layer")
+
+
+def _by_channels(result: View, norm: Norm, batch: Factors, pixels: Factors, columns: Factors) -> Match:
+    require_floats(norm.x.node, result.node)
+    require(size_of(norm.x.factors) >= FEWEST_ELEMENTS and size_of(pixels) >= 8, TOO_SMALL)
+    require(norm.mean is not None, "it is an RMS norm that does not run along the last axes")
+    assert norm.mean is not None
+    # Running averages read the statistics too. The kernel gives those, unless the gain or the bias depends on them.
+    last_input = max(node.position for node in norm.inputs)
+    statistics = [view for view in (norm.mean, norm.variance) if view.node.position > last_input]
+
+    def compute(values: Values) -> list[Array]:
+        kept = among(columns, norm.kept)
+        x = norm.x.read(values, batch, (), (), pixels, columns).astype(jnp.float32)
+        gain, bias = norm.gain_and_bias(values, batch, columns)
+        one = functools.partial(_standardize, columns=leaves(columns), kept=kept, epsilon=norm.epsilon)
+        if batch:
+            y, mean, variance = jax.vmap(one)(x, gain, bias)
+        else:
+            y, mean, variance = one(x.squeeze(0), gain.squeeze(0), bias.squeeze(0))
+        byproducts = [view.write(mean if view is norm.mean else variance, batch, kept) for view in statistics]
+        return [result.write(y, batch, pixels, columns), *byproducts]
+
+    detail = "group" if batch else "batch"
+    return Match(norm.inputs, compute, norm.core, [view.node for view in statistics], detail)
+
+
+def _standardize(
+    x: Array, gain: Array, bias: Array, columns: Factors, kept: Factors, epsilon: float
+) -> tuple[Array, Array, Array]:
+    """The normalised values, and the mean and the variance of each group of channels."""
+
+    def by_group(per_channel: Array) -> Array:
+        return rearrange(per_channel, columns, (kept, without(columns, kept))).mean(1)
+
+    def by_channel(per_group: Array) -> Array:
+        return rearrange(per_group, kept, (columns,))
+
+    # Moments about the mean of a few pixels do not cancel, and need no pass of their own to find that center.
+    sample = x[:, :, :: max(1, x.shape[2] // 16)]
+    center = lax.stop_gradient(sample.mean((0, 1, 2)))
+    frame = Frame(center, scale=jnp.ones_like(center))
+    offset, channel_variance = channels.moments(x, frame, backend=None)
+    mean = by_group(center + offset)
+    distance = center - by_channel(mean)
+    variance = by_group(channel_variance + (distance + offset) ** 2)
+    gain = gain * by_channel(lax.rsqrt(variance + epsilon))
+    return channels.affine(x, frame, gain, bias + distance * gain, backend=None), mean, variance

@@ -1,0 +1,205 @@
+"""Choose which matches of a program to replace, in it and in the bodies of its loops, branches and calls."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend import core, source_info_util
+
+from sneppx_jax.rewrite import custom_rules
+from sneppx_jax.rewrite.backward import BackwardFinder, abstract, is_differentiable
+from sneppx_jax.rewrite.control_flow import can_rebuild, invariant_operands, rebuild
+from sneppx_jax.rewrite.graph import Graph, Node, between
+from sneppx_jax.rewrite.matching import Declined, Match, Pattern, require
+from sneppx_jax.rewrite.patterns import GROUPS, SINGLES, patterns_for_platform
+from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel
+from sneppx_jax.rewrite.report import Finding
+from sneppx_jax.rewrite.tracing import Function, trace_call
+
+Found = tuple[str, Node, str, str | None]
+"""A finding's kind, node, detail and reason."""
+
+
+class Speedup:
+    """A program with our kernels in place of what they compute faster.
+
+    Args:
+        program: The program.
+        outer: As for `Graph`.
+        scope: As for `Graph`.
+        linear_only: Replace only products and convolutions, so that a program which is linear in some inputs can still
+            be transposed.
+    """
+
+    def __init__(
+        self, program: Program, outer: Sequence[Node | None] = (), scope: str = "", linear_only: bool = False
+    ) -> None:
+        self.graph = Graph(program, outer, scope)
+        self.replacements: dict[Node, Node] = {}
+        self._linear_only = linear_only
+        self._found: list[Found] = []
+        self._backward = BackwardFinder(self.graph)
+        self._patterns = patterns_for_platform(linear_only)
+
+        # From the end, so that the largest group is tried first: attention before its softmax.
+        # Its result need not be used: `jax.grad` drops a loss, but not the backward pass that reads its intermediates.
+        absorbed: set[Node] = set()
+        for node in reversed(self.graph.traced):
+            if node not in absorbed:
+                absorbed.update(self._try(GROUPS, node))
+        needed = self.graph.needed(self.replacements)
+        for node in self.graph.nodes:
+            if node in needed and node not in self.replacements:
+                self._try(SINGLES, node)
+                self._enter(node)
+
+    def __call__(self, *args: Array) -> list[Array]:
+        return self.graph.run(self.replacements, *args)
+
+    def findings(self) -> list[Finding]:
+        findings = []
+        for kind, node, detail, reason in self._found:
+            assert node.equation is not None
+            shape = f"{node.type.dtype}{list(node.type.shape)}" if len(node.equation.outvars) == 1 else ""
+            where = f"{node.scope} {source_info_util.summarize(node.equation.source_info)}".strip()
+            findings.append(Finding(kind, ", ".join(filter(None, [shape, detail])), where, reason))
+        return findings
+
+    def _try(self, patterns: Sequence[Pattern], node: Node) -> list[Node]:
+        """Replace the node by the first pattern that takes it. Returns the nodes that this absorbs."""
+        for pattern in patterns:
+            if node.op not in pattern.roots or not node.type.size:
+                continue
+            try:
+                match = pattern.match(node)
+                if match is None or (match.core and not match.core.users):
+                    continue
+                require(pattern in self._patterns, "only attention is replaced on a GPU or TPU")
+                group = between(match.inputs, node)
+                _check_types(pattern, match, group)
+                self.replacements.update(self._replacements(node, match))
+            except Declined as declined:
+                if node.users or node in self.graph.roots:
+                    self._found.append((pattern.kind, node, "", str(declined)))
+            else:
+                self._found.append((pattern.kind, node, match.detail, None))
+                return group
+        return []
+
+    def _replacements(self, node: Node, match: Match) -> dict[Node, Node]:
+        inputs = list(dict.fromkeys(match.inputs))
+        results = _step(node, inputs, lambda *values: match.compute(dict(zip(inputs, values, strict=True))))
+        replacements = _picks(results, [node, *match.byproducts])
+        if match.core is None or not self._is_needed(match.core, inputs, replacements):
+            return replacements
+        replacements = self._with_backward(node, match, inputs)
+        needs_core = self._is_needed(match.core, inputs, replacements)
+        require(not needs_core, "an intermediate is also used elsewhere, or by a backward pass that was not recognised")
+        return replacements
+
+    def _with_backward(self, node: Node, match: Match, inputs: Sequence[Node]) -> dict[Node, Node]:
+        """Replacements for the group, and for the gradients that the program takes of it."""
+        passes = list(self._backward.find([x for x in inputs if is_differentiable(x)], node))
+        variables = list(dict.fromkeys(x for backward in passes for x in backward.gradients))
+
+        def results_and_pullback(*values: Array) -> list[Array | Callable]:
+            known = dict(zip(inputs, values, strict=True))
+
+            def forward(*varied: Array) -> tuple[Array, list[Array]]:
+                result, *byproducts = match.compute(known | dict(zip(variables, varied, strict=True)))
+                return result, byproducts
+
+            result, pullback, byproducts = jax.vjp(forward, *(jnp.asarray(known[x]) for x in variables), has_aux=True)
+            return [result, *byproducts, pullback]
+
+        results = _step(node, inputs, results_and_pullback)
+        replacements = _picks(results, [node, *match.byproducts])
+        for backward in passes:
+            gradients = _step(node, [results, backward.cotangent], lambda results, dy: results[-1](dy))
+            for variable, (total, others, moves) in backward.gradients.items():
+                gradient = _step(total, [gradients], operator.itemgetter(variables.index(variable)))
+                for move in moves:
+                    gradient = _step(move, [gradient], move.compute)
+                replacements[total] = _step(total, [gradient, *others], _add)
+        return replacements
+
+    def _is_needed(self, core_node: Node, inputs: Sequence[Node], replacements: dict[Node, Node]) -> bool:
+        """Whether a path leads from the node to a result of the program, past all replacements."""
+        seen = set()
+        pending = [core_node]
+        while pending:
+            node = pending.pop()
+            if node in seen or node in replacements:
+                continue
+            if node in self.graph.roots or node in inputs or node in self.replacements:
+                return True
+            seen.add(node)
+            pending.extend(node.users)
+        return False
+
+    def _enter(self, node: Node) -> None:
+        """Speed up the programs inside an equation. A call of one of our kernels stays as its caller chose it."""
+        equation = node.equation
+        if equation is None or not equation.primitive.multiple_results or is_kernel(equation):
+            return
+        if not can_rebuild(equation):
+            if bodies(equation):
+                self._found.append((node.op, node, "", "the code inside it is not rewritten"))
+            return
+        inner = []
+        for body, outer in zip(bodies(equation), invariant_operands(equation, node.operands), strict=True):
+            inner.append(Speedup(body, outer, node.scope, self._linear_only))
+            self._found.extend(inner[-1]._found)
+        if any(body.replacements for body in inner):
+            self.replacements[node] = _step(node, node.operands, functools.partial(_rebuilt, equation, inner))
+
+
+def _step(origin: Node, operands: Sequence[Node], compute: Callable) -> Node:
+    """A new node, which runs under the settings of the equation that it stands for."""
+    return Node("replacement", operands, compute, equation=origin.equation)
+
+
+def _add(*terms: Array) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _picks(results: Node, nodes: Sequence[Node]) -> dict[Node, Node]:
+    return {node: _step(node, [results], operator.itemgetter(index)) for index, node in enumerate(nodes)}
+
+
+def _check_types(pattern: Pattern, match: Match, group: Sequence[Node]) -> None:
+    """Decline a match whose kernel would not keep the types and the roundings of the group."""
+    result = group[-1]
+    require(not result.type.weak_type, "its result is weakly typed")
+    widths = [x.type.dtype.itemsize for x in group if is_differentiable(x)]
+    outer_widths = [x.type.dtype.itemsize for x in (*match.inputs, result) if is_differentiable(x)]
+    require(min(widths) >= min(outer_widths), "it rounds an intermediate to a narrower type")
+    if not any(any(x.type.sharding.spec) for x in (*match.inputs, result)):
+        return
+    require(pattern.kind == "attention", "it is sharded, and XLA divides it better")
+    assert result.equation is not None
+    with result.equation.ctx.manager:
+        try:
+            trial = jax.make_jaxpr(lambda *values: match.compute(dict(zip(match.inputs, values, strict=True))))
+            keeps_type = trial(*map(abstract, match.inputs)).out_avals[0] == result.type
+        except Exception:  # JAX has several errors for an operation whose sharding is ambiguous.
+            keeps_type = False
+    require(keeps_type, "it is sharded along more than its batch")
+
+
+def _rebuilt(equation: core.JaxprEqn, inner: Sequence[Speedup], *operands: Array) -> list[Array]:
+    if equation.primitive.name in CUSTOM_DERIVATIVES:
+        return custom_rules.rebuild(equation, inner[0], _call_faster, operands)
+    return rebuild(equation, [functools.partial(_without_key, body) for body in inner], None, operands)
+
+
+def _without_key(body: Speedup, key: Array | None, *args: Array) -> list[Array]:
+    return body(*args)
+
+
+def _call_faster(function: Function, linear_only: bool) -> object:
+    call = trace_call(function, (), {})
+    return call.finish(Speedup(call.program, linear_only=linear_only)())
