@@ -10,6 +10,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 from jax.sharding import AxisType, NamedSharding
 
 import sneppx_jax as sx
+from sneppx_kernels.attention import splash
 from sneppx_kernels.runtime import dispatch, store
 from tests.kernels import cases
 from tests.kernels.test_conformance import check, grad, with_derivatives
@@ -63,6 +64,15 @@ def test_splash_with_a_softcap_in_bfloat16(runnable):
     function = functools.partial(sx.ops.attention, softcap=2.0)
     case = cases.Case("softcap", function, reference, [(1, 128, 1, 16)] * 3)
     check(lambda f: lambda *args: (f(*args), grad(f)(*args)), case, "splash", case.arrays(jnp.bfloat16))
+
+
+def test_a_backward_pass_that_falls_back_does_not_read_the_statistics_of_splash(runnable, monkeypatch):
+    monkeypatch.setitem(dispatch.PLATFORMS, "cpu", "elsewhere")
+    monkeypatch.setattr(splash, "uncovered", lambda x, *of_backward, **_: "no" if of_backward else None)
+    case = cases.attention("fallback", 128, 128, heads=1, kv_heads=1, batch=1)
+    choices = sx.ops.which_backend(grad(case.function), *case.arrays())
+    assert [choice.backend for choice in choices] == ["splash", "xla"]
+    check(grad, case, None, case.arrays())
 
 
 @pytest.mark.parametrize("case", GROUPED_CASES, ids=lambda case: case.name)

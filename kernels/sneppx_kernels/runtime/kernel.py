@@ -244,9 +244,20 @@ class Kernel(core.Primitive):
         if is_automatic and self._suits_only_xla(ctx, params["absent"]):
             chosen = "xla"
         function = functools.partial(self.run_on, chosen, **params)
+        if chosen == "xla" and backend is None and self._follows_another_backend(avals, platform, **params):
+            function = functools.partial(self.definition, **params)  # It reads no statistics.
         if chosen in ("xla", "cpu"):
             return mlir.lower_fun(function)(ctx, *values)
         return sharding.lower_for_fixed_shapes(function, self.batch_shape(avals), ctx, *values)
+
+    def _follows_another_backend(
+        self, values: Sequence[Abstract], platform: str, absent: Absent, **params: Static
+    ) -> bool:
+        """Whether this is a derivative, and its statistics may come from a backend other than XLA."""
+        if self.primal is self:
+            return False
+        primal_values, primal_absent = self.primal_call(values, absent)
+        return self.primal.choose(primal_values, platform, None, primal_absent, **params).backend != "xla"
 
     def _suits_only_xla(self, ctx: mlir.LoweringRuleContext, absent: Absent) -> bool:
         """An exported program must run on other cards, and each device would repeat a batch that does not divide."""
