@@ -1,6 +1,7 @@
 """MKL's inspector-executor product, through ctypes."""
 
 import ctypes
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,3 +35,8 @@ def optimized_product(m: sp.csr_array, x: np.ndarray) -> Callable[[], np.ndarray
         return y
 
     return multiply
+
+
+def loaded_kernels() -> str:
+    """The library that MKL chose for this processor, once it has run. `libmkl_def` is its slow, generic code."""
+    return ", ".join(sorted(set(re.findall(r"libmkl_(?:def|mc3|avx\d+)", Path("/proc/self/maps").read_text()))))

@@ -73,6 +73,7 @@ def main() -> None:
     print(f"The machine reads memory at {device_bandwidth() / 1e9:.0f} GB/s.")
     rows = [compare(name) for name in matrices.NAMES]
     summarize({column: [row[column] for row in rows] for column in rows[0]})
+    print(f"MKL ran {mkl.loaded_kernels()}.")
     for folder in sys.argv[1:]:
         for path in sorted(Path(folder).glob("*.mtx")):
             small(path)

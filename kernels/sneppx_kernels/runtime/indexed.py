@@ -3,7 +3,9 @@
 As in `simd`, an index is a tuple, negative positions do not wrap, and only `gather` keeps its reads of data in bounds.
 """
 
+import functools
 import operator
+from collections.abc import Iterator
 
 from llvmlite import ir
 from numba import types
@@ -56,6 +58,13 @@ def lanes_of(emit: Emitter, bits: ir.Value, lanes: int) -> ir.Value:
     return builder.icmp_unsigned("==", builder.and_(emit.splat(builder.trunc(bits, I32), lanes), own_bits), own_bits)
 
 
+@operation(lambda x, lanes: Vector(lanes, x.dtype))
+def folded(emit: Emitter, x: ir.Value, lanes: int) -> ir.Value:
+    """The sum of a vector's pieces of so many lanes."""
+    pieces = [emit.shuffle(x, x, range(start, start + lanes)) for start in range(0, x.type.count, lanes)]
+    return functools.reduce(emit.builder.fadd, pieces)
+
+
 @operation(lambda array, index, mask: loaded_from(array, mask.lanes))
 def load_where(_: Emitter, array: Memory, index: Index, mask: ir.Value) -> ir.Value:
     """Lanes outside the mask are zero, and their memory is not touched."""
@@ -67,29 +76,44 @@ def store_where(_: Emitter, array: Memory, index: Index, value: ir.Value, mask: 
     array.store(index, value, mask)
 
 
-@operation(lambda array, positions, start, lanes: Vector(lanes, array.dtype))
-def gather(emit: Emitter, array: Memory, positions: Memory, start: ir.Value, lanes: int) -> ir.Value:
-    """`array[positions[start : start + lanes]]`. A position outside the array, which is not empty, gives its last.
+def _each_position(emit: Emitter, positions: Memory, start: ir.Value, lanes: int) -> Iterator[ir.Value]:
+    """Positions as int32s. Those of 16 bits are loaded in pairs, since loads are what limits a gather."""
+    builder = emit.builder
+    in_pairs = positions.dtype.bitwidth == 16
+    for lane in range(0, lanes, 2 if in_pairs else 1):
+        # An atomic load stays a load; LLVM would otherwise extract it from a vector of them all, which is slower.
+        word = builder.load_atomic(positions.address([builder.add(start, I64(lane))], I32), "monotonic", 4)
+        if in_pairs:
+            yield builder.and_(word, I32(0xFFFF))
+            yield builder.lshr(word, I32(16))
+        else:
+            yield word
 
-    Separate loads are faster than a gather instruction on AMD, and work on every processor.
+
+@operation(lambda array, first, positions, start, lanes: Vector(lanes, array.dtype))
+def gather(emit: Emitter, array: Memory, first: ir.Value, positions: Memory, start: ir.Value, lanes: int) -> ir.Value:
+    """`array[first + positions[start : start + lanes]]`, for `first` in the array. A position outside gives its last.
+
+    Positions have 32 bits, or 16 bits and an even `start`. Separate loads are faster than a gather instruction on AMD
+    and on Intel processors with the Downfall microcode, and work everywhere.
     """
     builder = emit.builder
     index_type = ir.IntType(positions.dtype.bitwidth)
-    last = builder.trunc(builder.sub(array.shape[0], I64(1)), I32)
+    kind = Vector(lanes, array.dtype).llvm
+    origin = array.address([first], kind.element)
+    last = builder.sub(builder.sub(array.shape[0], I64(1)), first)
+    last = builder.trunc(emit.llvm("umin.i64", I64, last, I64(2**index_type.width - 1)), I32)
 
     def lanes_loaded(in_range: bool) -> list[ir.Value]:
-        vector = Vector(lanes, array.dtype).llvm(None)
-        for lane in range(lanes):
-            # An atomic load stays a load; LLVM would otherwise extract it from the vector below, which is slower.
-            place = positions.address([builder.add(start, I64(lane))], index_type)
-            position = builder.zext(builder.load_atomic(place, "monotonic", index_type.width // 8), I32)
-            position = position if in_range else emit.llvm("umin.i32", I32, position, last)
-            value = builder.load(array.address([builder.zext(position, I64)], vector.type.element))
+        vector = kind(None)
+        for lane, position in enumerate(_each_position(emit, positions, start, lanes)):
+            place = position if in_range else emit.llvm("umin.i32", I32, position, last)
+            value = builder.load(builder.gep(origin, [builder.zext(place, I64)]))
             vector = builder.insert_element(vector, value, I32(lane))
         return [vector]
 
     every = builder.load(positions.address([start], ir.VectorType(index_type, lanes)), align=1)
-    outside = builder.icmp_unsigned(">", builder.zext(every, ir.VectorType(I32, lanes)), emit.splat(last, lanes))
+    outside = builder.icmp_unsigned(">", every, emit.splat(builder.trunc(last, index_type), lanes))
     bits = builder.bitcast(outside, ir.IntType(lanes))
     return emit.either(builder.icmp_unsigned("==", bits, bits.type(0)), lanes_loaded)[0]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from sneppx_kernels.runtime.bridge import Tree
-from sneppx_kernels.runtime.indexed import first_lanes, gather, item, prefetch, put, within
+from sneppx_kernels.runtime.indexed import first_lanes, folded, gather, item, prefetch, put, within
 from sneppx_kernels.runtime.simd import load, store_within, total, where, zeros
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.spmv.cpu_walks import cut, extent, prefetch_entries, span_evenly, span_rows
@@ -14,7 +14,7 @@ from sneppx_kernels.spmv.layouts import Rows
 LONG_ROW = 4
 """From this length, the merge path sums a row in vectors."""
 
-TAIL = 8
+TAIL = min(8, LANES)
 
 
 @inlined
@@ -34,7 +34,7 @@ def _scalar_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
 
 @inlined
 def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: int, stop: int) -> float:
-    sum_ = x.dtype.type(0)
+    rest = zeros(x, TAIL)
     if entry + LANES <= stop:
         sums = zeros(x, LANES)
         while entry + LANES <= stop:
@@ -44,16 +44,15 @@ def _vector_dot(values: np.ndarray, columns: np.ndarray, x: np.ndarray, entry: i
             if item(columns, (entry + LANES - 1,)) == first + LANES - 1 and 0 <= first <= len(x) - LANES:
                 sums += load(values, (entry,), LANES) * load(x, (first,), LANES)
             else:
-                sums += load(values, (entry,), LANES) * gather(x, columns, entry, LANES)
+                sums += load(values, (entry,), LANES) * gather(x, 0, columns, entry, LANES)
             entry += LANES
-        sum_ = total(sums)
+        rest = folded(sums, TAIL)
     # The last vector runs on into the next row, which costs less than a loop of unpredictable length.
-    rest = zeros(x, TAIL)
     while entry < stop and entry + TAIL <= len(values):
-        terms = load(values, (entry,), TAIL) * gather(x, columns, entry, TAIL)
+        terms = load(values, (entry,), TAIL) * gather(x, 0, columns, entry, TAIL)
         rest += where(first_lanes(stop - entry, TAIL), terms, 0.0)
         entry += TAIL
-    return sum_ + total(rest) + _scalar_dot(values, columns, x, entry, stop)
+    return total(rest) + _scalar_dot(values, columns, x, entry, stop)
 
 
 @inlined
@@ -125,7 +124,7 @@ def ell(part: int, operands: Tree, y: np.ndarray, _: tuple[()], parts: int) -> N
         for entry in range(row, len(values), max(len(y), 1)):
             prefetch(values, (entry + 4 * LANES,))
             prefetch(a.col_indices, (entry + 4 * LANES,))
-            terms = load(values, (entry,), LANES) * gather(x, a.col_indices, entry, LANES)
+            terms = load(values, (entry,), LANES) * gather(x, 0, a.col_indices, entry, LANES)
             sums = where(load(a.col_indices, (entry,), LANES) > -1, sums + terms, sums)
         store_within(y, (row,), sums)
     for row in range(whole, high):

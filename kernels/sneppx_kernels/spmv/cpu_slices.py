@@ -98,6 +98,6 @@ def slices_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], part
             column = item(a.columns, (step,))
             prefetch_entries(values, a.offsets, entry)
             if within(column, len(x)):
-                terms = load(values, (entry,), SLICE) * gather(x[column:], a.offsets, entry, SLICE)
+                terms = load(values, (entry,), SLICE) * gather(x, column, a.offsets, entry, SLICE)
                 sums += where(lanes_of(item(a.masks, (step,)), SLICE), terms, 0.0)
         store_within(y, (row,), sums)
