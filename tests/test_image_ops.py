@@ -40,6 +40,44 @@ def test_conv2d_is_the_product_with_im2col_whose_adjoint_is_col2im():
     assert np.vdot(cols, dy) == pytest.approx(np.vdot(x, dx), rel=1e-4)
 
 
+@both_backends
+def test_a_transposed_convolution_is_the_adjoint_of_the_convolution(backend):
+    g, x, w = ConvGeometry(3, 2, 2, 3, 1, 2, 1, 0), normal(2, 8, 9, 6), normal(4, 3, 2, 3, seed=1)
+    dy, bias = normal(2, 4, 3, 4, seed=2), np.arange(6, dtype=np.float32)
+    (expected,) = jax.vjp(lambda x: ops.conv2d(x, w, None, g, groups=2, backend="xla"), x)[1](jnp.asarray(dy))
+    actual = ops.conv_transpose2d(dy, w, bias, g, 8, 9, groups=2, backend=backend)
+    np.testing.assert_allclose(actual, np.asarray(expected) + bias, atol=1e-5)
+    assert jax.eval_shape(lambda: ops.conv_transpose2d(dy, w, None, g, groups=2)).shape == (2, 7, 9, 6)
+
+
+@both_backends
+@pytest.mark.parametrize(("padding", "kept"), [("causal", slice(0, 9)), (0, slice(2, 9)), ((1, 2), slice(1, 11))])
+def test_a_depthwise_conv1d_correlates_each_channel(backend, padding, kept):
+    x, w = normal(1, 9, 2), normal(2, 3, 1, seed=1)
+    expected = np.stack([np.correlate(x[0, :, c], w[c, :, 0], "full")[kept] for c in range(2)], -1)
+    np.testing.assert_allclose(ops.conv1d(x, w, padding=padding, groups=2, backend=backend)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"groups": 4}, "groups must divide the 6 channels"),
+        ({"groups": 2}, "groups must divide the 3 filters"),
+        ({"groups": 3}, "weight must have shape"),
+        ({"groups": 0}, "groups must be"),
+    ],
+)
+def test_groups_must_fit_the_channels_and_the_filters(options, message):
+    with pytest.raises(ValueError, match=message):
+        ops.conv2d(normal(1, 4, 4, 6), normal(3, 1, 1, 3), None, ConvGeometry(), **options)
+
+
+@pytest.mark.parametrize(("padding", "message"), [("same", "padding must be"), (-1, "padding must be"), (0, "not fit")])
+def test_conv1d_refuses_bad_padding(padding, message):
+    with pytest.raises(ValueError, match=message):
+        ops.conv1d(normal(1, 2, 1), normal(1, 3, 1), padding=padding)
+
+
 def test_average_pooling_counts_the_padding():
     y = jax.jit(lambda x: ops.avgpool2d(x, ConvGeometry.square(2, pad=1)))(np.full((1, 1, 1, 1), 8, np.float32))
     assert y.ravel().tolist() == [2, 2, 2, 2]

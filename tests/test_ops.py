@@ -207,6 +207,8 @@ SIZES = jnp.array([2, 3])
         (lambda: sx.ops.grouped_matmul(X, W, SIZES[:1]), ValueError, "group_sizes must have shape"),
         (lambda: sx.ops.grouped_matmul(X, W, SIZES / 1), TypeError, "group_sizes must be .* integer"),
         (lambda: sx.ops.linear(X, X), ValueError, "w must have shape"),
+        (lambda: sx.ops.linear(X, X.T, X[0, :1]), ValueError, "bias must have shape"),
+        (lambda: sx.ops.linear(X, X.T, activation="tanh"), ValueError, "activation must be"),
         (lambda: sx.ops.linear([1.0], X), TypeError, "x must be an array"),
     ],
 )

@@ -29,10 +29,10 @@ def channels_last(t: torch.Tensor) -> torch.Tensor:
     return t.permute(0, 2, 3, 1) if t.ndim == 4 else t
 
 
-def stock_conv(x: jax.Array, w: jax.Array, stride: int = 1) -> jax.Array:
-    return jax.lax.conv_general_dilated(
-        x, w, (stride, stride), [(w.shape[1] // 2,) * 2] * 2, dimension_numbers=("NHWC", "OHWI", "NHWC")
-    )
+def stock_conv(x: jax.Array, w: jax.Array, stride: int = 1, groups: int = 1) -> jax.Array:
+    padding = [(w.shape[1] // 2,) * 2] * 2
+    layouts = "NHWC", "OHWI", "NHWC"
+    return jax.lax.conv_general_dilated(x, w, (stride, stride), padding, None, None, layouts, groups)
 
 
 def stock_pool(x: jax.Array, size: int = 2) -> jax.Array:
@@ -120,23 +120,47 @@ def layer(work: str, ours: Any, stock: Any, theirs: Any, *args: jax.Array) -> No
     report(work, race(contenders | {peer: in_torch(memory) for peer, memory in FORMATS.items()}, rounds=3))
 
 
-def layers() -> None:
-    for shape, out, size, stride in [
-        ((64, 8, 8, 16), 16, 3, 1),
-        ((32, 32, 32, 32), 32, 3, 1),
-        ((32, 32, 32, 64), 128, 3, 2),
-        ((8, 14, 14, 256), 256, 3, 1),
-        ((4, 112, 112, 3), 64, 7, 2),
+def convolutions() -> None:
+    for shape, out, size, stride, groups in [
+        ((64, 8, 8, 16), 16, 3, 1, 1),
+        ((32, 32, 32, 32), 32, 3, 1, 1),
+        ((32, 32, 32, 64), 128, 3, 2, 1),
+        ((8, 14, 14, 256), 256, 3, 1, 1),
+        ((4, 112, 112, 3), 64, 7, 2, 1),
+        ((8, 28, 28, 32), 192, 1, 1, 1),
+        ((8, 28, 28, 192), 192, 3, 1, 192),
+        ((8, 28, 28, 192), 192, 3, 2, 192),
+        ((8, 14, 14, 256), 256, 3, 1, 32),
     ]:
         g = sx.ops.ConvGeometry.square(size, stride, pad=size // 2)
         layer(
-            f"conv2d {shape} to {out}, {size} x {size}, stride {stride}",
-            functools.partial(sx.ops.conv2d, bias=None, g=g),
-            functools.partial(stock_conv, stride=stride),
-            functools.partial(F.conv2d, stride=stride, padding=size // 2),
+            f"conv2d {shape} to {out}, {size} x {size}, stride {stride}, {groups} groups",
+            functools.partial(sx.ops.conv2d, bias=None, g=g, groups=groups),
+            functools.partial(stock_conv, stride=stride, groups=groups),
+            functools.partial(F.conv2d, stride=stride, padding=size // 2, groups=groups),
             normal(*shape),
-            normal(out, size, size, shape[-1], seed=1),
+            normal(out, size, size, shape[-1] // groups, seed=1),
         )
+    layer(
+        "conv_transpose2d (8, 32, 32, 128) to 64, 2 x 2, stride 2",
+        functools.partial(sx.ops.conv_transpose2d, bias=None, g=sx.ops.ConvGeometry.square(2, stride=2)),
+        lambda x, w: jax.lax.conv_transpose(x, w, (2, 2), "VALID", None, ("NHWC", "OHWI", "NHWC"), True),
+        functools.partial(F.conv_transpose2d, stride=2),
+        normal(8, 32, 32, 128),
+        normal(128, 2, 2, 64, seed=1),
+    )
+    layer(
+        "conv1d (4, 1024, 512), causal and depthwise, 4 taps",
+        functools.partial(sx.ops.conv1d, padding="causal", groups=512),
+        lambda x, w: jax.lax.conv_general_dilated(x, w, (1,), [(3, 0)], None, None, ("NWC", "OWI", "NWC"), 512),
+        lambda x, w: F.conv1d(x.mT, w.mT, padding=3, groups=512)[..., :-3].mT,
+        normal(4, 1024, 512),
+        normal(512, 4, 1, seed=1),
+    )
+
+
+def layers() -> None:
+    convolutions()
     x = normal(32, 32, 32, 32)
     for size in (2, 3):
         g = sx.ops.ConvGeometry.square(size, 2, pad=(size - 1) // 2)

@@ -12,6 +12,7 @@ from sneppx_kernels.convolution import cpu_narrow, cpu_tasks
 from sneppx_kernels.convolution.cpu_bands import Axis, Bands
 from sneppx_kernels.convolution.cpu_tasks import Blocks, Scratch
 from sneppx_kernels.convolution.windows import Window, Windows
+from sneppx_kernels.grouped_matmul import cpu as products
 from sneppx_kernels.runtime.bridge import floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import PANEL, padded
 from sneppx_kernels.runtime.partition import block_count, block_shape, even_size, sum_parts, wanted_tasks
@@ -23,6 +24,8 @@ __all__ = ["forward", "to_filters", "to_images", "unsupported"]
 BAND_WINDOWS = 2 * DEPTH
 """The most windows in a band, and the most rows in a task's block of the filters' gradient."""
 FEWEST_WINDOWS = 32
+FILTER_CHANNELS = 128
+"""The most channels in that block, whose pixels then fit in the L2 cache beside it."""
 
 DEPTHWISE_CHANNELS = 192
 DEPTHWISE_FLOATS = 1 << 15
@@ -36,6 +39,16 @@ LINE = 16
 
 def _is_depthwise(inputs: int, outputs: int, groups: int) -> bool:
     return inputs == outputs == groups > 1
+
+
+def _is_pointwise(windows: Windows, groups: int) -> bool:
+    """Whether the convolution is one matrix product of the pixels as they lie."""
+    return groups == 1 and all(window == Window.fitting(window.size, 1, 1, window.dilation, 0) for window in windows)
+
+
+def _one_group(x: Array) -> Array:
+    """The group ends of a product that takes every pixel of these images."""
+    return jnp.full((1,) * (x.ndim - 3), prod(x.shape[-4:-1]), jnp.int32)
 
 
 def _cost(windows: int, taps: int, inputs: int, outputs: int, groups: int) -> int:
@@ -63,17 +76,20 @@ def _scratch(bands: Bands, channels: int, taps: int, packed: int, sums: tuple[in
 
 
 def _convolve(x: Array, w: Array, windows: Windows, groups: int, transposed: bool, batch: tuple[int, ...]) -> Array:
-    """The convolution or its transpose, in float32."""
+    """The convolution or its transpose, in float32 or in the dtype of `x`."""
     images, height, width, inputs = x.shape[-4:]
     outputs = groups * w.shape[-2] if transposed else w.shape[-1]
     down, across = (Axis.of(window, transposed) for window in windows)
     shape = images, down.outputs, across.outputs, outputs
     if 0 in (*shape, height, width, inputs):
         return jnp.zeros((*batch, *shape), jnp.float32)
+    if _is_pointwise(windows, groups):
+        return products.product(x, w.squeeze(-4), _one_group(x), transposed=transposed, batch=batch)[0]
     if groups == 1 and cpu_narrow.pays(inputs, outputs, down, across):
         by_tap = jax.lax.collapse(w if transposed else w.mT, w.ndim - 4, w.ndim - 1)[..., None, None, :, :]
         every_pixel = Window.fitting(height, 1, 1, 1, 0), Window.fitting(width, 1, 1, 1, 0)
-        return cpu_narrow.add_taps(_convolve(x, by_tap, every_pixel, 1, True, batch), down, across)
+        terms = _convolve(x.astype(jnp.float32), by_tap.astype(jnp.float32), every_pixel, 1, True, batch)
+        return cpu_narrow.add_taps(terms, down, across)
 
     count = images * down.windows * across.windows
     taps = down.taps * across.taps
@@ -121,6 +137,8 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
     shape = down.taps, across.taps, inputs // groups, outputs
     if 0 in (count, height, width, *shape):
         return [jnp.zeros((*batch, *shape), x.dtype)]
+    if _is_pointwise(windows, groups):
+        return [products.outer(x, y, _one_group(x), batch=batch)[0].reshape(*batch, *shape)]
 
     cost = _cost(count, taps, inputs, outputs, groups)
     tasks = wanted_tasks(cost, prod(batch))
@@ -129,8 +147,8 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
         band_windows, channels = _depthwise_block(count, inputs, tasks, down, across)
         blocks = Blocks(1, 1, channels)
     else:
-        band_windows = BAND_WINDOWS
-        channels = even_size(inputs // groups, max(BAND_WINDOWS // taps, 1), LINE)
+        channels = even_size(inputs // groups, min(max(BAND_WINDOWS // taps, 1), FILTER_CHANNELS), LINE)
+        band_windows = BAND_WINDOWS if channels * down.stride * across.stride <= FILTER_CHANNELS else DEPTH
         blocks = Blocks(groups, channels, even_size(outputs // groups, WIDTH, PANEL))
     bands = Bands.of(images, down, across, band_windows)
     block_tasks = blocks.groups * block_count((inputs // groups, outputs // blocks.groups), blocks[1:])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
@@ -21,3 +22,9 @@ def finish(products: Array, bias: Array | None, activation: str | None) -> Array
 
 def definition(x: Array, w: Array, bias: Array, *, transposed: bool, activation: str | None) -> tuple[Array]:
     return (finish(x @ (w.T if transposed else w), bias, activation),)
+
+
+def with_slopes(x: Array, w: Array, bias: Array, *, transposed: bool, activation: str) -> tuple[Array, Array]:
+    """The layer's result, and the activation's derivative there."""
+    (argument,) = definition(x, w, bias, transposed=transposed, activation=None)
+    return jax.jvp(ACTIVATIONS[activation], (argument,), (jnp.ones_like(argument),))

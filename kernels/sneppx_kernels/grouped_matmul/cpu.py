@@ -12,11 +12,12 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.grouped_matmul import cpu_activations, cpu_blocks
 from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL, STAGED_DEPTH
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import block_count, block_shape, sum_parts, wanted_tasks
 from sneppx_kernels.runtime.target import LANES, MULTIPLIES_PAIRS, compiled, inlined
 
-__all__ = ["affine", "outer", "product", "unsupported"]
+__all__ = ["affine", "affine_with_slopes", "outer", "product", "unsupported"]
 
 SMALLEST_BLOCK = 32, 64
 LARGEST_BLOCK = 1024, 256
@@ -61,6 +62,15 @@ def place(task: int, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[in
 
 
 @inlined
+def _matrix_shape(x: np.ndarray) -> tuple[int, int]:
+    """The rows of a product may have several axes, as the pixels of a 1 x 1 convolution do."""
+    rows = 1
+    for size in x.shape[:-1]:
+        rows *= size
+    return rows, x.shape[-1]
+
+
+@inlined
 def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool, bool], panel: np.ndarray) -> None:
     x_transposed, w_transposed = transposed
     cpu_blocks.multiply(y, x.T if x_transposed else x, w, w_transposed, panel)
@@ -78,10 +88,12 @@ def _tasks(method: Method) -> dict[str, Callable[..., None]]:
 
     @compiled
     def product(
-        task: int, operands: Arrays, y: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int]
+        task: int, operands: Arrays, result: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int]
     ) -> None:
-        x, stack, ends, first = operands
+        left, stack, ends, first = operands
         w = stack[first_matrix(first, stack, ends) :]
+        x = reshaped(left, _matrix_shape(left))
+        y = reshaped(result, _matrix_shape(result))
         block, transposed = settings
         _, rows, columns = place(task, y.shape, block)
         stop = rows.start
@@ -95,7 +107,9 @@ def _tasks(method: Method) -> dict[str, Callable[..., None]]:
     @compiled
     def outer(task: int, operands: Arrays, w: np.ndarray, scratch: Tree, block: tuple[int, int]) -> None:
         """`w` has a matrix for each share of each group's rows."""
-        x, y, ends = operands
+        left, right, ends = operands
+        x = reshaped(left, _matrix_shape(left))
+        y = reshaped(right, _matrix_shape(right))
         matrix, rows, columns = place(task, w.shape[1:], block)
         shares = len(w) // len(ends)
         group, share = divmod(matrix, shares)
@@ -105,14 +119,15 @@ def _tasks(method: Method) -> dict[str, Callable[..., None]]:
 
     @compiled
     def affine(
-        task: int, operands: Arrays, y: np.ndarray, scratch: Tree, settings: tuple[tuple[int, int], int, int]
+        task: int, operands: Arrays, results: Arrays, scratch: Tree, settings: tuple[tuple[int, int], int, int]
     ) -> None:
         x, w, bias = operands
+        y, slopes = results
         block, transposed, activation = settings
         _, rows, columns = place(task, y.shape, block)
         matrix = w[columns, :] if transposed else w[:, columns]
         multiply(y[rows, columns], x[rows], matrix, (False, transposed != 0), scratch)
-        cpu_activations.finish(y[rows, columns], bias[columns], activation)
+        cpu_activations.finish(y[rows, columns], slopes[rows, columns], bias[columns], activation)
 
     return {"product": product, "outer": outer, "affine": affine}
 
@@ -157,27 +172,32 @@ class _Plan:
         return floats(*PANEL), *(floats(rows, columns + LANES) for rows, columns in stages)
 
 
-def _launch_product(
-    name: str, operands: tuple[Array, ...], groups: int, batch: tuple[int, ...], transposed: bool, *more: int
-) -> Array:
-    x, w, *others = operands
-    rows, inner = x.shape[-2:]
-    columns = w.shape[-2 if transposed else -1]
-    cost = 2 * (rows + 16 * min(rows, groups)) * inner * columns
-    tasks = wanted_tasks(cost, prod(batch))
-    plan = _Plan(x, w, (False, transposed), tasks, (rows, columns), few_rows=rows <= FEW_DOTS * groups)
-    y = launch(
-        _tasks(plan.method)[name],
-        variant=plan.method,
-        batch=batch,
-        tasks=plan.count,
-        cost=cost,
-        operands=(x.astype(plan.dtype), w, *others),
-        results=ShapeDtypeStruct((rows, columns), plan.dtype),
-        scratch=plan.scratch,
-        settings=(plan.block, transposed, *more),
-    )
-    return y.astype(x.dtype)
+class _Product:
+    """A call that multiplies the rows of `x` by `w`, which has a matrix for each of `groups`."""
+
+    def __init__(self, x: Array, w: Array, groups: int, transposed: bool, batch: tuple[int, ...]) -> None:
+        *row_axes, inner = x.shape[len(batch) :]
+        rows = prod(row_axes)
+        columns = w.shape[-2 if transposed else -1]
+        self.batch = batch
+        self.cost = 2 * (rows + 16 * min(rows, groups)) * inner * columns
+        tasks = wanted_tasks(self.cost, prod(batch))
+        self.plan = _Plan(x, w, (False, transposed), tasks, (rows, columns), few_rows=rows <= FEW_DOTS * groups)
+        self.factors = x.astype(self.plan.dtype), w
+        self.result = ShapeDtypeStruct((*row_axes, columns), self.plan.dtype)
+
+    def launch(self, name: str, others: tuple[Array, ...], results: Tree, *settings: int) -> Tree:
+        return launch(
+            _tasks(self.plan.method)[name],
+            variant=self.plan.method,
+            batch=self.batch,
+            tasks=self.plan.count,
+            cost=self.cost,
+            operands=(*self.factors, *others),
+            results=results,
+            scratch=self.plan.scratch,
+            settings=(self.plan.block, *settings),
+        )
 
 
 def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
@@ -189,17 +209,33 @@ def product_from_stack(
     x: Array, stack: Array, ends: Array, first: Array, *, transposed: bool, batch: tuple[int, ...]
 ) -> Sequence[Array]:
     """The groups' matrices are those of the stack from `first` on."""
-    return [_launch_product("product", (x, stack, ends, first), ends.shape[-1], batch, transposed)]
+    call = _Product(x, stack, ends.shape[-1], transposed, batch)
+    return [call.launch("product", (ends, first), call.result, transposed).astype(x.dtype)]
 
 
 def affine(
-    x: Array, w: Array, bias: Array, *, transposed: bool, activation: str | None, batch: tuple[int, ...]
+    x: Array,
+    w: Array,
+    bias: Array,
+    *,
+    transposed: bool,
+    activation: str | None,
+    batch: tuple[int, ...],
+    with_slopes: bool = False,
 ) -> Sequence[Array]:
-    return [_launch_product("affine", (x, w, bias), 1, batch, transposed, cpu_activations.NUMBERS[activation])]
+    """Slopes that are not wanted have no rows, which spares compiling another task."""
+    call = _Product(x, w, 1, transposed, batch)
+    results = call.result, call.result if with_slopes else call.result.update(shape=(0, 0))
+    y, slopes = call.launch("affine", (bias,), results, transposed, cpu_activations.NUMBERS[activation])
+    return [y.astype(x.dtype), slopes.astype(x.dtype)] if with_slopes else [y.astype(x.dtype)]
+
+
+affine_with_slopes = functools.partial(affine, with_slopes=True)
 
 
 def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
-    rows, inner = x.shape[-2:]
+    *row_axes, inner = x.shape[len(batch) :]
+    rows = prod(row_axes)
     columns = y.shape[-1]
     groups = ends.shape[-1]
     shape = inner, columns

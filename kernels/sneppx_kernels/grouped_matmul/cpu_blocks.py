@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from sneppx_kernels.runtime import pairs, slabs
-from sneppx_kernels.runtime.indexed import reshaped
+from sneppx_kernels.runtime.indexed import prefetch, reshaped
 from sneppx_kernels.runtime.matrix import copy, fill, matmul
-from sneppx_kernels.runtime.simd import load, load_within, splat, total
+from sneppx_kernels.runtime.simd import load, load_within, splat, store, total
 from sneppx_kernels.runtime.slabs import DEPTH, STRIP, WIDTH
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -23,6 +23,10 @@ FEW_ROWS = 12
 STREAMS = 16
 FEW_DOTS = 4
 """Likewise when `w` is transposed."""
+
+NEAR_BYTES = 640
+"""A transposed `x` whose columns lie further apart is copied, since few of them would stay in a cache together."""
+_ROWS_AHEAD = 24
 
 _WIDE = 2 * LANES
 
@@ -51,18 +55,26 @@ def _dots(y: np.ndarray, x: np.ndarray, w: np.ndarray) -> None:
                 y[i, rows[r]] = total(dot)
 
 
+@inlined
+def _gather_strip(target: np.ndarray, source: np.ndarray) -> None:
+    """Copy short rows that lie too far apart for the processor's own prefetcher."""
+    for k in range(len(source)):
+        for j in range(0, STRIP, LANES):
+            prefetch(source, (k + _ROWS_AHEAD, j))
+            store(target, (k, j), load_within(source, (k, j), LANES))
+
+
 def _by_slabs(matmul: Callable[..., None]) -> Callable[..., None]:
     multiply_strip = slabs.strip_product(matmul)
 
     @inlined
     def multiply_slab(y: np.ndarray, x: np.ndarray, slab: np.ndarray, spare: np.ndarray, accumulate: bool) -> None:
-        is_transposed = x.strides[1] != x.itemsize
         for i in range(0, len(y), STRIP):
             strip = x[i : i + STRIP]
-            if is_transposed:  # Its columns may lie so far apart that few of them fit in a cache.
-                columns = reshaped(spare, (x.shape[1], STRIP))[:, : len(strip)]
-                copy(columns, strip.T)
-                strip = columns.T
+            if x.strides[1] > NEAR_BYTES:
+                columns = reshaped(spare, (x.shape[1], STRIP))
+                _gather_strip(columns, strip.T)
+                strip = columns.T[: len(strip)]
             multiply_strip(y[i : i + STRIP], strip, slab, accumulate)
 
     @inlined

@@ -7,7 +7,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct, lax
 from jax.interpreters import ad
@@ -125,21 +124,23 @@ def _product(x: Array, w: Array, **params: Static) -> Array:
     return _dense(x, w[..., None, :, :], ends, **params)[0]
 
 
-_affine = Kernel(
-    "affine",
-    ranks={"x": 2, "w": 2, "bias": 1},
-    results=lambda x, w, bias, **_: [ShapeDtypeStruct((len(x), len(bias)), x.dtype)],
-    xla=affine.definition,
-    tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", "affine")},
-    xla_if_partitioned=True,
-)
+def _layer(name: str, definition: Callable[..., Sequence[Array]], results: int) -> Kernel:
+    return Kernel(
+        name,
+        ranks={"x": 2, "w": 2, "bias": 1},
+        results=lambda x, w, bias, **_: [ShapeDtypeStruct((len(x), len(bias)), x.dtype)] * results,
+        xla=definition,
+        tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", name)},
+        xla_if_partitioned=True,
+    )
+
+
+_affine = _layer("affine", affine.definition, results=1)
+_affine_with_slopes = _layer("affine_with_slopes", affine.with_slopes, results=2)
 
 
 @_affine.define_jvp
 def _affine_jvp(arrays: Arrays, tangents: Arrays, *, activation: str | None, **params: Static) -> WithTangents:
-    """A ReLU's derivative can be read from its result. The others need their argument, and are left to XLA."""
-    fused = "relu" if activation == "relu" else None
-    (y,) = _affine.call_by_name(arrays, activation=fused, **params)
     terms = []
     if not isinstance(tangents["x"], ad.Zero):
         terms.append(_product(tangents["x"], arrays["w"], **params))
@@ -147,8 +148,10 @@ def _affine_jvp(arrays: Arrays, tangents: Arrays, *, activation: str | None, **p
         terms.append(_product(arrays["x"], tangents["w"], **params))
     if not isinstance(tangents["bias"], ad.Zero):
         terms.append(tangents["bias"][..., None, :])
-    dy = jnp.broadcast_to(functools.reduce(jnp.add, terms), y.shape)
-    if fused:
-        return [y], [jnp.where(y > 0, dy, 0)]
-    y, dy = jax.jvp(affine.ACTIVATIONS[activation], (y,), (dy,))
-    return [y], [dy]
+    change = functools.reduce(jnp.add, terms)
+    if activation not in (None, "relu"):
+        y, slopes = _affine_with_slopes.call_by_name(arrays, activation=activation, **params)
+        return [y], [slopes * change]
+    (y,) = _affine.call_by_name(arrays, activation=activation, **params)
+    change = jnp.broadcast_to(change, y.shape)
+    return [y], [jnp.where(y > 0, change, 0) if activation else change]
