@@ -147,9 +147,12 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
         band_windows, channels = _depthwise_block(count, inputs, tasks, down, across)
         blocks = Blocks(1, 1, channels)
     else:
-        channels = even_size(inputs // groups, min(max(BAND_WINDOWS // taps, 1), FILTER_CHANNELS), LINE)
+        most_shares = ceil(count / (2 * BAND_WINDOWS))
+        largest = min(ceil(BAND_WINDOWS / taps), FILTER_CHANNELS), WIDTH
+        group_shape = inputs // groups, outputs // groups
+        channels, filters = block_shape(group_shape, ceil(tasks / (groups * most_shares)), (LINE, PANEL), largest)
         band_windows = BAND_WINDOWS if channels * down.stride * across.stride <= FILTER_CHANNELS else DEPTH
-        blocks = Blocks(groups, channels, even_size(outputs // groups, WIDTH, PANEL))
+        blocks = Blocks(groups, channels, filters)
     bands = Bands.of(images, down, across, band_windows)
     block_tasks = blocks.groups * block_count((inputs // groups, outputs // blocks.groups), blocks[1:])
     shares = min(bands.total, ceil(tasks / block_tasks))
