@@ -31,16 +31,16 @@ class InstructionSet(NamedTuple):
 
 # fmt: off
 INSTRUCTION_SETS = (
-    #              name             needs                        lanes  float_tile  slab  masks  byte_products  integer_tile
-    InstructionSet("AVX-512 VNNI",  {"avx512f", "avx512vnni"},   16,    (6, 4),     256,  True,  "vnni",        (6, 2)),
-    InstructionSet("AVX-512",       {"avx512f", "avx512bw"},     16,    (6, 4),     256,  True,  "pmadd",       (6, 2)),
-    InstructionSet("AVX2 VNNI",     {"avx2", "avxvnni"},         8,     (6, 2),     128,  False, "vnni",        (6, 2)),
-    InstructionSet("AVX2",          {"avx2"},                    8,     (6, 2),     128,  False, "pmadd",       (6, 2)),
-    InstructionSet("AVX",           {"avx"},                     8,     (6, 2),     128,  False, "portable",    (4, 2)),
-    InstructionSet("Arm i8mm",      {"dotprod", "i8mm"},         4,     (6, 4),     128,  False, "i8mm",        (4, 2)),
-    InstructionSet("Arm dotprod",   {"dotprod"},                 4,     (6, 4),     128,  False, "sdot",        (4, 2)),
-    InstructionSet("Arm NEON",      {"neon"},                    4,     (6, 4),     128,  False, "smull",       (4, 2)),
-    InstructionSet("generic",       set(),                       4,     (6, 2),     128,  False, "portable",    (4, 2)),
+    #              name            needs                       lanes  float_tile  slab  masks  bytes        integer_tile
+    InstructionSet("AVX-512 VNNI", {"avx512f", "avx512vnni"},  16,    (6, 4),     256,  True,  "vnni",      (6, 2)),
+    InstructionSet("AVX-512",      {"avx512f", "avx512bw"},    16,    (6, 4),     256,  True,  "pmadd",     (6, 2)),
+    InstructionSet("AVX2 VNNI",    {"avx2", "avxvnni"},        8,     (6, 2),     128,  False, "vnni",      (6, 2)),
+    InstructionSet("AVX2",         {"avx2"},                   8,     (6, 2),     128,  False, "pmadd",     (6, 2)),
+    InstructionSet("AVX",          {"avx"},                    8,     (6, 2),     128,  False, "portable",  (4, 2)),
+    InstructionSet("Arm i8mm",     {"dotprod", "i8mm"},        4,     (6, 4),     128,  False, "i8mm",      (4, 2)),
+    InstructionSet("Arm dotprod",  {"dotprod"},                4,     (6, 4),     128,  False, "sdot",      (4, 2)),
+    InstructionSet("Arm NEON",     {"neon"},                   4,     (6, 4),     128,  False, "smull",     (4, 2)),
+    InstructionSet("generic",      set(),                      4,     (6, 2),     128,  False, "portable",  (4, 2)),
 )
 # fmt: on
 
