@@ -14,7 +14,7 @@ from tests.kernels.attention_options import EDGES, GARBAGE_CASES, PADDING, SMALL
 from tests.kernels.test_conformance import TRANSFORMS, check, over, with_derivatives
 from tests.kernels.test_padding import check_padding
 
-both = pytest.mark.parametrize("backend", ["xla", None])
+both = pytest.mark.parametrize("backend", ["xla", "cpu"])
 
 
 @both

@@ -1,235 +1,194 @@
-"""The walk over visible blocks that attention's forward, tangent and backward passes share on a CPU.
+"""The scores of visible blocks, which attention's forward, tangent and backward passes share on a CPU.
 
-A *row* is one query of one head, numbered so that the heads that read the same keys are neighbours. Rows lie
-along the vector lanes, in *tiles*; scores are therefore [key, row], and a softmax never reduces across lanes.
-A *stripe* of tiles shares each block of keys that is copied into cache.
+Rows are numbered so that the heads that read the same keys are neighbours. They lie along the vector lanes, in
+*tiles*; scores are therefore [key, row], and a softmax never reduces across lanes. A *stripe* of tiles shares each
+block of keys that is copied into cache. The last row is repeated up to a whole vector, so no access needs a mask.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.attention.operands import Operands
-from sneppx_kernels.runtime.bridge import Buffer, Tree
-from sneppx_kernels.runtime.matrix import fill, matmul, transpose
-from sneppx_kernels.runtime.simd import Lanes, load, load_within, splat, store, store_within, total, where
+from sneppx_kernels.attention.cpu_copies import (
+    HEAD,
+    QUERY,
+    SUM,
+    TOP,
+    cached_layer,
+    cached_tokens,
+    load_keys,
+    number_rows,
+    spoil,
+    whole_vectors,
+)
+from sneppx_kernels.attention.cpu_options import SKIP, Options, Settings, Tables, adjust, draw, is_negligible, survey
+from sneppx_kernels.attention.cpu_products import multiply_keys, prepare_keys
+from sneppx_kernels.attention.operands import Cache, Operands
+from sneppx_kernels.runtime.bridge import Buffer
+from sneppx_kernels.runtime.indexed import item, optional_view, put
+from sneppx_kernels.runtime.simd import load, splat, store, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 TILE = 64
 KEYS = 128
 
+SHIFT = 2
+"""Beside `TOP` and `SUM`, a row's statistics have room for a term of the derivative."""
+
+KV_HEAD, COUNT, LOADED, ANY_BROKEN = range(4)
+"""A stripe's state: its key head, how many rows it has, the first key of the block in cache, and if any is broken."""
+
+_NO_BLOCK = -(2**31)
+
 
 class Stripe(NamedTuple):
-    """A thread's memory for the walk."""
+    """A thread's memory for the scores. Each dim is padded to whole vectors."""
 
-    rows: Buffer  # [3, tiles * TILE] int32: each row's query, head and segment
-    plain: Buffer  # [TILE, any]: one tile, a row at a time, on its way to or from being transposed
+    state: Buffer  # [4] int32
+    rows: Buffer  # [2, tiles * TILE] int32
+    stats: Buffer  # [tiles, 3, TILE]
+    plain: Buffer  # [TILE, dim or value_dim]: one tile, a row at a time, on its way to or from being transposed
     q: Buffer  # [tiles, dim, TILE], scaled
     k: Buffer  # [KEYS, dim]
     v: Buffer  # [KEYS, value_dim]
     broken: Buffer  # [KEYS] int32: whether the key or its value is not finite
     scores: Buffer  # [KEYS, TILE]
-    shown: Buffer  # [KEYS, TILE]: the mask
 
 
-QUERY, HEAD, SEGMENT = range(3)
+@inlined
+def stripe_count(x: Operands, stripe: Stripe) -> int:
+    return -(-len(x.q) * (x.q.shape[1] // x.k.shape[1]) // stripe.rows.shape[1])
+
+
+@inlined
+def tile_count(stripe: Stripe) -> int:
+    return -(-stripe.state[COUNT] // TILE)
+
+
+@inlined
+def real_rows(stripe: Stripe, tile: int) -> slice:
+    """A tile's place in the stripe's table of rows."""
+    return slice(tile * TILE, min((tile + 1) * TILE, stripe.state[COUNT]))
+
+
+@inlined
+def all_rows(stripe: Stripe, tile: int) -> slice:
+    """Likewise, with the repeats of the last row."""
+    return slice(tile * TILE, min((tile + 1) * TILE, whole_vectors(stripe.state[COUNT])))
 
 
 @compiled
-def gather(target: np.ndarray, source: np.ndarray, rows: np.ndarray, scale: float) -> None:
-    """Copy these rows of a [query, head, dim] array, scaled."""
+def begin(x: Operands, stripe: Stripe, kv_head: int, number: int) -> tuple[int, int]:
+    """Start on one of a key head's stripes. Returns the range of keys in its band, which may pass either end."""
+    first = number * stripe.rows.shape[1]
+    count = min(stripe.rows.shape[1], len(x.q) * (x.q.shape[1] // x.k.shape[1]) - first)
+    number_rows(stripe.rows[:, : whole_vectors(count)], x, kv_head, first, count)
+    stripe.state[KV_HEAD] = kv_head
+    stripe.state[COUNT] = count
+    stripe.state[LOADED] = _NO_BLOCK
+    return x.band[0] + stripe.rows[QUERY, 0], x.band[1] + stripe.rows[QUERY, count - 1] + 1
+
+
+@compiled
+def clear(tile: np.ndarray, rows: int) -> None:
+    """Zero this many rows of a [dim, row] tile."""
+    for r in range(0, rows, LANES):
+        for d in range(len(tile)):
+            store(tile, (d, r), splat(0.0, LANES))
+
+
+@compiled
+def normalize(tile: np.ndarray, stats: np.ndarray, rows: int) -> None:
+    """Divide each row of a [dim, row] tile by its sum of weights. A row that saw no key becomes zero."""
+    for r in range(0, rows, LANES):
+        sum_ = load(stats, (SUM, r), LANES)
+        factor = where(sum_ == 0.0, 0.0, 1.0 / sum_)
+        for d in range(len(tile)):
+            store(tile, (d, r), factor * load(tile, (d, r), LANES))
+
+
+@compiled
+def read_stats(stats: np.ndarray, saved: np.ndarray, rows: np.ndarray) -> None:
     for r in range(rows.shape[1]):
-        for d in range(0, source.shape[2], LANES):
-            store(target, (r, d), scale * load_within(source, (rows[QUERY, r], rows[HEAD, r], d), LANES))
-
-
-@compiled
-def scatter(target: np.ndarray, tile: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float) -> None:
-    """Write a [dim, row] tile, scaled, to these rows of a [query, head, dim] array."""
-    transpose(plain, tile[:, : rows.shape[1]])
-    for r in range(rows.shape[1]):
-        for d in range(0, target.shape[2], LANES):
-            store_within(target, (rows[QUERY, r], rows[HEAD, r], d), scale * load(plain, (r, d), LANES))
+        query = item(rows, (QUERY, r))
+        head = item(rows, (HEAD, r))
+        put(stats, (TOP, r), item(saved, (TOP, query, head)))
+        put(stats, (SUM, r), item(saved, (SUM, query, head)))
+        put(stats, (SHIFT, r), 0.0)
 
 
 @inlined
-def gather_transposed(tile: np.ndarray, source: np.ndarray, rows: np.ndarray, plain: np.ndarray, scale: float) -> None:
-    gather(plain, source, rows, scale)
-    transpose(tile, plain[: rows.shape[1], : source.shape[2]])
-
-
-@inlined
-def span(tile: int, count: int) -> slice:
-    """A tile's place among the `count` rows of a stripe."""
-    return slice(tile * TILE, min((tile + 1) * TILE, count))
-
-
-@inlined
-def begin(x: Operands, stripe: Stripe, kv_head: int, number: int, scale: float) -> int:
-    """Load the queries of stripe `number`. Returns how many rows it has."""
-    group = x.q.shape[1] // x.k.shape[1]
-    size = stripe.rows.shape[1]
-    count = min(size, len(x.q) * group - number * size)
-    query, member = divmod(number * size, group)
-    for r in range(count):
-        stripe.rows[QUERY, r] = query
-        stripe.rows[HEAD, r] = kv_head * group + member
-        stripe.rows[SEGMENT, r] = x.q_segments[query] if len(x.q_segments) else 0
-        member += 1
-        if member == group:
-            query += 1
-            member = 0
-    for tile in range(-(-count // TILE)):
-        gather_transposed(stripe.q[tile], x.q, stripe.rows[:, span(tile, count)], stripe.plain, scale)
-    return count
-
-
-@compiled
-def _copy_checked(target: np.ndarray, source: np.ndarray) -> bool:
-    """Fill `target` from the top of `source`. Returns whether all of it is finite."""
-    probe = splat(0.0, LANES)
-    for key in range(len(target)):
-        row_probe = splat(0.0, LANES)
-        for d in range(0, target.shape[1], LANES):
-            part = load_within(source, (key, d), LANES)
-            store_within(target, (key, d), part)
-            row_probe += 0.0 * part
-        probe += row_probe
-    return total(probe) == 0
-
-
-@compiled
-def load_keys(k: np.ndarray, v: np.ndarray, broken: np.ndarray, k_source: np.ndarray, v_source: np.ndarray) -> bool:
-    """Copy a block of keys and values. Returns whether any is not finite, and if so marks those in `broken`.
-
-    They become zeros, since a hidden key's weight of 0 would not cancel them. `spoil` passes them on where seen.
-    """
-    if _copy_checked(k, k_source) & _copy_checked(v, v_source):
+def _load_cached(stripe: Stripe, cache: Cache | None, block: int, end: int) -> bool:
+    if cache is None:
         return False
-    for key in range(len(k)):
-        one = slice(key, key + 1)
-        broken[key] = not (_copy_checked(k[one], k_source[one]) and _copy_checked(v[one], v_source[one]))
-        if broken[key]:
-            fill(k[one], 0.0)
-            fill(v[one], 0.0)
-    return True
-
-
-@compiled
-def spoil(scores: np.ndarray, broken: np.ndarray) -> None:
-    """Give NaN to the broken keys, before any is hidden."""
-    for key in range(len(scores)):
-        if broken[key]:
-            fill(scores[key : key + 1], np.nan)
+    length = cached_tokens(cache)
+    seen = cached_layer(cache), slice(length + block, length + end), stripe.state[KV_HEAD]
+    scales = optional_view(cache.k_scales, seen), optional_view(cache.v_scales, seen)
+    return load_keys(stripe.k, stripe.v, stripe.broken, cache.k[seen], cache.v[seen], *scales)
 
 
 @inlined
-def _keys_in_band(band: np.ndarray, rows: np.ndarray, low: int, high: int) -> tuple[int, int]:
-    return max(low, band[0] + rows[QUERY, 0]), min(high, band[1] + rows[QUERY, -1] + 1)
-
-
-@compiled
-def _extremes(ids: np.ndarray) -> tuple[int, int]:
-    low = high = ids[0]
-    for i in range(len(ids)):
-        low = min(low, ids[i])
-        high = max(high, ids[i])
-    return low, high
-
-
-@compiled
-def _read_mask(plain: np.ndarray, mask: np.ndarray, rows: np.ndarray) -> float:
-    """Copy each row's part of a [head, query, key] mask, and count what it shows."""
-    shown = splat(0.0, LANES)
-    for r in range(rows.shape[1]):
-        head = min(rows[HEAD, r], mask.shape[0] - 1)
-        query = min(rows[QUERY, r], mask.shape[1] - 1)
-        for key in range(0, mask.shape[2], LANES):
-            part = load_within(mask, (head, query, key), LANES)
-            store(plain, (r, key), part)
-            shown += part
-    return total(shown)
+def _load(stripe: Stripe, x: Operands, cache: Cache | None, block: int, end: int) -> None:
+    """A block is either all cached or all new."""
+    if block < 0:
+        any_broken = _load_cached(stripe, cache, block, end)
+    else:
+        seen = slice(block, end), stripe.state[KV_HEAD]
+        any_broken = load_keys(stripe.k, stripe.v, stripe.broken, x.k[seen], x.v[seen], None, None)
+    stripe.state[LOADED] = block
+    stripe.state[ANY_BROKEN] = any_broken
 
 
 @inlined
-def _hide(scores: np.ndarray, key: int, r: int, seen: Lanes) -> None:
-    store(scores, (key, r), where(seen, load(scores, (key, r), LANES), -np.inf))
-
-
-@compiled
 def _hide_outside(scores: np.ndarray, queries: np.ndarray, low: int, high: int) -> None:
     """Query t keeps the scores in positions low + t to high + t."""
+    first_in_all = low + queries[-1]
+    last_in_all = high + queries[0]
     for key in range(len(scores)):
-        if key - high > queries[0] or key - low < queries[-1]:
+        if not first_in_all <= key <= last_in_all:
             for r in range(0, len(queries), LANES):
                 t = load(queries, (r,), LANES)
-                _hide(scores, key, r, (key - high <= t) & (t <= key - low))
+                is_seen = (key - high <= t) & (t <= key - low)
+                store(scores, (key, r), where(is_seen, load(scores, (key, r), LANES), -np.inf))
 
 
 @compiled
-def _hide_other_segments(scores: np.ndarray, q_segments: np.ndarray, k_segments: np.ndarray) -> None:
-    for key in range(len(scores)):
-        for r in range(0, len(q_segments), LANES):
-            _hide(scores, key, r, load(q_segments, (r,), LANES) == k_segments[key])
+def score(
+    x: Operands,
+    cache: Cache | None,
+    options: Options | None,
+    stripe: Stripe,
+    tables: Tables,
+    settings: Settings,
+    tile: int,
+    block: int,
+    end: int,
+) -> tuple[int, int]:
+    """Score a tile against the keys from `block` to `end`. Returns the range of those that matter, which may be empty.
 
-
-@compiled
-def _hide_masked(scores: np.ndarray, shown: np.ndarray) -> None:
-    for key in range(len(scores)):
-        for r in range(0, scores.shape[1], LANES):
-            _hide(scores, key, r, load(shown, (key, r), LANES) > 0.0)
-
-
-def sweep(visit: Callable[..., None]) -> Callable[..., None]:
-    """Make the walk over one stripe, which calls `visit(work, tile, scores, k, v, first_key)`.
-
-    `scores` is [key, row], with -inf where hidden; `k` and `v` hold the same keys. Blocks that a tile cannot
-    see are neither loaded nor multiplied.
+    The scores of that range fill the top of `stripe.scores`, with -inf where hidden. `stripe.k` and `stripe.v` hold
+    the whole block. A block that no tile sees is neither loaded nor multiplied.
     """
+    rows = stripe.rows[:, all_rows(stripe, tile)]
+    start = max(block, x.band[0] + rows[QUERY, 0])
+    stop = min(end, x.band[1] + rows[QUERY, -1] + 1)
+    if start >= stop:
+        return start, start
+    start -= (start - block) % 2  # Values may be stored in pairs.
+    found = survey(options, tables, rows, start, stop)
+    if found == SKIP:
+        return start, start
+    if stripe.state[LOADED] != block:
+        _load(stripe, x, cache, block, end)
+        prepare_keys(stripe.k[: end - block, : x.k.shape[2]], stripe.v[: end - block], settings.pair_scale)
 
-    @inlined
-    def walk(x: Operands, stripe: Stripe, kv_head: int, count: int, work: Tree) -> None:
-        low, high = _keys_in_band(x.band, stripe.rows[:, :count], 0, len(x.k))
-        for block in range(low, high, KEYS):
-            end = min(block + KEYS, high)
-            loaded = any_broken = False
-            for tile in range(-(-count // TILE)):
-                rows = stripe.rows[:, span(tile, count)]
-                start, stop = _keys_in_band(x.band, rows, block, end)
-                if start >= stop:
-                    continue
-                scores = stripe.scores[: stop - start, : rows.shape[1]]
-                mixed = False
-                masked = False
-                if len(x.k_segments):
-                    q_low, q_high = _extremes(rows[SEGMENT])
-                    k_low, k_high = _extremes(x.k_segments[start:stop])
-                    if q_high < k_low or k_high < q_low:
-                        continue
-                    mixed = min(q_low, k_low) < max(q_high, k_high)
-                if len(x.mask):
-                    shown = _read_mask(stripe.plain, x.mask[:, :, start:stop], rows)
-                    if shown == 0:
-                        continue
-                    masked = shown < scores.size
-                if not loaded:
-                    k = stripe.k[: end - block]
-                    v = stripe.v[: end - block]
-                    any_broken = load_keys(k, v, stripe.broken, x.k[block:, kv_head], x.v[block:, kv_head])
-                    loaded = True
-
-                k = stripe.k[start - block : stop - block]
-                v = stripe.v[start - block : stop - block]
-                matmul(scores, k, stripe.q[tile], False)
-                if any_broken:
-                    spoil(scores, stripe.broken[start - block :])
-                _hide_outside(scores, rows[QUERY], x.band[0] - start, x.band[1] - start)
-                if mixed:
-                    _hide_other_segments(scores, rows[SEGMENT], x.k_segments[start:])
-                if masked:
-                    transpose(stripe.shown, stripe.plain[: rows.shape[1], : stop - start])
-                    _hide_masked(scores, stripe.shown)
-                visit(work, tile, scores, k, v, start)
-
-    return walk
+    scores = stripe.scores[: stop - start, : rows.shape[1]]
+    multiply_keys(scores, stripe.k[start - block :], stripe.q[tile, : x.q.shape[2]], settings.pair_scale)
+    if stripe.state[ANY_BROKEN]:
+        spoil(scores, stripe.broken[start - block :])
+    adjust(options, tables, scores, start, found, settings)
+    _hide_outside(scores, rows[QUERY], x.band[0] - start, x.band[1] - start)
+    if is_negligible(options, scores, stripe.stats[tile, TOP]):
+        return start, start
+    draw(options, tables, rows, start, stop, settings)
+    return start, stop

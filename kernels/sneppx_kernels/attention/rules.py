@@ -52,9 +52,7 @@ _forward = Kernel(
     results=_results,
     xla=xla.forward,
     tuned={
-        "cpu": Implementation(
-            "sneppx_kernels.attention.cpu", "forward", ignores=("known_band", "pattern", "padded", *_OPTIONS)
-        ),
+        "cpu": Implementation("sneppx_kernels.attention.cpu", "forward"),
         "cudnn": Implementation(
             "sneppx_kernels.attention.cudnn",
             "forward",

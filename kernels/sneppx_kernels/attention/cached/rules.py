@@ -9,11 +9,12 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.attention.cached import xla
 from sneppx_kernels.attention.operands import Cache
 from sneppx_kernels.runtime.batch import common_batch, over_batch
-from sneppx_kernels.runtime.dispatch import Implementation
+from sneppx_kernels.runtime.dispatch import Implementation, default_platform
 from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.operands import Operand
 
 FEW_TOKENS = 8
-"""With more new tokens than this, copying the cache for the tiled attention kernel pays."""
+"""With more new tokens than this, the tiled attention kernels pay. Only a CPU's forward pass needs no copy."""
 
 _forward = Kernel(
     "cached_attention",
@@ -28,7 +29,18 @@ def attention(
     q: Array, k: Array, v: Array, cache: Cache, *, scale: float, window: int | None, backend: str | None
 ) -> Array:
     """Each array has one batch axis."""
-    if backend is None and q.shape[1] > FEW_TOKENS:
+
+    def in_place(*operands: Operand) -> Array:
+        return _forward(*operands, scale=scale, window=window, backend=backend)[0]
+
+    def on_a_copy(*operands: Operand) -> Array:
         tiled = functools.partial(xla.forward, scale=scale, window=window, attention_backend=None)
-        return over_batch(tiled, common_batch(1, q, k, v, cache), *jax.tree.map(jnp.asarray, (q, k, v, cache)))[0]
-    return _forward(q, k, v, cache, scale=scale, window=window, backend=backend)[0]
+        return over_batch(tiled, common_batch(1, *operands), *jax.tree.map(jnp.asarray, operands))[0]
+
+    if backend is not None or q.shape[1] <= FEW_TOKENS:
+        return in_place(q, k, v, cache)
+    if default_platform() != "cpu":
+        return on_a_copy(q, k, v, cache)
+    attend = jax.custom_jvp(in_place)
+    attend.defjvp(functools.partial(jax.jvp, on_a_copy))
+    return attend(q, k, v, cache)
