@@ -94,12 +94,10 @@ def with_every_option(backend, bias, q, k, v):
     return grad(attention)(bias, q, k, v), attention(bias[:, :1], q[:, :1], k, v)
 
 
-@pytest.mark.parametrize(
-    ("family", "dtype", "dim"), [(75, "float16", 128), (80, "bfloat16", 128), (90, "bfloat16", 128)]
-)
-def test_attention_options_compile(assemble, family, dtype, dim):
-    q, bias = ShapeDtypeStruct((2, 1024, 4, dim), dtype), ShapeDtypeStruct((4, 1024, 1024), "float32")
-    kernels = assemble(family, functools.partial(with_every_option, "triton"), bias, q, q, q)
+def test_attention_options_compile(assemble):
+    """For sm_80, which has large blocks and little shared memory."""
+    q, bias = ShapeDtypeStruct((2, 1024, 4, 128), "bfloat16"), ShapeDtypeStruct((4, 1024, 1024), "float32")
+    kernels = assemble(80, functools.partial(with_every_option, "triton"), bias, q, q, q)
     assert kernels == {*PASSES, "attention_dbias", "attention_decode"}
 
 

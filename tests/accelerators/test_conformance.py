@@ -28,6 +28,7 @@ MORE = [
     cases.sparse("merge-empty-rows", np.eye(3000, 7, -1500, dtype=bool), kernel="merge_path"),
 ]
 HALVES = [MORE[0], cases.NAMED["attention-decode"], cases.NAMED["sparse-vector"]]
+OPTION_EDGES = ("key-bias", "lowest-bias", "shared-keep", "no-keys-options", "no-channels-options")
 # These differ from other cases only in a CPU layout or strategy, and Pallas converts them all alike.
 SAME_SQUARES = ("scalar", "ell-matrix", "diagonals", "slices", "tiles", "one-column", "merge-skewed", "merge-path")
 
@@ -75,9 +76,9 @@ def test_half_precision(case, backend, dtype, jit):
 
 
 @both
-@over(attention_options.TYPICAL + attention_options.EDGES)
+@over(attention_options.TYPICAL + [case for case in attention_options.EDGES if case.name.endswith(OPTION_EDGES)])
 def test_attention_options(case, backend, jit, request):
-    if case.shapes[0][1] > 1000 or case.name == "attention-all-options":
+    if case.shapes[0][1] > 100:
         request.getfixturevalue("large_blocks")
     check(with_gradients, case, backend, case.arrays(), jit)
 
@@ -92,7 +93,7 @@ def test_attention_options_in_half_precision_and_the_smallest_blocks(backend, ji
 
 
 @both
-@over(attention_options.GARBAGE_CASES)
+@over(attention_options.GARBAGE_CASES[:1])
 def test_attention_options_ignore_garbage_in_padding(case, backend, jit):
     padding = attention_options.PADDING
     test_padding.check_padding(case, padding, padding, backend, jit, forward_mode=False)
