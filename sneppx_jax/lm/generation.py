@@ -151,6 +151,8 @@ def stream(
         stops=jnp.asarray(stops),
         key=jax.random.key(0) if key is None else key,
     )
+    if cache_dtype is None:
+        cache_dtype = getattr(model, "cache_dtype", None)
     dtype = None if cache_dtype is None else jnp.dtype(cache_dtype)
 
     def capacity_for(new_tokens: int) -> int:

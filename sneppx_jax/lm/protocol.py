@@ -19,8 +19,9 @@ Logits = Float[Array, "batch time vocabulary"]
 class LanguageModel(Protocol):
     """A causal language model. Any pytree with these members is one; it need not inherit from this class.
 
-    It may also have `context`, the most tokens in a sequence; `stop_tokens`, the ids that end a text; and
-    `generation_json`, the text of a `generation_config.json`.
+    It may also have `context`, the most tokens in a sequence; `stop_tokens`, the ids that end a text;
+    `generation_json`, the text of a `generation_config.json`; and `cache_dtype`, which generation passes to
+    `init_cache` as `dtype`.
     """
 
     @property

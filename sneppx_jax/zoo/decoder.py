@@ -63,6 +63,12 @@ class BaseDecoder(nnx.Module, abc.ABC):
         return _at_least_float32_on_cpu(self.dtype)
 
     @property
+    def cache_dtype(self) -> np.dtype | None:
+        """That of the cache in `generate`, if not `init_cache`'s default. Beside integer weights, 16 bits are ample."""
+        is_quantized = any(isinstance(x, quant.QuantizedWeights) for group in leaves_of(self) for x in group.values())
+        return np.dtype(np.float16) if is_quantized and jax.default_backend() == "cpu" else None
+
+    @property
     def nbytes(self) -> int:
         return nbytes(self)
 

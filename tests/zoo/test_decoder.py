@@ -109,6 +109,18 @@ def test_int8_weights_and_cache_stay_near_the_floats():
     assert 0 < jnp.linalg.norm(jnp.concatenate([logits, last], 1) - expected) < 0.08 * jnp.linalg.norm(expected)
 
 
+def test_only_a_quantised_model_generates_with_a_float16_cache(monkeypatch):
+    def report(model, prompts, capacity, dtype, backend):
+        raise LookupError(f"a cache of {dtype}")
+
+    monkeypatch.setattr(generation, "_read_prompts", report)
+    floats = tiny.model("llama")
+    integers = jax.eval_shape(lambda: floats.quantized("int8"))
+    for model, asked, expected in ((floats, None, "None"), (integers, None, "float16"), (integers, "int8", "int8")):
+        with pytest.raises(LookupError, match=expected):
+            zoo.generate(model, [[1]], 1, cache_dtype=asked)
+
+
 def test_the_int8_cache_keeps_keys_with_large_biases():
     """Qwen2's first layer adds hundreds to the channels of its keys that rotate slowest."""
     model = jax.tree.map(lambda x: x, tiny.model("qwen2"))

@@ -8,7 +8,7 @@ import numpy as np
 from experiments.benchmarks.llm import works
 from experiments.benchmarks.llm.engine import Choices, Settings, Source, scored_loss
 from experiments.benchmarks.llm.works import Steps, Timer, Tokens, Work
-from sneppx_jax import zoo
+from sneppx_jax import devices, zoo
 
 
 class Ours:
@@ -16,6 +16,7 @@ class Ours:
     CHOICES: ClassVar[Choices] = {}
 
     def __init__(self, source: Source) -> None:
+        devices.keep_freed_memory()  # As the commands do.
         self._source = source
         if source.precision in ("int8", "int4"):
             self.model = zoo.load(source.model, quantize=source.precision)  # type: ignore[arg-type]
@@ -42,7 +43,7 @@ class Ours:
 
     def bytes_a_step(self, work: Work, settings: Settings) -> int:
         """What a step of decoding must read: every weight, and the cache of each sequence."""
-        one_token = self.model.init_cache(1, 1, _cache_dtype(settings))
+        one_token = self.model.init_cache(1, 1, _cache_dtype(settings) or self.model.cache_dtype)
         token_bytes = sum(x.nbytes for x in jax.tree.leaves(one_token.stores))
         return self.model.nbytes + work.sequences * (work.prompt + works.LEAD_IN + work.steps // 2) * token_bytes
 
