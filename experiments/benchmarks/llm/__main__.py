@@ -45,7 +45,11 @@ def race(work: Work, rivals: Rivals, rounds: int, our_settings: Settings) -> dic
     def one_round(contenders: Sequence[Contender]) -> None:
         for contender in contenders:
             time.sleep(0.05)  # The previous contender's threads may still be spinning.
-            seconds[contender].append(timers[contender]())
+            try:
+                seconds[contender].append(timers[contender]())
+            except Exception as error:
+                error.add_note(f"The contender was {contender.label}.")
+                raise
 
     one_round(list(timers))
     finalists = set(rivals)
@@ -140,14 +144,13 @@ def main(
         peers = tuple(name for name in typing.get_args(Peer) if name != "ik_llama.cpp" or ik_llama_cpp)
     if "ik_llama.cpp" in peers and not ik_llama_cpp:
         raise SystemExit("ik_llama.cpp needs --ik-llama-cpp, the folder of its programs")
-    if precisions is None:
-        precisions = ("int8", "int4", "bfloat16") if "+avx512bf16" in target.FEATURES else ("int8", "int4")
+    usual = (*INTEGERS, "bfloat16") if "+avx512bf16" in target.FEATURES else INTEGERS
     our_settings = {"cache": cache_dtype} if cache_dtype else {}
     print(f"{target.ISA.name} code for {target.CPU}")
 
     for size in sizes:
         model = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
-        rivals = _rivals(model, precisions, peers, {"ik_llama.cpp": ik_llama_cpp, "openvino": optimum_cli})
+        rivals = _rivals(model, precisions or usual, peers, {"ik_llama.cpp": ik_llama_cpp, "openvino": optimum_cli})
         if perplexity:
             rivals = _about_as_exact(model, rivals)
         for name in work:

@@ -56,7 +56,7 @@ class IkLlamaCpp:
             isa.check_ggml("ik_llama.cpp", output.partition("system_info")[2])
 
     def _output(self, program: str, *arguments: object) -> str:
-        command = [self._programs.resolve() / program, *map(str, arguments)]
+        command = [str(self._programs.resolve() / program), *map(str, arguments)]
         with tempfile.TemporaryDirectory() as folder:  # The programs leave logs in their working folder.
             result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
         if result.returncode:
