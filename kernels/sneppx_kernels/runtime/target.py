@@ -11,10 +11,18 @@ import llvmlite.binding as llvm
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-from sneppx_kernels.runtime import frontend, processors
+from sneppx_kernels.runtime import arm, frontend, processors
+
+
+def _host_features() -> str:
+    listed = get_host_cpu_features()
+    if platform.machine() not in ("aarch64", "arm64"):
+        return listed
+    return ",".join(filter(None, [listed, *arm.features()]))
+
 
 CPU: str = numba.config.CPU_NAME or llvm.get_host_cpu_name()
-FEATURES: str = get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+FEATURES: str = _host_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 
 _X86 = platform.machine() == "x86_64"
 _ENABLED = {feature[1:] for feature in FEATURES.split(",") if feature.startswith("+")}
