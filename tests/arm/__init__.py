@@ -1,0 +1,1 @@
+"""The CPU kernels' conformance cases on emulated Arm processors: `make test-arm`."""
