@@ -423,7 +423,7 @@ TYPICAL = [
     sparse("matrix", _SKEWED, width=19),
     sparse("diagonals", _BANDED, "diagonals"),
     convolution("ragged", (3, 13, 11, 19), 70, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
-    convolution("depthwise", (3, 13, 11, 19), 19, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0, groups=19, dtypes=("float32",)),
+    convolution("depthwise", (3, 13, 11, 19), 19, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0, groups=19, dtypes=Case.dtypes[:2]),
     maxpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     batchnorm("ragged", 3, 13, 11, 19),
     softmax("ragged", 3, 401, 77),

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from tests.kernels import references
-from tests.kernels.cases import EDGES, SMALL, TYPICAL, attention
+from tests.kernels.cases import EDGES, SMALL, TYPICAL, affine, attention
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
 CANCELLED = 1e-13
@@ -75,6 +75,11 @@ def test_values_and_first_derivatives(case, backend):
 )
 def test_half_precision(case, backend, dtype):
     check(with_derivatives, case, backend, case.arrays(jnp.dtype(dtype)))
+
+
+def test_a_fused_activation_in_bfloat16(backend):
+    case = affine("gelu", 9, 6, columns=19, activation="gelu")
+    check(lambda f: f, case, backend, case.arrays(jnp.bfloat16))
 
 
 TRANSFORMS = {
