@@ -12,6 +12,7 @@ from sneppx_jax.fm.bank import MemoryBank, hits_per_age, later_duplicate
 from sneppx_jax.fm.config import FMConfig
 from sneppx_kernels.nearest.rules import nearest
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.scatter.rows import sum_rows
 
 COUNT_WEIGHT = 0.5
 """What an entry adds to its anchor's count, as a multiple of the norm to which values are clipped."""
@@ -38,7 +39,7 @@ def anchor_sums(
     weighted_counts = COUNT_WEIGHT * config.clip_norm * valid
     contributions = jnp.column_stack([_clip(values, config), weighted_counts])
     nearest_anchors = nearest(keys, anchors, jnp.ones(len(anchors), bool), backend=backend)
-    return jax.ops.segment_sum(contributions, nearest_anchors, len(anchors))
+    return sum_rows(contributions, nearest_anchors, len(anchors))
 
 
 def from_sums(noisy: Sums, noise_std: Array, anchors: Float[Array, "anchors dim"], config: FMConfig) -> MemoryBank:
@@ -72,10 +73,10 @@ def merge(banks: MemoryBank, config: FMConfig, backend: BackendName | None = Non
     keys, values, valid = _valid_entries(_interleave(banks), config)
     entries = len(keys)
     groups = _duplicate_groups(keys, valid, backend)
-    group_sizes = jax.ops.segment_sum(valid.astype(keys.dtype), groups, entries)
+    group_sizes = jax.ops.segment_sum(valid.astype(jnp.int32), groups, entries).astype(keys.dtype)
 
     def group_means(x: Array) -> Array:
-        return jax.ops.segment_sum(x, groups, entries) / jnp.maximum(group_sizes, 1)[:, None]
+        return sum_rows(x, groups, entries) / jnp.maximum(group_sizes, 1)[:, None]
 
     empty = MemoryBank.create(config.capacity, config.dim, config.value_size)
     return empty.write(group_means(keys), group_means(values), group_sizes > 0, backend=backend)

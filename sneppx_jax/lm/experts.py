@@ -19,8 +19,18 @@ RunExperts = Callable[[Float[Array, "rows width"], Int[Array, " experts"]], Floa
 
 def top_k(scores: Float[Array, "*batch experts"], k: int) -> tuple[Array, Array]:
     """The best of the non-negative scores, and their experts."""
+    experts = _best_experts(jax.lax.stop_gradient(scores), k)
+    return jnp.vectorize(_take_each_once, signature="(experts),(k)->(k)")(scores, experts), experts
+
+
+def _take_each_once(x: Array, indices: Array) -> Array:
+    """`x[indices]`, whose gradient adds no two terms, and so repeats bit for bit on a GPU."""
+    return x.at[indices].get(mode="promise_in_bounds", unique_indices=True)
+
+
+def _best_experts(scores: Float[Array, "*batch experts"], k: int) -> Int[Array, "*batch k"]:
     if possible_shards(scores) == 1:
-        return jax.lax.top_k(scores, k)
+        return jax.lax.top_k(scores, k)[1]
     # XLA gathers the operand of its own top-k from all devices, so on a mesh this takes one maximum after another.
     remaining = scores
     ranking = []
@@ -28,8 +38,7 @@ def top_k(scores: Float[Array, "*batch experts"], k: int) -> tuple[Array, Array]
         best = jax.lax.argmax(remaining, remaining.ndim - 1, jnp.int32)
         ranking.append(best)
         remaining = jnp.where(jax.nn.one_hot(best, scores.shape[-1], dtype=bool), -1, remaining)
-    experts = jnp.stack(ranking, -1)
-    return jnp.take_along_axis(scores, experts, -1), experts
+    return jnp.stack(ranking, -1)
 
 
 def queue_positions(experts: Int[Array, " items"], num_experts: int) -> tuple[Int[Array, " items"], Array]:
@@ -58,11 +67,26 @@ def _mix_part(run: RunExperts, num_experts: int, x: Tokens, chosen: Chosen, weig
     starts = sizes.cumsum() - sizes
     rows = starts[chosen] + positions.reshape(chosen.shape)
 
-    token_of_choice = jax.lax.broadcasted_iota(rows.dtype, rows.shape, 0)
-    token_of_row = jnp.zeros(rows.size, rows.dtype).at[rows].set(token_of_choice, unique_indices=True)
-    sorted_inputs = x.at[token_of_row].get(mode="promise_in_bounds")
-    sorted_outputs = run(sorted_inputs, sizes[:num_experts])
+    sorted_outputs = run(_copy_to_rows(x, rows), sizes[:num_experts])
 
-    outputs = sorted_outputs.at[rows].get(mode="promise_in_bounds", unique_indices=True)
+    outputs = _take_each_once(sorted_outputs, rows)
     terms = [weights[:, i, None] * outputs[:, i] for i in range(chosen.shape[1])]
     return functools.reduce(jnp.add, terms)
+
+
+@jax.custom_jvp
+def _copy_to_rows(x: Tokens, rows: Chosen) -> Float[Array, "rows width"]:
+    """Each token in each of its rows. Together, `rows` are a permutation."""
+    token_of_choice = jax.lax.broadcasted_iota(rows.dtype, rows.shape, 0)
+    token_of_row = jnp.zeros(rows.size, rows.dtype).at[rows].set(token_of_choice, unique_indices=True)
+    return x.at[token_of_row].get(mode="promise_in_bounds")
+
+
+@_copy_to_rows.defjvp
+def _copy_to_rows_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The tangent is a scatter, so that the gradient is a gather, whose sums have a fixed order on a GPU."""
+    x, rows = primals
+    dx, _ = tangents
+    copies = _copy_to_rows(x, rows)
+    for_each_choice = jnp.broadcast_to(dx[:, None], (*rows.shape, dx.shape[1]))
+    return copies, jnp.zeros_like(copies).at[rows].add(for_each_choice, mode="promise_in_bounds", unique_indices=True)

@@ -22,6 +22,7 @@ from sneppx_jax.lm.protocol import Counts, Logits, Tokens, checked_counts
 from sneppx_jax.model.block import Block, BlockMemory, BlockSeen, BlockState
 from sneppx_jax.model.config import SneppxConfig
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.scatter.rows import take_rows
 
 State = tuple[BlockState, ...]
 Memory = tuple[BlockMemory, ...]
@@ -162,7 +163,7 @@ class Sneppx(nnx.Module):
         if state is not None and [set(part) for part in state] != [set(block.mixers) for block in self.blocks]:
             raise ValueError("state must come from this model, but its blocks or stages differ")
         ids = self.check_tokens(tokens if mask is None else tokens * mask)
-        x = self.embedding[...].at[ids].get(mode="fill", wrap_negative_indices=False)
+        x = take_rows(self.embedding[...], ids)
 
         outputs = []
         for number, block in enumerate(self.blocks):

@@ -19,6 +19,7 @@ from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_i
 from sneppx_kernels.convolution.windows import Window
 from sneppx_kernels.maxpool import rules
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.scatter.rows import take_rows
 
 T = TypeVar("T")
 Indices = Int[Array, "batch height width channels"]
@@ -84,7 +85,7 @@ def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], 
     windows(g, shape, out_h, out_w)  # Only to check the geometry.
 
     def gather_maxima(x: Image) -> Image:
-        return x.ravel().at[indices].get(mode="fill", wrap_negative_indices=False)
+        return take_rows(x.reshape(-1, 1), indices)[..., 0]
 
     return adjoint(gather_maxima, shape, "dy", dy)
 

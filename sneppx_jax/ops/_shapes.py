@@ -9,6 +9,7 @@ from jax import Array
 
 from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_int32, check_kind, check_same_dtype
 from sneppx_jax.ops._types import Shape, as_axis, as_shape
+from sneppx_kernels.scatter.rows import take_rows
 
 
 def reshape(x: Array, shape: Shape) -> Array:
@@ -68,4 +69,4 @@ def embedding(ids: Array, table: Array) -> Array:
     check_kind("ids", ids, jnp.integer)
     check_int32("ids", ids)
     check_array("table", table, "rows columns")
-    return jnp.asarray(table).at[ids].get(mode="fill", wrap_negative_indices=False)
+    return take_rows(table, ids)

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from sneppx_jax.sparse.structure import MAX_INDEX
 from sneppx_jax.sparse.values import constant
+from sneppx_kernels.scatter.rows import take_rows
 
 
 class Entries(NamedTuple):
@@ -49,7 +50,11 @@ def dense_factors(dense: Array, rows: Array, columns: Array) -> Array:
     dense = jnp.atleast_2d(dense)
     if dense.size == 0:
         return jnp.zeros(rows.shape, dense.dtype)
-    factors = dense.at[rows, columns].get(mode="clip")  # Along an axis of size 1, clipping broadcasts.
+    if 1 in dense.shape:  # Many entries meet one element, and their gradients add up.
+        places = rows if dense.shape[1] == 1 else columns
+        factors = take_rows(dense.reshape(-1, 1), jnp.clip(places, 0, dense.size - 1))[..., 0]
+    else:
+        factors = dense.at[rows, columns].get(mode="clip")
     return jnp.where((rows >= 0) & (columns >= 0), factors, jnp.zeros_like(factors))
 
 

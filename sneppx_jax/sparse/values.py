@@ -10,6 +10,7 @@ import scipy.sparse
 from jax import Array
 from jax.typing import ArrayLike
 
+from sneppx_kernels.scatter.rows import sum_rows
 from sneppx_kernels.spmv.sums import pairwise_sums
 
 Values = ArrayLike | Sequence[complex]
@@ -138,5 +139,5 @@ def _traced_sums(values: Array, keys: np.ndarray) -> Array:
     if values.dtype == bool:
         return jnp.zeros(len(counts), bool).at[targets].max(values)
     if counts.max() <= FEW_DUPLICATES:
-        return jnp.zeros(len(counts), wide.dtype).at[targets].add(wide).astype(values.dtype)
+        return sum_rows(wide[:, None], jnp.asarray(targets), len(counts))[:, 0].astype(values.dtype)
     return pairwise_sums(wide[:, None], jnp.asarray(targets), len(counts))[:, 0].astype(values.dtype)

@@ -22,6 +22,7 @@ from sneppx_jax.quant.weights import Weights
 from sneppx_jax.zoo.slots import Slot, Split, Units
 from sneppx_kernels.quant_matmul.xla import swiglu
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.scatter.rows import take_rows
 
 Hidden = Float[Array, "batch time width"]
 
@@ -139,7 +140,7 @@ class Vocabulary:
             table, ids = lax.optimization_barrier((table, ids))
 
         def look_up(rows: Array) -> Array:
-            return table.take(rows) if isinstance(table, quant.QuantizedWeights) else table[rows]
+            return table.take(rows) if isinstance(table, quant.QuantizedWeights) else take_rows(table, rows)
 
         if scope.mesh_axis is None:
             vectors = look_up(ids)

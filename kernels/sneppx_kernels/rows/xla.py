@@ -54,6 +54,16 @@ def normalize(x: Rows, gain: PerColumn, bias: PerColumn, *, centered: bool, epsi
     return ((unit * gain + bias).astype(x.dtype),)
 
 
+def _gather_labels(logits: Rows, labels: Integer[Array, "*rows 1"]) -> Float[Array, "*rows 1"]:
+    return jnp.take_along_axis(logits, labels, -1, mode="clip")
+
+
+def _select_labels(logits: Rows, labels: Integer[Array, "*rows 1"]) -> Float[Array, "*rows 1"]:
+    """The same, with a gradient that fuses. That of a gather is a scatter into zeros as large as the logits."""
+    classes = jnp.expand_dims(jnp.arange(logits.shape[-1]), range(logits.ndim - 1))
+    return jnp.where(classes == labels, logits, 0).sum(-1, keepdims=True)
+
+
 def cross_entropy(
     logits: Rows, labels: Integer[Array, " *rows"], mask: Bool[Array, " *rows"]
 ) -> tuple[Float[Array, ""], Float[Array, ""], Float[Array, " *rows"], Float[Array, " *rows"]]:
@@ -61,7 +71,7 @@ def cross_entropy(
     labels = jnp.where(mask, jnp.astype(labels, int), 0)
     logits = jnp.where(mask[..., None], _wide(logits), 0)
     top = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    chosen = jnp.take_along_axis(logits, labels[..., None], -1, mode="clip") - top
+    chosen = jax.lax.platform_dependent(logits, labels[..., None], cpu=_gather_labels, default=_select_labels) - top
     sums = jnp.exp(logits - top).sum(-1)
     weights = jnp.where((labels < 0) | (labels >= logits.shape[-1]), jnp.nan, mask.astype(logits.dtype))
     losses = (jnp.log(sums) - chosen[..., 0]) * weights

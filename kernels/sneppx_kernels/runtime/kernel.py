@@ -18,6 +18,8 @@ from sneppx_kernels.runtime.batch import over_batch
 from sneppx_kernels.runtime.operands import Abstract, Operand, Ranks, Signature, Static
 from sneppx_kernels.runtime.trials import NO_VERDICT, Case, Verdict
 
+GPU_PLATFORMS = ("cuda", "rocm")
+
 Absent = tuple[str, ...]
 """The names of the arrays that a call leaves out. It is a parameter of the primitive."""
 
@@ -47,6 +49,7 @@ class Kernel(core.Primitive):
         results: Maps one example's operand shapes, and the parameters, to the shapes of its results.
         xla: The definition for one example in plain JAX. It returns a sequence.
         tuned: Faster implementations, by backend name.
+        xla_for_gpu: Takes the place of the definition on a GPU's backend "xla". JAX never differentiates it.
         xla_if_partitioned: Prefer the definition in a program for several devices, because XLA can divide it
             along any axis, and a tuned backend only along the batch.
         derivative_of: The kernel whose operands this one's start with. It takes that kernel's backend and block
@@ -63,6 +66,7 @@ class Kernel(core.Primitive):
         results: Callable[..., Sequence[ShapeDtypeStruct]],
         xla: Callable[..., Sequence[Array]],
         tuned: Mapping[str, dispatch.Implementation],
+        xla_for_gpu: Callable[..., Sequence[Array]] | None = None,
         xla_if_partitioned: bool = False,
         derivative_of: "Kernel | None" = None,
     ) -> None:
@@ -71,6 +75,7 @@ class Kernel(core.Primitive):
         self.results = results
         self.xla = xla
         self.tuned = tuned
+        self.xla_for_gpu = xla_for_gpu
         self.xla_if_partitioned = xla_if_partitioned
         self.primal = derivative_of or self
         self.derivatives: list[Kernel] = []
@@ -191,6 +196,10 @@ class Kernel(core.Primitive):
         one_example = functools.partial(function, **params)
         return list(over_batch(one_example, self.batch_shape(values), *operands))
 
+    def _run_for_gpu(self, *values: Array, absent: Absent, **params: Static) -> list[Array]:
+        assert self.xla_for_gpu is not None
+        return self._over_batch(self.xla_for_gpu, values, absent, params)
+
     def run_on(self, backend: str, *values: Array, absent: Absent = (), **params: Static) -> list[Array]:
         """One backend's implementation over the whole batch."""
         if backend == "xla":
@@ -246,6 +255,8 @@ class Kernel(core.Primitive):
         function = functools.partial(self.run_on, chosen, **params)
         if chosen == "xla" and backend is None and self._follows_another_backend(avals, platform, **params):
             function = functools.partial(self.definition, **params)  # It reads no statistics.
+        if chosen == "xla" and platform in GPU_PLATFORMS and self.xla_for_gpu:
+            function = functools.partial(self._run_for_gpu, **params)
         if chosen in ("xla", "cpu"):
             return mlir.lower_fun(function)(ctx, *values)
         return sharding.lower_for_fixed_shapes(function, self.batch_shape(avals), ctx, *values)
@@ -288,7 +299,8 @@ class Kernel(core.Primitive):
         backend: str | None,
         **params: Static,
     ) -> WithTangents:
-        if self._tuned_jvp is None or (backend == "xla" and self._xla_lowering is None):
+        lowers_as_defined = self._xla_lowering is None and self.xla_for_gpu is None
+        if self._tuned_jvp is None or (backend == "xla" and lowers_as_defined):
             return self.definition_jvp(values, tangents, absent=absent, **params)
         arrays = self.signature.name(_as_arrays(values), absent)
         return self._tuned_jvp(arrays, self.signature.name(tangents, absent), backend=backend, **params)

@@ -54,6 +54,7 @@ def _product_kernel(layout: type[Layout], xla_only: bool) -> Kernel:
         ranks={"values": 1, "x": 2, "a": index_ranks},
         results=_product_shape,
         xla=xla.product,
+        xla_for_gpu=xla.product_for_gpu,
         tuned={} if xla_only else _tuned("product"),
     )
     sample = Kernel(

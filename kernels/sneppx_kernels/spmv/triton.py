@@ -6,11 +6,12 @@ from math import ceil
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, ShapeDtypeStruct, lax
+from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import gpu
 from sneppx_kernels.runtime.batch import common_batch, over_batch
 from sneppx_kernels.spmv import triton_merge as merge
+from sneppx_kernels.spmv import xla
 from sneppx_kernels.spmv.layouts import Columns, Layout, Rows, Strategy
 from sneppx_kernels.spmv.sums import in_float64
 from sneppx_kernels.spmv.triton_products import Shape, spmv_rows, spmv_sample
@@ -43,15 +44,12 @@ def product(
     strategy: Strategy,
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
-    rows, columns = shape[::-1] if transposed else shape
-    dims = Shape(rows, columns, a.size, x.shape[-1])
+    if transposed or not isinstance(a, Rows | Columns):  # The entries of a row are scattered, and not worth sorting.
+        scatter = functools.partial(xla.product_for_gpu, shape=shape, transposed=transposed, strategy=strategy)
+        return over_batch(scatter, batch, values, x, a)
+    dims = Shape(*shape, a.size, x.shape[-1])
     if 0 in (*batch, *shape, dims.entries, dims.width):
         return [jnp.zeros((*batch, dims.rows, dims.width), x.dtype)]
-    long_sums = strategy.has_long_sums(transposed)
-    if transposed or not isinstance(a, Rows | Columns):
-        sort = functools.partial(_sorted_by_row, shape=shape, transposed=transposed)
-        values, a = over_batch(sort, common_batch(len(batch), values, a), values, a)
-        strategy = Strategy(gpu="merge_path")
     if isinstance(a, Rows) and dims.width == 1 and strategy.gpu not in ("scalar_csr", "vector_csr"):
         return [_merge_path(values, x, a, dims, batch)[..., None]]
     one_lane = isinstance(a, Columns) or strategy.gpu == "scalar_csr"
@@ -59,20 +57,7 @@ def product(
     def by_rows(values: Array, x: Array) -> Array:
         return _by_rows(values, x, a, dims, batch, one_lane)[0]
 
-    return [in_float64(by_rows, values, x) if long_sums else by_rows(values, x)]
-
-
-def _sorted_by_row(values: Array, a: Layout, *, shape: tuple[int, int], transposed: bool) -> tuple[Array, Rows]:
-    """Any layout, or its transpose, as CSR. Scattering with atomics would be faster, but would not repeat."""
-    rows, columns = a.coordinates(shape[0])
-    valid = (rows >= 0) & (rows < shape[0]) & (columns >= 0) & (columns < shape[1])
-    count = shape[transposed]
-    if transposed:
-        rows, columns = columns, rows
-    rows = jnp.where(valid, rows, count)  # Invalid entries sort after the last row.
-    rows, order = lax.sort_key_val(rows, jnp.arange(len(rows), dtype=jnp.int32))
-    pointers = jnp.searchsorted(rows, jnp.arange(count + 1, dtype=jnp.int32), method="scan_unrolled")
-    return values[order], Rows(pointers.astype(jnp.int32), columns[order])
+    return [in_float64(by_rows, values, x) if strategy.long_rows else by_rows(values, x)]
 
 
 def _block(dims: Shape) -> tuple[int, int]:

@@ -1,9 +1,13 @@
 """The definitions of the sparse products, for any layout, by way of each value's coordinates."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Shaped
 
+from sneppx_kernels.runtime.operands import Static
+from sneppx_kernels.scatter.fixed_point import fixed_point_sums
 from sneppx_kernels.spmv.layouts import Layout, Strategy
 from sneppx_kernels.spmv.sums import sums_by_target
 
@@ -32,6 +36,7 @@ def product(
     shape: tuple[int, int],
     transposed: bool,
     strategy: Strategy,
+    add_up: Callable[[Array, Array, int, bool], Array] = sums_by_target,
 ) -> tuple[Shaped[Array, "outer width"]]:
     """`A @ x`, or `A.T @ x`, in the dtype of `x`."""
     rows, columns, is_entry = _entries(a, shape)
@@ -42,10 +47,16 @@ def product(
 
     def multiply(x: Array) -> Array:
         terms = factors * jnp.where(is_entry[:, None], x[sources], 0)
-        return sums_by_target(terms, jnp.where(is_entry, targets, size), size, strategy.has_long_sums(transposed))
+        return add_up(terms, jnp.where(is_entry, targets, size), size, strategy.has_long_sums(transposed))
 
     y = lax.map(multiply, _groups(x, len(values)))
     return (y.swapaxes(0, 1).reshape(size, -1)[:, : x.shape[1]],)
+
+
+def product_for_gpu(values: Array, x: Array, a: Layout, **params: Static) -> tuple[Array]:
+    """`product` with sums that repeat bit for bit, whichever entry a GPU adds first."""
+    add_up = fixed_point_sums if jnp.issubdtype(x.dtype, jnp.inexact) else sums_by_target
+    return product(values, x, a, add_up=add_up, **params)
 
 
 def sample(

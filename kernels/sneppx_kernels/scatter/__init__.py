@@ -1,0 +1,1 @@
+"""Scatters and gathers whose sums repeat bit for bit on a GPU."""
