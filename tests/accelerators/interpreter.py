@@ -7,6 +7,7 @@ interpreter of Triton 3.6 is amended where it differs from a GPU, and where it i
 import dataclasses
 import importlib
 import os
+import types
 
 import ml_dtypes
 import numpy as np
@@ -35,7 +36,8 @@ buffers = []
 
 def reached(pointers, mask):
     """Each buffer that an access touches, with the indices in it."""
-    addresses, found = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)].astype(np.int64), 0
+    enabled = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)  # A scalar's mask is held as integers.
+    addresses, found = pointers.data[enabled].astype(np.int64), 0
     for buffer in buffers:
         offsets = addresses - buffer.data_ptr()
         offsets = offsets[(offsets >= 0) & (offsets < buffer.array.nbytes)]
@@ -88,13 +90,23 @@ def cast(convert, x, dtype):
     return convert(widened(x), dtype)
 
 
+@amend(builder, "create_inline_asm")
+def byte_products(_, assembly, constraints, operands, *rest):
+    """It runs no assembly. This is the one instruction that the kernels use, as the PTX manual defines it."""
+    assert assembly.startswith("dp4a.u32.s32 $0, $1, $2, $3")
+    unsigned, signed, total = (np.ascontiguousarray(x.data, np.int32)[..., None] for x in operands)
+    products = unsigned.view(np.uint8).astype(np.int32) * signed.view(np.int8)
+    result = Handle(total[..., 0] + products.sum(-1, dtype=np.int32), tl.int32)
+    return types.SimpleNamespace(get_result=lambda _: result)
+
+
 @amend(interpreter.ScanOps, "generic_scan")
 def scan(_, self, inputs):
     """In doubling steps as on a GPU, which is right only for an associative function."""
     arrays, distance = [x.handle.data.copy() for x in inputs], 1
     while distance < len(arrays[0]):
         sides = [
-            self.to_tensor(np.roll(array, shift), x.dtype)
+            self.to_tensor(np.roll(array, shift, axis=0), x.dtype)
             for shift in (distance, 0)
             for array, x in zip(arrays, inputs, strict=True)
         ]

@@ -15,13 +15,13 @@ from jax.sharding import AxisType, NamedSharding
 import sneppx_jax as sx
 from sneppx_kernels.attention.cached import rules as cached_attention
 from sneppx_kernels.attention.operands import Cache
+from tests.accelerators import programs
 from tests.kernels.cases import NAMED
 from tests.kernels.test_conformance import grad, over
 
 pytestmark = pytest.mark.accelerators
 
 PLATFORMS = {"triton": "cuda", "pallas": "tpu"}
-FAMILIES = 75, 80, 90
 PASSES = {"attention", "attention_dq", "attention_dkv"}
 
 
@@ -33,27 +33,38 @@ def lower(function, *args, backend="triton"):
 def assemble(card, monkeypatch, tmp_path):
     """Lower a function for a card, turn the PTX that jax-triton embeds into cubins, and name the kernels."""
     library, gpu = map(importlib.import_module, ("jax_triton.triton_lib", "sneppx_kernels.runtime.gpu"))
-    ptxas, compile_ = importlib.import_module("triton").knobs.nvidia.ptxas.path, library.compile_ttir_inplace
+    knobs, compile_ = importlib.import_module("triton").knobs.nvidia, library.compile_ttir_inplace
     kernels = []
     monkeypatch.setattr(library, "_COMPILED_KERNEL_CACHE", {})
     monkeypatch.setattr(library, "compile_ttir_inplace", lambda *args: kernels.append(compile_(*args)) or kernels[-1])
 
-    def run(family, function, *args):
-        card(family)
+    def run(capability, function, *args, optimized=False):
+        """Optimising takes ten times as long. It shows whether a kernel's values fit its registers."""
+        card(capability)
         kernels.clear()
         assert "@triton_kernel_call" in lower(function, *args)
+        ptxas = (knobs.ptxas_blackwell if capability >= 100 else knobs.ptxas).path
         for kernel in kernels:
-            assert kernel.shared_mem_bytes <= gpu.SHARED_BYTES[family], kernel.name
+            assert kernel.shared_mem_bytes <= gpu.SHARED_BYTES[gpu.family()], kernel.name
             assert not re.search(r"\b(atom|red)\.(global|shared|relaxed|acq)", kernel.binary), "an atomic operation"
             source, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
             source.write_text(kernel.binary)
-            target = re.search(rf"\.target (sm_{family}a?)", kernel.binary)[1]
-            # Optimising takes ten times as long, and decides nothing that is checked here.
-            subprocess.run([ptxas, f"--gpu-name={target}", "--opt-level=0", source, "-o", cubin], check=True)
+            target = re.search(rf"\.target (sm_{capability}a?)", kernel.binary)[1]
+            options = [f"--gpu-name={target}", f"--opt-level={3 if optimized else 0}", "--verbose"]
+            log = subprocess.run([ptxas, *options, source, "-o", cubin], check=True, capture_output=True, text=True)
             assert cubin.read_bytes().startswith(b"\x7fELF")
+            if optimized:
+                check_registers(kernel, log.stderr)
         return {kernel.name for kernel in kernels}
 
     return run
+
+
+def check_registers(kernel, log):
+    threads = int(re.search(r"\.reqntid (\d+)", kernel.binary)[1])
+    assert threads * int(re.search(r"Used (\d+) registers", log)[1]) <= 65536, log
+    assert " 0 bytes spill stores" in log, log
+    assert "Performance Loss" not in log, log  # The tensor cores' instructions would run one by one.
 
 
 # A row of the table of block sizes each, at its widest heads. The 16-bit rows serve both dtypes.
@@ -141,6 +152,88 @@ def test_sparse_products_compile(assemble, family, dtype):
         dense = ShapeDtypeStruct((100,), dtype), ShapeDtypeStruct((100, 70), dtype)
         kernels = assemble(family, everything, A, sx.sparse.ELL.from_csr(A), *dense)
     assert kernels == {"spmv_rows", "spmv_sample", "spmv_merge_split", "spmv_merge", "spmv_merge_carries"}
+
+
+@pytest.fixture
+def assemble_all_blocks(assemble, monkeypatch):
+    """Like `assemble`, optimised, and with each of the block sizes that a package offers for the call."""
+
+    def run(package, capability, function, *args):
+        module = importlib.import_module(f"sneppx_kernels.{package}.triton")
+        offered = module.block_sizes
+        untried = None
+
+        def next_untried(*operands, **params):
+            nonlocal untried
+            untried = untried or list(offered(*operands, **params))
+            return untried[:1]
+
+        monkeypatch.setattr(module, "block_sizes", next_untried)
+        kernels = set()
+        while untried != []:
+            kernels |= assemble(capability, function, *args, optimized=True)
+            untried.pop(0)
+        monkeypatch.setattr(module, "block_sizes", offered)
+        return kernels
+
+    return run
+
+
+# Each row of the tables of block sizes, and both designs of Blackwell.
+PRODUCT_ROWS = [(75, "float16"), (75, "float32"), (80, "float16"), (80, "float32"), (90, "bfloat16"), (90, "float32")]
+PRODUCT_ROWS += [(100, "bfloat16"), (120, "bfloat16")]
+
+
+@pytest.mark.parametrize(("capability", "dtype"), PRODUCT_ROWS)
+def test_the_grouped_product_compiles(assemble_all_blocks, capability, dtype):
+    def with_gradient(x, w, sizes):
+        y, pullback = jax.vjp(lambda w: sx.ops.grouped_matmul(x, w, sizes, backend="triton"), w)
+        return pullback(y)
+
+    _, x, w, sizes = programs.experts(dtype)
+    kernels = assemble_all_blocks("grouped_matmul", capability, with_gradient, x, w, sizes)
+    assert kernels == {"grouped_product", "grouped_outer"}
+
+
+@pytest.mark.parametrize(("capability", "dtype"), PRODUCT_ROWS)
+def test_products_with_stored_weights_compile(assemble_all_blocks, capability, dtype):
+    precision = "int8" if dtype == "float32" else "int4"
+    product = functools.partial(sx.quant.matmul, backend="triton")
+    expected = {16: "quant_prefill", 4096: "quant_prefill"}
+    if capability in (75, 90, 120):  # Decoding has the same blocks on every card.
+        expected[4] = "quant_decode"
+    for rows, kernel in expected.items():
+        _, x, weights = programs.quantised_product(dtype, precision, rows)
+        assert assemble_all_blocks("quant_matmul", capability, product, x, weights) == {kernel}
+    x, floats = ShapeDtypeStruct((1, 4096), dtype), ShapeDtypeStruct((4096, 4096), dtype)
+    assert assemble_all_blocks("quant_matmul", capability, product, x, floats) == {"grouped_product"}
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(75, "float16"), (90, "float32"), (100, "bfloat16")])
+def test_the_scan_compiles(assemble_all_blocks, capability, dtype):
+    x = ShapeDtypeStruct((2, 8192, 256), dtype)
+    function = programs.with_gradients(functools.partial(sx.ops.linear_scan, backend="triton"), 2)
+    assert assemble_all_blocks("scan", capability, function, x, x) == {"scan_segments", "scan_forward", "scan_backward"}
+
+
+@pytest.mark.parametrize("capability", [100, 120])
+def test_attention_and_sparse_products_compile_for_blackwell(assemble, capability):
+    q = ShapeDtypeStruct((2, 1024, 4, 128), "bfloat16")
+    A = sx.sparse.CSR.from_dense(np.tri(100, dtype=np.float32))
+
+    def everything(q, x):
+        attention = functools.partial(sx.ops.attention, causal=True, backend="triton")
+        return grad(attention)(q, q, q), attention(q[:, :1], q, q), sx.sparse.spmv(A, x, backend="triton")
+
+    kernels = assemble(capability, everything, q, ShapeDtypeStruct((100,), "float32"))
+    assert kernels == {*PASSES, "attention_decode", "spmv_rows"}
+
+
+def test_a_transposed_sparse_product_is_not_sorted(card):
+    card(90)
+    A = sx.sparse.CSR.from_dense(np.tri(100, dtype=np.float32))
+    text = lower(lambda A, x: sx.sparse.spmv(A.T, x, backend="triton"), A, ShapeDtypeStruct((100,), "float32"))
+    assert "stablehlo.sort" not in text
 
 
 @pytest.mark.parametrize("backend", PLATFORMS)

@@ -31,6 +31,10 @@ HALVES = [MORE[0], cases.NAMED["attention-decode"], cases.NAMED["sparse-vector"]
 OPTION_EDGES = ("key-bias", "lowest-bias", "shared-keep", "no-keys-options", "no-channels-options")
 # These differ from other cases only in a CPU layout or strategy, and Pallas converts them all alike.
 SAME_SQUARES = ("scalar", "ell-matrix", "diagonals", "slices", "tiles", "one-column", "merge-skewed", "merge-path")
+# Triton leaves these to XLA, as it does "sparse-diagonals" and "sparse-transposed".
+LEFT_TO_XLA = ("diagonals-matrix", "slices", "tiles", "wide-matrix")
+# These are long so that XLA and the CPU cut them up. "inner-blocks" and "every-option" span several of the blocks here.
+NEEDLESSLY_LONG = ("attention-blockwise", "attention-one-key-head")
 
 
 def with_gradients(f):
@@ -51,7 +55,8 @@ def large_blocks(monkeypatch, backend):
 
 def every_case(backend):
     listed = [case for case in cases.TYPICAL + cases.EDGES + MORE if case.name.startswith(("attention", "sparse"))]
-    repeats = tuple(f"sparse-{name}" for name in SAME_SQUARES) if backend == "pallas" else ()
+    repeats = tuple(f"sparse-{name}" for name in (SAME_SQUARES if backend == "pallas" else LEFT_TO_XLA))
+    repeats += NEEDLESSLY_LONG
     return [pytest.param(backend, x, id=f"{backend}-{x.name}") for x in listed if not x.name.startswith(repeats)]
 
 

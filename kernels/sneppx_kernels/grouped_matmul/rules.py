@@ -12,7 +12,7 @@ from jax import ShapeDtypeStruct, lax
 from jax.interpreters import ad
 from jaxtyping import Array, Inexact, Integer
 
-from sneppx_kernels.grouped_matmul import affine, xla
+from sneppx_kernels.grouped_matmul import affine, xla, xla_gpu
 from sneppx_kernels.runtime import sharding
 from sneppx_kernels.runtime.derivatives import Arrays, define_product_rule
 from sneppx_kernels.runtime.dispatch import Implementation
@@ -22,7 +22,7 @@ from sneppx_kernels.runtime.operands import Static
 
 def _tuned(function: str, grouped: bool) -> dict[str, Implementation]:
     """An accelerator's dense products are left to XLA."""
-    backends = ("cpu", "ragged") if grouped else ("cpu",)
+    backends = ("cpu", "triton", "ragged") if grouped else ("cpu",)
     folder = "sneppx_kernels.grouped_matmul"
     return {name: Implementation(f"{folder}.{name}", function, default=name == "ragged") for name in backends}
 
@@ -39,6 +39,7 @@ def _define(
         results=lambda x, w, ends, transposed: [ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)],
         xla=xla_product,
         tuned=_tuned("product", grouped=not dense),
+        xla_for_gpu=None if dense else xla_gpu.product,
         xla_if_partitioned=dense,
     )
     outer = Kernel(
@@ -47,6 +48,7 @@ def _define(
         results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
         xla=xla_outer,
         tuned=_tuned("outer", grouped=not dense),
+        xla_for_gpu=None if dense else xla_gpu.outer,
         xla_if_partitioned=dense,
     )
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import rules as floats
-from sneppx_kernels.quant_matmul import xla
+from sneppx_kernels.quant_matmul import xla, xla_gpu
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.layout import COLUMNS
 from sneppx_kernels.runtime.dispatch import Implementation, default_platform
@@ -34,7 +34,8 @@ def _unrounded(
 ) -> Sequence[Array]:
     w = xla.matrices(x, values, scales, ends, first, format, columns)
     if len(ends) == 1:
-        return [floats.linear(x, w[0], transposed=True, backend=backend)]
+        dense_backend = None if backend == "triton" else backend  # A GPU's dense products are left to XLA.
+        return [floats.linear(x, w[0], transposed=True, backend=dense_backend)]
     return floats.grouped(x, w, ends, transposed=True, backend=backend)
 
 
@@ -44,7 +45,8 @@ def _define(name: str, rank: int) -> Kernel:
         ranks={"x": 2, "values": rank, "scales": rank, "ends": 1, "first": 0},
         results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns), x.dtype)],
         xla=xla.product,
-        tuned={"cpu": Implementation("sneppx_kernels.quant_matmul.cpu", "product")},
+        tuned={name: Implementation(f"sneppx_kernels.quant_matmul.{name}", "product") for name in ("cpu", "triton")},
+        xla_for_gpu=xla_gpu.product,
         xla_if_partitioned=True,
     )
 

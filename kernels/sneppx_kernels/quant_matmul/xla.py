@@ -1,5 +1,7 @@
 """The definition of the product with stored weights."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -49,9 +51,10 @@ def product(
     *,
     format: WeightFormat | None,
     columns: int,
+    by_groups: Callable[..., tuple[Array]] = grouped.product,
 ) -> tuple[Float[Array, "rows columns"]]:
     w = matrices(x, values, scales, ends, first, format, columns)
     if format is not None:
         x = layout.scaled(*round_to_int8(x)).astype(x.dtype)
-    multiply = grouped.dense_product if len(ends) == 1 else grouped.product
+    multiply = grouped.dense_product if len(ends) == 1 else by_groups
     return multiply(x, w, ends, transposed=True)

@@ -20,8 +20,11 @@ from sneppx_kernels.runtime import dispatch
 from sneppx_kernels.runtime.batch import Examples
 from sneppx_kernels.runtime.operands import Static
 
-FAMILIES = {75: 75, 80: 80, 86: 80, 87: 80, 89: 80, 90: 90}
-"""For each compute capability, the one whose block sizes it takes."""
+FAMILIES = {75: 75, 80: 80, 86: 80, 87: 80, 89: 80, 90: 90, 100: 90, 103: 90, 120: 80, 121: 80}
+"""For each compute capability, the one whose block sizes it takes.
+
+Blackwell is two designs. The B200 and B300 have the shared memory of an H100, and the RTX 50 that of an RTX 40.
+"""
 
 SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}
 """The shared memory that one task can have on every card of a family."""
@@ -29,9 +32,17 @@ SHARED_BYTES = {75: 64 << 10, 80: 99 << 10, 90: 227 << 10}
 MAX_ELEMENTS = 2**31 - 2**20
 """Offsets within one example are 32-bit, with room for a block that overhangs the end."""
 
+BUSY_TASKS = 512
+"""About this many tasks fill the largest cards. A kernel with far fewer may cut its sums into parts."""
+
 
 def family() -> int:
     return FAMILIES[dispatch.compute_capability()]
+
+
+def dot_precision() -> str:
+    """Where there is TF32, float32 is multiplied as three such products, which keep nearly all of its precision."""
+    return "tf32x3" if family() >= 80 else "ieee"
 
 
 def unsupported(dtype: np.dtype, dtypes: Sequence[str]) -> str | None:

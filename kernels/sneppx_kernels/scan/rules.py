@@ -16,7 +16,7 @@ _forward = Kernel(
     ranks={"a": 2, "b": 2, "h0": 1},
     results=_results,
     xla=xla.forward,
-    tuned={"cpu": Implementation("sneppx_kernels.scan.cpu", "forward")},
+    tuned={name: Implementation(f"sneppx_kernels.scan.{name}", "forward") for name in ("cpu", "triton")},
 )
 define_derivatives(_forward, differentiable=["a", "b", "h0"], result_ranks={"h": 2})
 
