@@ -1,11 +1,12 @@
 """The programs that XLA's GPU compiler is run on. Each function here returns a function and its abstract arguments.
 
-`python -m tests.accelerators.programs CARD [NAME ...]` prints what the compiler makes of them.
+With `xla_gpu.FOLDER` on `PYTHONPATH`, `python -m tests.accelerators.programs CARD NAME...` sums up each one.
 """
 
 import dataclasses
 import functools
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ def decoding_step(dtype="bfloat16", precision="int4", config=LLAMA_8B, rows=1):
     model = _decoder(config, dtype, precision)
     greedy = settings.resolve("{}", {})
     penalties = greedy.penalties(config.vocab_size, config.context, [1] * rows)
-    stops = np.zeros(config.vocab_size, bool)
+    stops = jnp.zeros(config.vocab_size, bool)
     policy = decoding.Policy(penalties, greedy.sampler(config.vocab_size), stops, jax.random.key(0))
 
     def start(model):
@@ -101,12 +102,13 @@ def _graph():
 
 
 def pagerank():
-    return lambda A: sx.sparse.pagerank(A).ranks, _graph()
+    """Its warning is left out, since a call back to Python cannot be lowered without the device."""
 
+    def ranks(A):
+        with mock.patch.object(jax, "pure_callback", lambda warn, zero, *_, **__: zero):
+            return sx.sparse.pagerank(A).ranks
 
-def transposed_sparse_product():
-    A = _graph()
-    return lambda A, x: A.T @ x, A, ShapeDtypeStruct((A.shape[0],), "float32")
+    return ranks, _graph()
 
 
 def offload():
@@ -140,6 +142,18 @@ def quantised_product(dtype="bfloat16", precision="int4", rows=1):
     quantize = functools.partial(sx.quant.quantize, precision=precision)
     weights = jax.eval_shape(quantize, ShapeDtypeStruct((14336, 4096), "float32"))
     return sx.quant.matmul, ShapeDtypeStruct((rows, 4096), dtype), weights
+
+
+def every_fault():
+    """All that the tests forbid."""
+
+    def function(x, ids):
+        def step(number, x):
+            return jax.lax.cond(ids[number] > 0, lambda: x @ x, lambda: jnp.sort(x))
+
+        return jax.lax.fori_loop(0, ids[0], step, x).at[ids].add(x)
+
+    return function, ShapeDtypeStruct((512, 512), "float32"), ShapeDtypeStruct((512,), "int32")
 
 
 def compile_named(card, name, **options):
