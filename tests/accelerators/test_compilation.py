@@ -200,7 +200,7 @@ def test_products_with_stored_weights_compile(assemble_all_blocks, capability, d
     precision = "int8" if dtype == "float32" else "int4"
     product = functools.partial(sx.quant.matmul, backend="triton")
     expected = {16: "quant_prefill", 4096: "quant_prefill"}
-    if capability in (75, 90, 120):  # Decoding has the same blocks on every card.
+    if capability in (75, 90, 120):  # Decoding has the same blocks on all later cards.
         expected[4] = "quant_decode"
     for rows, kernel in expected.items():
         _, x, weights = programs.quantised_product(dtype, precision, rows)

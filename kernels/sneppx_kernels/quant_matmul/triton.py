@@ -74,7 +74,8 @@ def block_sizes(
     if format is None:
         return grouped.tilings(rows, groups, max(x.dtype.itemsize, values.dtype.itemsize))
     if rows <= DECODE_ROWS * groups:
-        return DECODE_TILINGS
+        most_warps = 8 if gpu.family() == 75 else 16  # More would spill registers there.
+        return [tiling for tiling in DECODE_TILINGS if tiling.warps <= most_warps]
     for_batch, for_prompt = TILINGS[gpu.family(), x.dtype.itemsize]
     return for_batch if rows <= BATCH_ROWS * groups else for_prompt
 
