@@ -76,7 +76,7 @@ def compile_for(card, function, *args):
     """The optimised program of `function(*args)`. Only the shapes and dtypes of the arguments are read."""
     sharding = jax.sharding.SingleDeviceSharding(device(card))
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    with mock.patch.object(jax, "default_backend", lambda: "gpu"):  # The zoo computes in float32 on a CPU.
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):  # The zoo computes in float32 on a CPU.
         lowered = jax.jit(function).lower(*shapes)
     compiled = lowered.compile({"xla_gpu_autotune_level": 0})  # Autotuning times kernels on the card.
     return Program(compiled.as_text(), compiled.memory_analysis().temp_size_in_bytes)
