@@ -62,7 +62,12 @@ def case(name, queries, keys, heads=4, kv_heads=2, dim=12, batch=2, learned=None
         out = jnp.where(np.arange(queries)[None, :, None, None] == 0, 0, out)
         return jnp.concatenate([out, jnp.where(lse == -np.inf, -1, lse / 4)[..., None].astype(out.dtype)], axis=-1)
 
-    shapes = (batch, queries, heads, dim), *[(batch, keys, kv_heads, dim)] * 2, *learned.values()
+    shapes = (
+        (batch, queries, heads, dim),
+        (batch, keys, kv_heads, dim),
+        (batch, keys, kv_heads, dim or 3),
+        *learned.values(),
+    )
     functions = functools.partial(call, ours), functools.partial(call, dense)
     return Case(f"attention-{name}", *functions, shapes, (1.0,) * len(shapes))
 
