@@ -52,11 +52,13 @@ def dot_product_attention(
     [1.0, 2.0]
     """
     check_choice((None, "xla", "cudnn"), implementation=implementation)
-    arrays = (query, key, value, bias, mask, query_seq_lengths, key_value_seq_lengths)
     static_scale, traced_scale = split_scale(scale)
     causal, window = _causal_and_window(bool(is_causal), local_window_size)
     return _dot_product_attention(
-        *(None if array is None else jnp.asarray(array) for array in arrays),
+        jnp.asarray(query),
+        jnp.asarray(key),
+        jnp.asarray(value),
+        *(None if x is None else jnp.asarray(x) for x in (bias, mask, query_seq_lengths, key_value_seq_lengths)),
         traced_scale=traced_scale,
         scale=static_scale,
         causal=causal,
@@ -182,16 +184,18 @@ def flax_attention(
     if module is not None or has_einsums or needs_precision:
         from flax import linen, nnx
 
-        arguments = query, key, value, bias, mask, broadcast_dropout, dropout_rng, rate, deterministic, dtype, precision
+        original: Callable[..., Array]
         if isinstance(module, nnx.Module) or is_causal or query.shape[-2] != key.shape[-2]:
-            return nnx.dot_product_attention(*arguments, module=module, is_causal=is_causal)
-        return linen.dot_product_attention(
-            *arguments,
-            module=module,
-            force_fp32_for_softmax=force_fp32_for_softmax,
-            qk_attn_weights_einsum=qk_attn_weights_einsum,
-            attn_weights_value_einsum=attn_weights_value_einsum,
-        )
+            original = functools.partial(nnx.dot_product_attention, is_causal=is_causal)
+        else:
+            original = functools.partial(
+                linen.dot_product_attention,
+                force_fp32_for_softmax=force_fp32_for_softmax,
+                qk_attn_weights_einsum=qk_attn_weights_einsum,
+                attn_weights_value_einsum=attn_weights_value_einsum,
+            )
+        dropout = broadcast_dropout, dropout_rng, rate, deterministic
+        return original(query, key, value, bias, mask, *dropout, dtype, precision, module)
 
     dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
     q, k, v = (jnp.asarray(x, dtype) for x in (query, key, value))
@@ -207,7 +211,7 @@ def _flax_attention(
     v: Array,
     bias: Array | None,
     mask: Array | None,
-    rng: Array,
+    rng: Array | None,
     rate: float,
     broadcast_dropout: bool,
     causal: bool,
@@ -222,7 +226,7 @@ def _flax_attention(
     if mask is not None:
         mask = check_broadcast("mask", mask.astype(bool), scores_shape, jnp.bool)
     keep = None
-    if rate:
+    if rate and rng is not None:
         keep = jax.random.bernoulli(rng, 1 - rate, scores_shape[-2:] if broadcast_dropout else scores_shape)
         keep = check_broadcast("keep", keep, scores_shape, jnp.bool)
     attend = functools.partial(
