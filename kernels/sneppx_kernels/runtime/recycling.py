@@ -101,7 +101,7 @@ def _posix_memalign(result: int, alignment: int, size: int) -> int:
         return _libc_posix_memalign(result, alignment, size)
     block = _take(alignment, size)
     if block == 0:
-        error = np.int32(_libc_posix_memalign(result, alignment, size + WORD))
+        error = _libc_posix_memalign(result, alignment, size + WORD) & 0xFFFFFFFF  # It returns a C int.
         if error:
             return error
         block = read(result)
