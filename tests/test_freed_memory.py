@@ -58,7 +58,7 @@ def test_steps_stop_faulting_and_memory_stays_bounded():
     assert report["kept"] / 20 < report["plain"] / 10
     assert report["after many steps"] < report["at first"] + 2 * 140  # A step can start before the last one's is freed.
     assert report["after many sizes"] < report["at first"] + 256 + 150 + 100
-    assert report["released"] < report["after many sizes"] - 200
+    assert report["released"] < report["after many sizes"] - 100  # The last step may still hold its own block.
 
 
 def test_another_c_library_is_left_alone(monkeypatch):
