@@ -21,8 +21,9 @@ Part = Literal["tuning", "conformance", "attention", "spmv", "training", "decodi
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _TESTS = "tests/accelerators/test_"
+_ON_A_CARD = "decode.py", "products.py", "cudnn.py::test_on_a_card", "conformance.py"
 _SUITES = {
-    "cuda": ["-k", "not pallas", f"{_TESTS}decode.py", f"{_TESTS}cudnn.py::test_on_a_card", f"{_TESTS}conformance.py"],
+    "cuda": ["-k", "not pallas", *(_TESTS + name for name in _ON_A_CARD)],
     "tpu": ["-k", "pallas or values or softcap_in", f"{_TESTS}tpu_defaults.py", f"{_TESTS}conformance.py"],
     "rehearsal": ["-k", "not_the_default", f"{_TESTS}choice.py"],
 }
