@@ -79,12 +79,13 @@ def _in_place(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[boo
 @functools.cache
 def _tasks(method: Method) -> dict[str, Callable[..., None]]:
     """The tasks, by name."""
-    multiply = {
+    by_method: dict[Method, Callable[..., None]] = {
         "floats": _in_place,
         "pairs": cpu_blocks.multiply_pairs,
         "staged floats": cpu_blocks.staged(paired=False),
         "staged pairs": cpu_blocks.staged(paired=True),
-    }[method]
+    }
+    multiply = by_method[method]
 
     @compiled
     def product(
