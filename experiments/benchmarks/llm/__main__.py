@@ -65,7 +65,7 @@ def _report(work: Work, rivals: Rivals, seconds: Mapping[Contender, list[float]]
     rates = {contender: work.timed_tokens / statistics.median(times) for contender, times in seconds.items()}
     bandwidth = read_bandwidth() if work.steps else None
     for ours, peers in rivals.items():
-        line = f"{ours.source.stem} {ours.source.precision:<8} {work.name:<12} {rates[ours]:6.0f} tokens/s"
+        line = f"{ours.source.stem} {ours.label:<18} {work.name:<12} {rates[ours]:6.0f} tokens/s"
         if peers:
             fastest = max(peers, key=rates.__getitem__)
             line += f", {rates[ours] / rates[fastest]:.2f}x {fastest.label}"
@@ -94,6 +94,12 @@ def _about_as_exact(model: str, rivals: Rivals) -> Rivals:
     return {ours: [peer for peer in peers if counts(peer, ours)] for ours, peers in rivals.items()}
 
 
+def _enters(ours: Source, work: WorkName) -> bool:
+    if ours.compute_dtype:
+        return work.startswith("prefill")
+    return ours.precision in INTEGERS or work in FLOAT_WORKS
+
+
 def _rivals(
     model: str, precisions: Sequence[str], peers: Sequence[Peer], programs: Mapping[str, Path | None]
 ) -> Rivals:
@@ -111,7 +117,10 @@ def _rivals(
         names = [name for name in peers if name != "transformers"]
         return [peer(name, own) for name in names for own in engine_class(name).PRECISIONS if own in wanted]
 
-    return {Contender("ours", Source(model, precision)): peers_at(precision) for precision in precisions}
+    sources = [Source(model, precision) for precision in precisions]
+    if "bfloat16" in precisions:
+        sources += [Source(model, own, compute_dtype="bfloat16") for own in precisions if own in INTEGERS]
+    return {Contender("ours", source): peers_at(source.precision) for source in sources}
 
 
 def main(
@@ -130,7 +139,8 @@ def main(
 
     Args:
         isa: Limits us and every peer.
-        precisions: Ours. By default INT8, INT4 and, where the processor multiplies it, bfloat16.
+        precisions: Ours. By default INT8, INT4 and, where the processor multiplies it, bfloat16. With that, the
+            integers also run with bfloat16 activations.
         peers: By default all; ik_llama.cpp only if its path is given.
         ik_llama_cpp: The folder of its programs, built for this instruction set.
         optimum_cli: OpenVINO's converter, if it is not on the path. It is needed once for each model.
@@ -154,9 +164,7 @@ def main(
         if perplexity:
             rivals = _about_as_exact(model, rivals)
         for name in work:
-            entered = {
-                ours: rivals[ours] for ours in rivals if ours.source.precision in INTEGERS or name in FLOAT_WORKS
-            }
+            entered = {ours: rivals[ours] for ours in rivals if _enters(ours.source, name)}
             seconds = race(works.WORKS[name], entered, rounds, our_settings)
             _report(works.WORKS[name], entered, seconds, our_settings)
 

@@ -38,6 +38,8 @@ class Contender:
         self.name = name
         self.source = source
         self.label = f"{name} {source.precision}"
+        if source.compute_dtype:
+            self.label += f"/{source.compute_dtype}"
         self._choices = engine_class(name).CHOICES
         self._likeliest = likeliest(self._choices)
 

@@ -31,6 +31,7 @@ class Source(NamedTuple):
     model: str  # On the Hugging Face hub.
     precision: str
     programs: Path | None = None  # What the user built or installed for this engine.
+    compute_dtype: str | None = None  # That of our activations beside integer weights.
 
     @property
     def stem(self) -> str:

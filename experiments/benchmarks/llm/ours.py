@@ -9,6 +9,7 @@ from experiments.benchmarks.llm import works
 from experiments.benchmarks.llm.engine import Choices, Settings, Source, scored_loss
 from experiments.benchmarks.llm.works import Steps, Timer, Tokens, Work
 from sneppx_jax import devices, zoo
+from sneppx_jax.quant.weights import Precision
 
 
 class Ours:
@@ -19,7 +20,8 @@ class Ours:
         devices.keep_freed_memory()  # As the commands do.
         self._source = source
         if source.precision in ("int8", "int4"):
-            self.model = zoo.load(source.model, quantize=source.precision)  # type: ignore[arg-type]
+            precision = cast(Precision, source.precision)
+            self.model = zoo.load(source.model, quantize=precision, compute_dtype=source.compute_dtype)
         else:
             self.model = zoo.load(source.model, dtype=source.precision, compute_dtype=source.precision)
 

@@ -123,8 +123,9 @@ def tiled(
     """Like `decode`, for many queries."""
     plan = _Plan(x, batch)
     tiles = plan.stripe_tiles(plan.dim + plan.value_dim)
-    stored = x if cache is None else cache
-    if MULTIPLIES_PAIRS and x.q.dtype == stored.k.dtype == stored.v.dtype == jnp.bfloat16:
+    has_codes = cache is not None and (cache.k_scales is not None or cache.v_scales is not None)
+    # Pairs cut a wider cache down to bfloat16, which loses nothing of keys and values that were written from it.
+    if MULTIPLIES_PAIRS and x.q.dtype == jnp.bfloat16 and not has_codes:
         settings = settings._replace(pair_scale=settings.scale)
     return plan.launch(
         cpu_forward.forward,
