@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 JAXLIB = $$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
-BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/[a-z]*.py))) llm wide
+BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/[a-z]*.py))) llm wide accelerate
 
 .PHONY: train test test-optimized test-peers test-accelerators test-arm test-notebooks test-install docs lint bench gpu
 

@@ -33,6 +33,8 @@ class Node:
     value: Array | np.ndarray | None = None  # That of a constant, if it is known while tracing.
     scalar: np.ndarray | None = None  # The value of every element, if that is one known number.
     outer: "Node | None" = None  # For an input of a loop's or a branch's body, what is passed to it.
+    order: tuple[int, ...] = ()  # Its axes as they will lie in memory, if a kernel moves them.
+    is_replaced: bool = False  # Then no view looks through it, at what is never computed.
     number: int = -1  # Nodes with equal numbers have equal values.
     position: int = -1
     users: list["Node"] = field(default_factory=list)

@@ -13,6 +13,8 @@ from sneppx_jax.rewrite import custom_rules
 from sneppx_jax.rewrite.backward import BackwardFinder, abstract, is_differentiable
 from sneppx_jax.rewrite.control_flow import can_rebuild, invariant_operands, rebuild
 from sneppx_jax.rewrite.graph import Graph, Node, between
+from sneppx_jax.rewrite.hoisting import hoistable
+from sneppx_jax.rewrite.layouts import assign_orders, in_stored_order
 from sneppx_jax.rewrite.matching import Declined, Match, Pattern, require
 from sneppx_jax.rewrite.patterns import GROUPS, SINGLES, patterns_for_platform
 from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel
@@ -43,6 +45,8 @@ class Speedup:
         self._found: list[Found] = []
         self._backward = BackwardFinder(self.graph)
         self._patterns = patterns_for_platform(linear_only)
+        if jax.default_backend() == "cpu":
+            assign_orders(self.graph.nodes)
 
         # From the end, so that the largest group is tried first: attention before its softmax.
         # Its result need not be used: `jax.grad` drops a loss, but not the backward pass that reads its intermediates.
@@ -55,6 +59,8 @@ class Speedup:
             if node in needed and node not in self.replacements:
                 self._try(SINGLES, node)
                 self._enter(node)
+                if node.order and node.op != "conv_general_dilated":
+                    self.replacements[node] = _step(node, node.operands, functools.partial(in_stored_order, node))
 
     def __call__(self, *args: Array) -> list[Array]:
         return self.graph.run(self.replacements, *args)
@@ -80,11 +86,14 @@ class Speedup:
                 require(pattern in self._patterns, "only attention is replaced on a GPU or TPU")
                 group = between(match.inputs, node)
                 _check_types(pattern, match, group)
-                self.replacements.update(self._replacements(node, match))
+                replacements = self._replacements(node, match)
             except Declined as declined:
                 if node.users or node in self.graph.roots:
                     self._found.append((pattern.kind, node, "", str(declined)))
             else:
+                self.replacements.update(replacements)
+                for replaced in replacements:
+                    replaced.is_replaced = True
                 self._found.append((pattern.kind, node, match.detail, None))
                 return group
         return []
@@ -153,8 +162,16 @@ class Speedup:
         for body, outer in zip(bodies(equation), invariant_operands(equation, node.operands), strict=True):
             inner.append(Speedup(body, outer, node.scope, self._linear_only))
             self._found.extend(inner[-1]._found)
-        if any(body.replacements for body in inner):
-            self.replacements[node] = _step(node, node.operands, functools.partial(_rebuilt, equation, inner))
+        if not any(body.replacements for body in inner):
+            return
+        hoisted = hoistable(equation, inner[0].graph, inner[0].replacements) if node.op == "scan" else []
+        for product in hoisted:  # Each becomes one more array that the loop scans over.
+            inner[0].graph.inputs.append(product.node)
+
+        def compute(*operands: Array) -> list[Array]:
+            return _rebuilt(equation, inner, *operands, *(product.for_all_steps(operands) for product in hoisted))
+
+        self.replacements[node] = _step(node, node.operands, compute)
 
 
 def _step(origin: Node, operands: Sequence[Node], compute: Callable) -> Node:

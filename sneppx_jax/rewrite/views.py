@@ -200,7 +200,7 @@ def rearrange(x: Array, factors: Factors, axes: Sequence[Factors]) -> Array:
 
 def _step_back(node: Node, layout: Layout) -> tuple[Node, Layout] | None:
     """The operand whose elements a node only moves, repeats or casts, with its layout."""
-    if not node.operands:
+    if not node.operands or node.is_replaced:
         return None
     operand = node.operands[0]
     params = node.params

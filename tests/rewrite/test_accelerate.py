@@ -47,6 +47,15 @@ def test_constructs(name):
     check(CONSTRUCTS[name], X, expected=["attention causal"], gradient_inside=name in ("jit", "remat", "vmap"))
 
 
+def test_the_inputs_of_a_recurrent_layer_are_multiplied_before_its_loop():
+    def function(xs, w, u):
+        return lax.scan(lambda h, x: (jnp.tanh(x @ w + h @ u),) * 2, jnp.zeros((9, 180)), xs, reverse=True)
+
+    args = normal(3, 9, 170), normal(170, 180) / 13, normal(180, 180) / 13
+    check(function, *args, expected=["dense"])
+    assert "f32[27,180]" in str(jax.make_jaxpr(sx.accelerate(function))(*args))
+
+
 def test_a_while_loop():
     def function(x):
         return lax.while_loop(lambda carry: carry[0] < 2, lambda carry: (carry[0] + 1, attend(carry[1])), (0, x))
@@ -182,6 +191,14 @@ def test_a_report_sees_the_backward_pass_and_changes_nothing():
     assert {x.kind for x in report.replaced} == {"attention", "norm", "dense"}
     assert "1 x attention float32[3, 2, 24, 40], 40 x 40, dropout" in str(report)
     assert_close(numbers(model, optimizer), before, 0)
+
+
+def test_nothing_quadratic_is_left_of_a_backward_pass():
+    graphdef, state = nnx.split(nnx.MultiHeadAttention(2, 64, decode=False, rngs=nnx.Rngs(0)))
+    gradient = jax.grad(lambda state, x: nnx.merge(graphdef, state)(x).var())
+    args = state, normal(1, 100, 64)
+    assert "100,100" in str(jax.make_jaxpr(gradient)(*args))
+    assert "dot_general" not in str(jax.make_jaxpr(sx.accelerate(gradient))(*args))
 
 
 def test_a_module_is_followed_as_it_changes():

@@ -129,6 +129,10 @@ NORMS = {
     "equinox layer": (jax.vmap(jax.vmap(eqx.nn.LayerNorm(48))), "norm layer"),
     "equinox RMS": (jax.vmap(jax.vmap(eqx.nn.RMSNorm(48))), "norm RMS"),
     "equinox group": (jax.vmap(eqx.nn.GroupNorm(4, 40)), "norm layer"),
+    "after a convolution": (
+        jax.vmap(lambda x: eqx.nn.GroupNorm(4, 40)(lax.conv(x[None], normal(40, 40, 1), [1], "SAME")[0] + 1)),
+        "norm group",
+    ),
     "with a residual": (lambda x: x + centered(x) / jnp.sqrt(variance(x) + 1e-5), "norm layer"),
     "of a product": (
         lambda x: (lambda y: y * ((y * y).mean(-1, keepdims=True) + 0.1) ** -0.5)(x * x[::-1]),

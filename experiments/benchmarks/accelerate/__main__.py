@@ -52,7 +52,7 @@ def check_equal(found: dict[str, Contender]) -> None:
 
 
 def report_tracing() -> None:
-    """The processor time to trace a gradient. The layers have been traced before, for the other size."""
+    """The processor time to trace a gradient. A model of one layer goes first, to import and warm what all share."""
     for name, layers in (("warm-up", 1), ("GPT", 12)):
         case = cases.gpt(width=128, layers=layers, vocabulary=256, batch=2, length=1024)
         ways = {
@@ -87,10 +87,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", help="run only the cases that have one of these in their names")
     parser.add_argument("--inside", action="store_true", help="accelerate the gradient, not the loss")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
-    parser.add_argument("--keep-freed-memory", action="store_true", help="for every contender alike")
     options = parser.parse_args()
-    if options.keep_freed_memory:
-        sx.devices.keep_freed_memory()
     ratios = defaultdict(list)
     for name, make in CASES.items():
         if options.names and not any(part in name for part in options.names):

@@ -1,6 +1,7 @@
 """Each model at a small and a large size, with a batch for it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import equinox as eqx
@@ -24,19 +25,42 @@ class Case(NamedTuple):
     torch_model: Callable
 
 
-def _case(model: Callable, torch_model: Callable, inputs: np.ndarray) -> Case:
-    if isinstance(model, nnx.Module):
-        graphdef, state, rest = nnx.split(model, nnx.Param, ...)
-        params = nnx.to_pure_dict(state)
+def _filled(shapes: PyTree) -> PyTree:
+    """Random arrays of a usual size. The models' own initialisers would take longer to compile than the models."""
 
-        def logits(params: PyTree, x: Array) -> Array:
-            return nnx.merge(graphdef, params, rest, copy=True)(x)
-    else:
-        params, static = eqx.partition(model, eqx.is_array)
+    def fill(path: jax.tree_util.KeyPath, x: jax.ShapeDtypeStruct) -> np.ndarray | Array:
+        name = jax.tree_util.keystr(path[-1:], simple=True)
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.key(0)
+        if name == "bias" or x.ndim < 2:
+            return ((name != "bias") + 0.1 * RNG.standard_normal(x.shape)).astype(x.dtype)
+        outputs = x.shape[0 if name == "weight" else -1]
+        return _floats(*x.shape) * (outputs / x.size) ** 0.5
 
-        def logits(params: PyTree, x: Array) -> Array:
-            return jax.vmap(eqx.combine(params, static))(x)
+    return jax.tree.map_with_path(fill, shapes)
 
+
+def _flax(make: Callable[[nnx.Rngs], nnx.Module], torch_model: Callable, inputs: np.ndarray) -> Case:
+    graphdef, state, rest = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))), nnx.Param, ...)
+    rest = jax.device_put(_filled(rest))
+
+    def logits(params: PyTree, x: Array) -> Array:
+        return nnx.merge(graphdef, params, rest, copy=True)(x)
+
+    return _case(logits, _filled(nnx.to_pure_dict(state)), torch_model, inputs)
+
+
+def _equinox(make: Callable[[Array], eqx.Module], torch_model: Callable, inputs: np.ndarray) -> Case:
+    model = eqx.filter_eval_shape(make, jax.random.key(0))
+    shapes, static = eqx.partition(model, lambda x: isinstance(x, jax.ShapeDtypeStruct))
+
+    def logits(params: PyTree, x: Array) -> Array:
+        return jax.vmap(eqx.combine(params, static))(x)
+
+    return _case(logits, _filled(shapes), torch_model, inputs)
+
+
+def _case(logits: Callable[[PyTree, Array], Array], params: PyTree, torch_model: Callable, inputs: np.ndarray) -> Case:
     def loss(params: PyTree, x: Array, labels: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits(params, x), labels).mean()
 
@@ -49,46 +73,45 @@ def _floats(*shape: int) -> np.ndarray:
 
 
 def gpt(width: int, layers: int, vocabulary: int, batch: int, length: int) -> Case:
-    model = flax_models.GPT(width, layers, vocabulary, length, nnx.Rngs(0))
-    return _case(model, torch_models.gpt, RNG.integers(vocabulary, size=(batch, length)))
+    make = partial(flax_models.GPT, width, layers, vocabulary, length)
+    return _flax(make, torch_models.gpt, RNG.integers(vocabulary, size=(batch, length)))
 
 
 def bert(width: int, layers: int, vocabulary: int, batch: int, length: int) -> Case:
-    model = flax_models.BERT(width, layers, vocabulary, length, nnx.Rngs(0))
+    make = partial(flax_models.BERT, width, layers, vocabulary, length)
     is_text = np.arange(length) < np.linspace(length // 2, length, batch)[:, None]
-    return _case(model, torch_models.bert, is_text * RNG.integers(1, vocabulary, size=(batch, length)))
+    return _flax(make, torch_models.bert, is_text * RNG.integers(1, vocabulary, size=(batch, length)))
 
 
 def llama(width: int, layers: int, vocabulary: int, batch: int, length: int, has_experts: bool = False) -> Case:
-    model = flax_models.Llama(width, layers, vocabulary, nnx.Rngs(0), has_experts)
-    return _case(model, torch_models.llama, RNG.integers(vocabulary, size=(batch, length)))
+    make = partial(flax_models.Llama, width, layers, vocabulary, has_experts=has_experts)
+    return _flax(make, torch_models.llama, RNG.integers(vocabulary, size=(batch, length)))
 
 
 def vit(width: int, layers: int, batch: int, side: int, patch: int) -> Case:
-    model = equinox_models.ViT(width, layers, side, patch, jax.random.key(0))
-    return _case(model, torch_models.vit, _floats(batch, 3, side, side))
+    make = partial(equinox_models.ViT, width, layers, side, patch)
+    return _equinox(make, torch_models.vit, _floats(batch, 3, side, side))
 
 
 def resnet(widths: tuple[int, ...], batch: int, side: int) -> Case:
-    model = flax_models.ResNet(widths, side > 32, nnx.Rngs(0))
-    return _case(model, torch_models.resnet, _floats(batch, side, side, 3))
+    return _flax(partial(flax_models.ResNet, widths, side > 32), torch_models.resnet, _floats(batch, side, side, 3))
 
 
 def mobilenet(widths: tuple[int, ...], batch: int, side: int) -> Case:
-    return _case(flax_models.MobileNet(widths, nnx.Rngs(0)), torch_models.mobilenet, _floats(batch, side, side, 3))
+    return _flax(partial(flax_models.MobileNet, widths), torch_models.mobilenet, _floats(batch, side, side, 3))
 
 
 def unet(widths: tuple[int, ...], batch: int, side: int) -> Case:
-    return _case(equinox_models.UNet(widths, jax.random.key(0)), torch_models.unet, _floats(batch, 3, side, side))
+    return _equinox(partial(equinox_models.UNet, widths), torch_models.unet, _floats(batch, 3, side, side))
 
 
 def mlp(widths: tuple[int, ...], batch: int) -> Case:
-    return _case(flax_models.MLP(widths, nnx.Rngs(0)), torch_models.mlp, _floats(batch, widths[0]))
+    return _flax(partial(flax_models.MLP, widths), torch_models.mlp, _floats(batch, widths[0]))
 
 
 def lstm(width: int, vocabulary: int, batch: int, length: int) -> Case:
-    model = flax_models.LSTM(width, vocabulary, nnx.Rngs(0))
-    return _case(model, torch_models.lstm, RNG.integers(vocabulary, size=(batch, length)))
+    make = partial(flax_models.LSTM, width, vocabulary)
+    return _flax(make, torch_models.lstm, RNG.integers(vocabulary, size=(batch, length)))
 
 
 CASES: dict[str, Callable[[], Case]] = {

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from sneppx_jax.rewrite.diagonals import by_diagonal
 from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.layouts import stored_order
 from sneppx_jax.rewrite.matching import Match, require, require_floats, require_plain_product
 from sneppx_jax.rewrite.patterns import flash, masks
 from sneppx_jax.rewrite.patterns.masks import Band, Condition
@@ -80,7 +81,7 @@ class _Attention:
     def _choose_axes(self, weighted: View, key: Factors) -> Axes:
         """Any choice is right. This one follows the keys' order in memory, and the masks."""
         rows = without(weighted.factors, key)
-        stored = leaves(self.k.factors, without(self.v.factors, self.k.factors))
+        stored = leaves(stored_order(self.k), without(self.v.factors, self.k.factors), without(key, self.k.factors))
         shared = among(stored, rows)
         has_heads = len(shared) > 1 or (shared and stored.index(shared[0]) > stored.index(leaves(key)[0]))
         kv_heads = shared[-1:] if has_heads else ()

@@ -6,8 +6,9 @@ import jax
 from jax import Array
 
 from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.layouts import stored_order
 from sneppx_jax.rewrite.matching import TOO_SMALL, Match, apply_transpose, require, require_plain_product
-from sneppx_jax.rewrite.views import Factors, Values, View, among, leaves, size_of, without
+from sneppx_jax.rewrite.views import Values, View, among, leaves, size_of, without
 from sneppx_kernels.grouped_matmul import rules
 
 FEWEST_PRODUCTS = 2**18
@@ -20,19 +21,19 @@ def match(node: Node) -> Match:
     result = View.whole(node)
     x, w, summed = result.multiplied()
     batch = among(among(x.factors, result.factors), w.factors)
-    last = without(_wanted_order(result), batch)[-1:]
+    last = without(stored_order(result), batch)[-1:]
     if among(last, x.factors):
         x, w = w, x
-    rows = without(x.factors, batch, summed)
-    columns = without(w.factors, batch, summed)
+    rows = without(stored_order(x), batch, summed)
+    columns = without(stored_order(w), batch, summed)
     larger = max(x, w, key=lambda view: size_of(view.factors))
-    inner = leaves(among(larger.factors, summed), without(summed, larger.factors))
+    inner = leaves(among(stored_order(larger), summed), without(summed, larger.factors))
     require(size_of(rows + inner + columns) >= FEWEST_PRODUCTS, TOO_SMALL)
     require(inner and x.scalar is None and w.scalar is None, "it is elementwise work or a sum, which XLA can fuse")
 
     # Each operand is read where it lies, if a kernel can do that.
-    w_is_transposed = bool(among(w.factors[-1:], inner))
-    x_is_transposed = bool(among(x.factors[-1:], rows)) and not w_is_transposed
+    w_is_transposed = bool(among(stored_order(w)[-1:], inner))
+    x_is_transposed = bool(among(stored_order(x)[-1:], rows)) and not w_is_transposed
 
     def compute(values: Values) -> list[Array]:
         dtype = result.dtype
@@ -45,18 +46,13 @@ def match(node: Node) -> Match:
     return Match([x.node, w.node], compute)
 
 
-def _wanted_order(result: View) -> Factors:
-    """The order of the result's factors after the transpose that follows it, if one does."""
-    users = result.node.users
-    if [user.op for user in users] != ["transpose"]:
-        return result.factors
-    return leaves(*(result.layout[axis] for axis in users[0].params["permutation"]))
-
-
+# Jitted, so that layers of one shape are traced and differentiated once.
+@functools.partial(jax.jit, static_argnames="transposed")
 def _linear(x: Array, w: Array, transposed: bool = False) -> Array:
     return rules.linear(x, w, transposed=transposed, backend=None)
 
 
+@jax.jit
 def _outer(x: Array, y: Array) -> Array:
     """`x.T @ y`, which is the gradient in a layer's weights."""
     return apply_transpose(functools.partial(_linear, x), (x.shape[1], y.shape[1]), y)

@@ -27,6 +27,9 @@ Blind = Literal["uniform", "nan", "zero"]
 PerScore = Float[Array, "#batch #heads #queries #keys"]
 Flags = Bool[Array, "#batch #heads #queries #keys"]
 
+_ARRAYS = "q", "k", "v", "mask", "bias", "keep"
+_OPTIONS = "scale", "softcap", "band", "blind"
+
 
 class Edit(NamedTuple):
     """`where(shown, scores, value)`, or without `shown`, `scores + value`."""
@@ -35,8 +38,11 @@ class Edit(NamedTuple):
     value: PerScore | float
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=_ARRAYS, meta_fields=_OPTIONS)
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """As a pytree with a jitted `run`, it is traced and differentiated once for all the layers of a model."""
+
     q: Float[Array, "batch queries heads dim"]
     k: Float[Array, "batch keys kv_heads dim"]
     v: Float[Array, "batch keys kv_heads value_dim"]
@@ -56,6 +62,7 @@ class Call:
     def keys(self) -> int:
         return self.k.shape[1]
 
+    @jax.jit
     def run(self) -> Array:
         may_be_blind = self.mask is not None or not self.band.shows_a_key_to_all(self.queries, self.keys)
         # Even a bias that is the same for all keys matters: a huge one rounds the scores away.

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.layouts import stored_order
 from sneppx_jax.rewrite.matching import TOO_SMALL, Match, require, require_floats
-from sneppx_jax.rewrite.patterns.softmax import FEWEST_ELEMENTS, require_long_rows
+from sneppx_jax.rewrite.patterns.softmax import FEWEST_ELEMENTS, NARROWEST_ROW
 from sneppx_jax.rewrite.views import Factors, Values, View, among, leaves, rearrange, size_of, widest, without
 from sneppx_kernels.channels import rules as channels
 from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.rows.frame import Frame
+
+_normalize = jax.jit(rows.normalize, static_argnames=("centered", "epsilon", "backend"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,28 +58,29 @@ class Norm:
 def on_kernel(result: View, norm: Norm) -> Match | None:
     """None if the gain or the bias is not one that the kernel takes. The norm without it may then be matched."""
     x = norm.x
-    averaged = without(x.factors, norm.kept)
+    order = stored_order(x)
+    averaged = without(order, norm.kept)
     if not averaged or without(result.factors, x.factors):
         return None
-    if x.factors[-len(averaged) :] == averaged:
+    if order[-len(averaged) :] == averaged:
         return _by_rows(result, norm, averaged) if norm.varies_only_along(averaged) else None
 
     # The first run of averaged axes are the pixels. What lies before it is a batch, and what follows are channels.
-    batch = tuple(itertools.takewhile(lambda factor: factor not in averaged, x.factors))
-    pixels = tuple(itertools.takewhile(lambda factor: factor in averaged, x.factors[len(batch) :]))
-    columns = without(x.factors, batch, pixels)
+    batch = tuple(itertools.takewhile(lambda factor: factor not in averaged, order))
+    pixels = tuple(itertools.takewhile(lambda factor: factor in averaged, order[len(batch) :]))
+    columns = without(order, batch, pixels)
     return _by_channels(result, norm, batch, pixels, columns) if norm.varies_only_along(batch, columns) else None
 
 
 def _by_rows(result: View, norm: Norm, width: Factors) -> Match:
-    require_long_rows(norm.x, width)
-    require_floats(result.node)
+    require_floats(norm.x.node, result.node)
+    require(size_of(width) >= NARROWEST_ROW and size_of(norm.x.factors) >= FEWEST_ELEMENTS, TOO_SMALL)
 
     def compute(values: Values) -> list[Array]:
-        axes = without(norm.x.factors, width), width
+        axes = without(stored_order(norm.x), width), width
         x = norm.x.read(values, *axes).astype(widest(norm.x, result))
         gain, bias = norm.gain_and_bias(values, width)
-        y = rows.normalize(x, gain, bias, centered=norm.mean is not None, epsilon=norm.epsilon, backend=None)
+        y = _normalize(x, gain, bias, centered=norm.mean is not None, epsilon=norm.epsilon, backend=None)
         return [result.write(y, *axes)]
 
     return Match(norm.inputs, compute, norm.core, detail="RMS" if norm.mean is None else "layer")
