@@ -77,7 +77,7 @@ def trace_call(
     function, args, kwargs = given if keep_numpy else _with_jax_arrays(given)
     leaves, call_structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_stateful)
     state = _State([leaf for leaf in leaves if _is_stateful(leaf)])
-    outcome = {}
+    outcome: dict = {}  # What the trace finds out, by the names of the fields of `TracedCall`.
 
     def call_on_copies() -> list[Array]:
         copies = state.copies()

@@ -3,6 +3,7 @@
 import argparse
 import time
 from collections import defaultdict
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -55,7 +56,7 @@ def report_tracing() -> None:
     """The processor time to trace a gradient. A model of one layer goes first, to import and warm what all share."""
     for name, layers in (("warm-up", 1), ("GPT", 12)):
         case = cases.gpt(width=128, layers=layers, vocabulary=256, batch=2, length=1024)
-        ways = {
+        ways: dict[str, Callable] = {
             "stock": jax.grad(case.loss),
             "grad(accelerate(loss))": jax.grad(sx.accelerate(case.loss)),
             "accelerate(grad(loss))": sx.accelerate(jax.grad(case.loss)),

@@ -34,14 +34,15 @@ def _filled(shapes: PyTree) -> PyTree:
             return jax.random.key(0)
         if name == "bias" or x.ndim < 2:
             return ((name != "bias") + 0.1 * RNG.standard_normal(x.shape)).astype(x.dtype)
-        outputs = x.shape[0 if name == "weight" else -1]
+        outputs = x.shape[0] if name == "weight" else x.shape[-1]
         return _floats(*x.shape) * (outputs / x.size) ** 0.5
 
     return jax.tree.map_with_path(fill, shapes)
 
 
 def _flax(make: Callable[[nnx.Rngs], nnx.Module], torch_model: Callable, inputs: np.ndarray) -> Case:
-    graphdef, state, rest = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))), nnx.Param, ...)
+    graphdef, whole = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    state, rest = nnx.split_state(whole, nnx.Param, ...)
     rest = jax.device_put(_filled(rest))
 
     def logits(params: PyTree, x: Array) -> Array:
@@ -64,8 +65,8 @@ def _case(logits: Callable[[PyTree, Array], Array], params: PyTree, torch_model:
     def loss(params: PyTree, x: Array, labels: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(logits(params, x), labels).mean()
 
-    *rows, classes = jax.eval_shape(logits, params, inputs).shape
-    return Case(loss, params, inputs, RNG.integers(classes, size=rows), torch_model)
+    shape = jax.eval_shape(logits, params, inputs).shape
+    return Case(loss, params, inputs, RNG.integers(shape[-1], size=shape[:-1]), torch_model)
 
 
 def _floats(*shape: int) -> np.ndarray:

@@ -64,7 +64,7 @@ def rms_norm(w: Weights, x: Tensor) -> Tensor:
     return functional.rms_norm(x, x.shape[-1:], w["weight"], 1e-6)
 
 
-def attention(w: Weights, x: Tensor, suffix: str = "", with_rope: bool = False, **options: object) -> Tensor:
+def attention(w: Weights, x: Tensor, suffix: str = "", with_rope: bool = False, **options: Any) -> Tensor:
     q, k, v = (linear(w[name + suffix], x).unflatten(-1, (-1, HEAD_DIM)) for name in ("query", "key", "value"))
     if with_rope:
         q, k = rope(q), rope(k)

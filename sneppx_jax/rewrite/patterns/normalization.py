@@ -22,7 +22,7 @@ class Spread(NamedTuple):
     variance: View
     epsilon: float
     squared: View
-    count: int
+    terms: int
     mean: View | None
 
 
@@ -83,7 +83,7 @@ def _spread_of(factor: View, power: int) -> Spread | None:
             return None
     squares, count = _terms_of_mean(mean_square) or (None, 0)
     squared = squares and _base_of_square(squares)
-    return squared and Spread(variance, epsilon, squared, count, mean)
+    return Spread(variance, epsilon, squared, count, mean) if squared else None
 
 
 def _base_of_square(view: View) -> View | None:
@@ -133,16 +133,16 @@ def _norm_of(product: View, root: View, spread: Spread) -> Norm | None:
     roots = [factor for factor, _ in powers if factor.equals(root)]
     if len(roots) != 1:
         return None
-    squared, inner_mean = _uncentered(spread.squared, kept, spread.count)
-    if spread.mean is not None and (inner_mean or not _is_mean_of(spread.mean, squared, kept, spread.count)):
+    squared, inner_mean = _uncentered(spread.squared, kept, spread.terms)
+    if spread.mean is not None and (inner_mean or not _is_mean_of(spread.mean, squared, kept, spread.terms)):
         return None
 
     for numerator, power in powers:
-        x, mean = _uncentered(numerator, kept, spread.count)
+        x, mean = _uncentered(numerator, kept, spread.terms)
         is_centered_alike = (mean is None) == (inner_mean is None and spread.mean is None)
         if power != 1 or not is_centered_alike or not x.equals(squared, along=kept):
             continue
-        if among(kept, x.factors) != kept or size_of(x.factors) != size_of(kept) * spread.count:
+        if among(kept, x.factors) != kept or size_of(x.factors) != size_of(kept) * spread.terms:
             continue
         gains = [(factor, power) for factor, power in powers if factor not in (numerator, *roots)]
         return Norm(x, kept, mean, spread.variance, spread.epsilon, root.node, gains)

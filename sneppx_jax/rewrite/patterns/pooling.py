@@ -40,9 +40,9 @@ def match(node: Node) -> Match:
     others = [axis for axis in range(image.type.ndim) if axis not in windows and image.type.shape[axis] > 1]
     channel_axes = [axis for axis in others if axis > max(windows)] or others[-1:]
     batch_axes = [axis for axis in others if axis not in channel_axes]
-    down, across = [None, *windows][-2:]
-    groups = batch_axes, [] if down is None else [down], [across], channel_axes
-    geometry = windows.get(down, Window(1, 1, 1, 1, 1, 0)), windows[across]
+    *down, across = windows
+    groups = batch_axes, down, [across], channel_axes
+    geometry = windows[down[0]] if down else Window(1, 1, 1, 1, 1, 0), windows[across]
 
     def axes_of(view: View) -> list:
         return [leaves(*(view.layout[axis] for axis in group)) for group in groups]
