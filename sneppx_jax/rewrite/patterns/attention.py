@@ -144,6 +144,7 @@ class _Attention:
             temperature = read(view).swapaxes(1, 2).astype(dtype)
             q = q * temperature if power == 1 else q / temperature
         biases = [read_edit(bias).value for bias in self.biases]
+        of_queries = [x for x in self.mask.conditions if not (self.keep or among(x.view.factors, key))]
         call = flash.Call(
             q=q,
             k=self.k.read(values, batch, key, kv_heads, self.dim).astype(dtype),
@@ -151,7 +152,8 @@ class _Attention:
             scale=self.scores.scale,
             softcap=self.scores.softcap,
             band=self.mask.band,
-            mask=all_of(self.mask.conditions),
+            mask=all_of([x for x in self.mask.conditions if x not in of_queries]),
+            query_mask=all_of(of_queries),
             bias=jnp.asarray(functools.reduce(operator.add, biases)) if biases else None,
             keep=all_of(self.keep),
             blind=self.blind,

@@ -27,7 +27,7 @@ Blind = Literal["uniform", "nan", "zero"]
 PerScore = Float[Array, "#batch #heads #queries #keys"]
 Flags = Bool[Array, "#batch #heads #queries #keys"]
 
-_ARRAYS = "q", "k", "v", "mask", "bias", "keep"
+_ARRAYS = "q", "k", "v", "mask", "query_mask", "bias", "keep"
 _OPTIONS = "scale", "softcap", "band", "blind"
 
 
@@ -50,6 +50,7 @@ class Call:
     softcap: float | None
     band: Band
     mask: Flags | None
+    query_mask: Flags | None  # Hides whole queries. Joined with a mask of keys, it would take quadratic memory.
     bias: PerScore | None
     keep: Flags | None
     blind: Blind
@@ -85,7 +86,15 @@ class Call:
         assert not isinstance(out, tuple)
         if self.blind == "nan" and self.keep is None and (may_be_blind or bias is not None):
             out += jnp.where(self._sees_a_key().swapaxes(1, 2), 0, jnp.nan).astype(out.dtype)
+        if self.query_mask is not None:
+            out = jnp.where(self.query_mask.swapaxes(1, 2), out, self._output_if_blind())
         return out
+
+    def _output_if_blind(self) -> Array | float:
+        if self.blind != "uniform":
+            return jnp.nan if self.blind == "nan" else 0.0
+        mean = self.v.mean(1, jnp.float32, keepdims=True).astype(self.v.dtype)
+        return jnp.repeat(mean, self.q.shape[2] // self.v.shape[2], axis=2)
 
     def _band_options(self) -> tuple[bool, int | None, Array | int | None]:
         """The kernel's `causal`, `window` and `q_offset`. The plainest forms reach the most backends."""
