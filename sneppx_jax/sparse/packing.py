@@ -13,7 +13,7 @@ from sneppx_kernels.runtime.host import aligned_zeros
 from sneppx_kernels.spmv.blocking import pack_blocks
 from sneppx_kernels.spmv.layouts import BLOCK, SLICE, Layout, Rows
 
-DIAGONAL_FILL, SLICE_FILL = 0.4, 0.85
+DIAGONAL_FILL, SLICE_FILL = 0.4, 0.78
 """The share of its lanes that a layout must fill. Below it, padding costs more than the layout saves."""
 
 CACHED_COLUMNS = 1 << 17
