@@ -24,8 +24,7 @@ def kept(folder: Path | None, *, is_new: bool) -> Iterator[None]:
     Args:
         is_new: No step has been taken there, so that any file is from an attempt that came to nothing.
     """
-    is_on_cpu = dispatch.default_platform() == "cpu" and machine.accelerator() is None
-    if folder is None or is_on_cpu:
+    if folder is None or dispatch.is_on_cpu():
         yield
         return
     with hosts.together():

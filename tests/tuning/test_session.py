@@ -156,10 +156,19 @@ out = ["--out", {str(tmp_path)!r}]
 for arguments in ["train", *out], ["sweep", "--model.width", "16", "32", *out], ["generate", "some/model", "Hi"]:
     main(arguments)
 assert "sneppx_jax._tuning.session" not in sys.modules
+
+def layer(x, weights, q):
+    integers, scales = sx.quant.quantize_cache(q)
+    attended = sx.quant.attention_int8_hybrid(q, q, q, integers, integers, scales, scales)
+    return sx.quant.matmul(x, sx.quant.quantize(weights, "int4"), gated=True), attended
+
+first_use.tune_once = lambda program, survey, *_, **__: print(*(call.kernel.name for call in survey())) or []
+sx.devices.tune(layer, *(jax.ShapeDtypeStruct(x, "float32") for x in [(1, 64), (64, 64), (1, 16, 1, 32)]))
+first_use.tune_once = stop
 sx.devices.tune()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.split() == ["train", "train", "generate", "typical"], done.stderr
+    assert done.stdout.split() == ["train", "train", "generate", "attention", "quant_matmul", "typical"], done.stderr
 
 
 @pytest.mark.parametrize("result", [[1, 2, np.nan], [1, 2, np.inf], [1, 2, 3.3], [1, -np.inf, 3]])

@@ -16,7 +16,7 @@ from sneppx_kernels.grouped_matmul import rules as floats
 from sneppx_kernels.quant_matmul import xla, xla_gpu
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.layout import COLUMNS
-from sneppx_kernels.runtime.dispatch import Implementation, default_platform
+from sneppx_kernels.runtime.dispatch import Implementation, is_on_cpu
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.runtime.rounding import pass_straight_through
 
@@ -81,8 +81,8 @@ def product(
 ) -> Array:
     ends = jnp.full(1, len(x), jnp.int32) if sizes is None else floats.group_ends(sizes, len(x))
     operands = x, values, scales, ends, first
-    on_cpu = backend in (None, "cpu") and default_platform() == "cpu"
-    if gated and on_cpu and format is not None and columns % (2 * COLUMNS) == 0:
+    can_fuse = gated and format is not None and columns % (2 * COLUMNS) == 0
+    if can_fuse and backend in (None, "cpu") and is_on_cpu():
         return _gated(*operands, format=format, columns=columns, backend=backend)[0]
     kernel = _float if format is None else _integer
     (y,) = kernel(*operands, format=format, columns=columns, backend=backend)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, get_args
 import jax
 import numpy as np
 
+from sneppx_kernels.runtime import machine
 from sneppx_kernels.runtime.operands import Abstract, Operand, Static
 from sneppx_kernels.runtime.trials import Contender, Verdict
 
@@ -100,6 +101,11 @@ def preferred() -> list[str]:
 def default_platform() -> str:
     """The platform of JAX's default device, under the name that lowering uses."""
     return {"gpu": "cuda"}.get(jax.default_backend(), jax.default_backend())
+
+
+def is_on_cpu() -> bool:
+    """Whether JAX's default device is a CPU. Asking opens no GPU or TPU, which tuning may still need free."""
+    return machine.accelerator() is None and default_platform() == "cpu"
 
 
 def compute_capability() -> int:

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.attention.cached import xla
 from sneppx_kernels.attention.operands import Cache
 from sneppx_kernels.runtime.batch import common_batch, over_batch
-from sneppx_kernels.runtime.dispatch import Implementation, default_platform
+from sneppx_kernels.runtime.dispatch import Implementation, is_on_cpu
 from sneppx_kernels.runtime.kernel import Kernel
 from sneppx_kernels.runtime.operands import Operand
 
@@ -39,7 +39,7 @@ def attention(
 
     if backend is not None or q.shape[1] <= FEW_TOKENS:
         return in_place(q, k, v, cache)
-    if default_platform() != "cpu":
+    if not is_on_cpu():
         return on_a_copy(q, k, v, cache)
     attend = jax.custom_jvp(in_place)
     attend.defjvp(functools.partial(jax.jvp, on_a_copy))
