@@ -20,7 +20,7 @@ from tests.kernels.test_conformance import check, grad
 pytestmark = pytest.mark.accelerators
 
 FORWARD, BACKWARD = "fmhaSoftmax", "fmhaSoftmaxBackward"
-OPTIONS = [{}, {"causal": True, "scale": 0.4}, {"causal": True, "window": 5}]
+OPTIONS = [{}, {"causal": True, "scale": 0.4}, {"causal": True, "window": np.int32(5)}]
 
 
 @pytest.fixture

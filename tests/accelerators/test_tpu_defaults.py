@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import sneppx_jax as sx
 from sneppx_kernels.attention import splash
-from sneppx_kernels.runtime import dispatch, store
+from sneppx_kernels.runtime import dispatch, machine, store
 from tests.kernels import cases
 from tests.kernels.test_conformance import check, grad, with_derivatives
 
@@ -142,6 +142,13 @@ def test_a_call_that_splash_declines_falls_back(shape, dtype, options, reason):
     assert choice.backend == "xla"
     assert reason in choice.reason
     assert "custom_call" not in lowered(function, q, q, q)
+
+
+@pytest.mark.parametrize(("chip", "backend"), [("TPU v3", "xla"), ("TPU v4", "splash"), ("TPU v5 lite", "splash")])
+def test_splash_needs_a_recent_chip(monkeypatch, chip, backend):
+    monkeypatch.setattr(machine, "card", lambda: chip)
+    q = jax.ShapeDtypeStruct((1, 128, 1, 64), "bfloat16")
+    assert sx.ops.which_backend(sx.ops.attention, q, q, q, platform="tpu")[0].backend == backend
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(0, "float32"), (8, "float16"), (8, "complex64")])

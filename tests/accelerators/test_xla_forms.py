@@ -103,7 +103,8 @@ def test_a_precise_sum_keeps_what_is_left_when_large_terms_cancel():
 def test_sums_of_the_largest_and_of_non_finite_terms():
     inf, nan, most = np.inf, np.nan, np.finfo(np.float32).max
     pairs = np.float32([[inf, -1], [-inf, -inf], [inf, -inf], [nan, inf], [most, most], [most, -most / 2], [0, 0]])
-    actual = sums(pairs.reshape(-1, 1), np.arange(14, dtype=np.int32) // 2, 7, False)
+    with jax.numpy_dtype_promotion("strict"):
+        actual = sums(pairs.reshape(-1, 1), np.arange(14, dtype=np.int32) // 2, 7, False)
     np.testing.assert_array_equal(actual[:, 0], np.float32([inf, -inf, nan, nan, inf, most / 2, 0]))
 
 

@@ -82,12 +82,13 @@ def _refusal_by_jax(x: Operands, scale: float, pattern: Pattern) -> str | None:
 
 
 def _binding(x: Operands, scale: float, pattern: Pattern) -> library.Attend:
+    """JAX writes the settings as JSON, which takes none of NumPy's numbers."""
     causal, window = pattern
     return functools.partial(
         jax.nn.dot_product_attention,
-        scale=scale,
+        scale=float(scale),
         is_causal=causal,
-        local_window_size=None if window is None or window >= x.k.shape[-3] else (window - 1, 0),
+        local_window_size=None if window is None or window >= x.k.shape[-3] else (int(window) - 1, 0),
         implementation="cudnn",
     )
 

@@ -13,13 +13,14 @@ from jax.sharding import AbstractMesh, AxisType
 from sneppx_kernels.attention import library
 from sneppx_kernels.attention.library import Pattern
 from sneppx_kernels.attention.operands import Operands, unread_option
-from sneppx_kernels.runtime import dispatch, tpu
+from sneppx_kernels.runtime import dispatch, machine, tpu
 from sneppx_kernels.runtime.batch import Results
 from sneppx_kernels.runtime.operands import Operand
 
 _SIDES = (512, 256, 1024, 128)
 """Of a square block of scores. The first that suits a call is its default."""
 
+_OLD_CHIPS = ("TPU v2", "TPU v3")
 _MAX_DIM = 256
 _DIM_MULTIPLE = 64
 _OWN_AXIS = "sneppx_splash"
@@ -31,6 +32,8 @@ def uncovered(x: Operands, *_: object, pattern: Pattern | None, **params: object
     if reason := unread_option(x, params, reads=("softcap",)) or library.unknown_pattern(x, pattern):
         return reason
     assert pattern is not None
+    if machine.card().startswith(_OLD_CHIPS):
+        return f"it needs a TPU v4 or later, not a {machine.card()}"
     if max(x.q.shape[-1], x.v.shape[-1]) > _MAX_DIM:
         return f"it takes heads of up to {_MAX_DIM} channels"
     if not block_sizes(x, pattern=pattern):

@@ -53,7 +53,7 @@ def _sums(terms: Float[Array, "terms width"], targets: Array, size: int, precise
     scaled = terms * per_unit * 2.0**bits
     rounded = jnp.rint(scaled)
 
-    infinities = (terms == jnp.inf) + _MINUS_INFINITY * (terms == -jnp.inf).astype(jnp.int64)
+    infinities = jnp.where(terms == -jnp.inf, _MINUS_INFINITY, (terms == jnp.inf).astype(jnp.int64))
     totals = add(jnp.where(jnp.isfinite(own_largest), rounded.astype(jnp.int64), infinities))
     sums = totals.astype(terms.dtype)
     if precise:
