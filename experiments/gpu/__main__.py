@@ -22,9 +22,10 @@ PARTS: tuple[Part, ...] = get_args(Part)
 
 _TESTS = "tests/accelerators/test_"
 _ON_A_CARD = "decode.py", "products.py", "cudnn.py::test_on_a_card", "conformance.py"
+_ON_A_TPU = "tpu_defaults.py", "conformance.py"
 _SUITES = {
     "cuda": ["-k", "not pallas", *(_TESTS + name for name in _ON_A_CARD)],
-    "tpu": ["-k", "pallas or values or softcap_in", f"{_TESTS}tpu_defaults.py", f"{_TESTS}conformance.py"],
+    "tpu": ["-k", "pallas or splash_values or softcap_in or ragged_values", *(_TESTS + name for name in _ON_A_TPU)],
     "rehearsal": ["-k", "not_the_default", f"{_TESTS}choice.py"],
 }
 

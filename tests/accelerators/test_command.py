@@ -78,8 +78,5 @@ def test_doctor_checks_the_triton_kernels(triton, monkeypatch):
     monkeypatch.setitem(dispatch.PLATFORMS, "cpu", "elsewhere")
     monkeypatch.setattr(sx.devices, "probes", lambda _: probes)
     passed = {report.kernel: [check.passed for check in report.checks] for report in sx.devices.check_kernels()}
-    assert {name: x for name, x in passed.items() if x} == {
-        "attention": [True],
-        "cached_attention": [True],
-        "spmv": [True],
-    }
+    with_triton = "attention", "cached_attention", "grouped_matmul", "quant_matmul", "scan", "spmv"
+    assert {name: x for name, x in passed.items() if x} == {name: [True] for name in with_triton}
