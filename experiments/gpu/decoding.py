@@ -34,8 +34,8 @@ def _config(small: bool) -> sx.zoo.LLMConfig:
     """A card that cannot hold all the layers gets fewer."""
     config = sx.zoo.config_from_name("llama3", "8B")
     if small:
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "vocab_size": 32}
-        return dataclasses.replace(config, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, **sizes)
+        narrow = dataclasses.replace(config, hidden_size=32, intermediate_size=32, head_dim=16, vocab_size=32)
+        return dataclasses.replace(narrow, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     fitting = int((sx.devices.memory().limit - _OTHER_BYTES) / _BYTES_A_LAYER)
     return dataclasses.replace(config, num_hidden_layers=min(max(fitting, 1), config.num_hidden_layers))
 

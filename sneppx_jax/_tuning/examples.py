@@ -109,7 +109,8 @@ def _groups(drawn: Arrays, rng: np.random.Generator) -> Arrays:
     """Experts are loaded unevenly. Scales are small, so that float16 holds the sums."""
     groups = drawn["ends"].shape[-1]
     rows = drawn["x"].shape[-2]
-    chosen = {"ends": _ends(rows, rng.uniform(0.5, 1.5, groups)), "first": np.array(0)}
+    loads = 0.5 + rng.random(size=(groups,))
+    chosen = {"ends": _ends(rows, loads), "first": np.array(0)}
     if "scales" in drawn:
         chosen["scales"] = drawn["scales"] / 128
     return chosen

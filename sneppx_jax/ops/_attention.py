@@ -1,6 +1,7 @@
 """Attention and its rotary positions."""
 
 from numbers import Real
+from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,35 @@ from sneppx_kernels.attention.nonfinite import zeroed
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 SegmentIds = Int[Array, "batch keys"] | tuple[Int[Array, "batch queries"], Int[Array, "batch keys"]]
+
+
+class _Options(TypedDict, total=False):
+    """Those that do not change the form of the result."""
+
+    scale: ArrayLike | None
+    causal: bool
+    window: int | None
+    q_offset: ArrayLike | None
+    mask: Array | None
+    segment_ids: SegmentIds | None
+    bias: Array | None
+    softcap: float | None
+    sinks: Array | None
+    dropout_rate: float
+    key: PRNGKeyArray | None
+    backend: BackendName | None
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[False] = False, **options: Unpack[_Options]
+) -> Array: ...
+
+
+@overload
+def attention(
+    q: Array, k: Array, v: Array, *, return_lse: Literal[True], **options: Unpack[_Options]
+) -> tuple[Array, Array]: ...
 
 
 def attention(

@@ -58,7 +58,8 @@ def beyond_limits(rows: int, inner: int, columns: int, groups: int) -> str | Non
 
 def uncovered(x: Array, other: Array, ends: Array, *, transposed: bool = False) -> str | None:
     """`other` is the stack of matrices for a product, and `y` for `outer`."""
-    return beyond_limits(*x.shape[-2:], other.shape[-2 if transposed else -1], ends.shape[-1])
+    rows, inner = x.shape[-2:]
+    return beyond_limits(rows, inner, other.shape[-2 if transposed else -1], ends.shape[-1])
 
 
 def tilings(rows: int, groups: int, itemsize: int) -> Sequence[Tiling]:

@@ -56,7 +56,8 @@ def uncovered(
 ) -> str | None:
     if format is None and (reason := unsupported(values.dtype)):
         return reason
-    return grouped.beyond_limits(*x.shape[-2:], columns, ends.shape[-1])
+    rows, inner = x.shape[-2:]
+    return grouped.beyond_limits(rows, inner, columns, ends.shape[-1])
 
 
 def block_sizes(
@@ -111,7 +112,8 @@ def product(
         precision=gpu.dot_precision(),
         dense=groups == 1,
     )
-    stack = Stack(*values.shape[-4:-1], format.bits, format.zero_point)
+    matrices, column_tiles, inner_groups = values.shape[-4:-1]
+    stack = Stack(matrices, column_tiles, inner_groups, format.bits, format.zero_point)
     launch = functools.partial(gpu.launch, batch=batch, warps=blocks.warps, stages=blocks.stages, C=call, W=stack)
     tiles = call.row_tiles * call.column_tiles
     weights = values, scales, ends, first
