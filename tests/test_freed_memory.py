@@ -1,5 +1,6 @@
 """`keep_freed_memory` changes the whole process, so it is tried in another."""
 
+import ctypes
 import json
 import platform
 import subprocess
@@ -8,7 +9,7 @@ import sys
 import pytest
 
 import sneppx_jax as sx
-from sneppx_kernels.runtime import recycling
+from sneppx_kernels.runtime import elf, recycling
 
 SCRIPT = """
 import ctypes, functools, json, resource
@@ -65,6 +66,14 @@ def test_another_c_library_is_left_alone(monkeypatch):
     monkeypatch.setattr(platform, "libc_ver", lambda: ("", ""))
     monkeypatch.setattr(recycling, "_install", recycling._install.__wrapped__)
     assert sx.devices.keep_freed_memory() is False
+
+
+def test_a_preloaded_allocator_is_left_alone(monkeypatch):
+    slots = {name: ctypes.c_void_p(4096) for name in ("malloc", "posix_memalign", "free")}
+    monkeypatch.setattr(elf, "call_slots", lambda _: slots)
+    monkeypatch.setattr(recycling, "_install", recycling._install.__wrapped__)
+    assert sx.devices.keep_freed_memory() is False
+    assert {slot.value for slot in slots.values()} == {4096}
 
 
 def test_a_negative_limit_is_refused():

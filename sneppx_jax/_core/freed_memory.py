@@ -16,7 +16,7 @@ def keep_freed_memory(limit: int = 2 << 30) -> bool:
         limit: The most bytes to keep. 0 releases them all, and keeps no more.
 
     Returns:
-        Whether it works here. It needs Linux with glibc, and does nothing elsewhere.
+        Whether it works here. It needs Linux with glibc's own allocator, and does nothing elsewhere.
     """
     check_int(0, limit=limit)
     from sneppx_kernels.runtime import bridge, recycling  # These import Numba.

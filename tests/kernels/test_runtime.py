@@ -10,6 +10,8 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -215,6 +217,18 @@ def test_an_edit_recompiles_only_the_kernels_that_can_depend_on_it(edited, stale
     assert {name for name, key in keys().items() if key != before[name]} == stale
 
 
+def test_code_that_was_imported_before_an_edit_is_not_stored_for_later_processes(tmp_path, monkeypatch):
+    file = tmp_path / "task.py"
+    file.write_text("EDITED = True\n")
+    edited_at = file.stat().st_ctime
+
+    def key(imported_at):
+        monkeypatch.setattr(cache, "IMPORTED_AT", imported_at)
+        return cache._key.__wrapped__(file)
+
+    assert key(edited_at - 1) != key(edited_at + 1) == key(edited_at + 2)
+
+
 def imported_files(file):
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
@@ -286,7 +300,7 @@ def test_a_build_that_fails_is_an_error_of_the_call():
         launch_once(may_raise)
 
 
-@pytest.mark.parametrize("executable", ["", "/no/such/python", shutil.which("true")])
+@pytest.mark.parametrize("executable", [None, "", "/no/such/python"])
 def test_a_build_needs_no_child_process(executable, monkeypatch):
     source = loader.source_of(double)
     expected = codegen.build(source)
@@ -295,6 +309,66 @@ def test_a_build_needs_no_child_process(executable, monkeypatch):
         assert codegen.build_in_child(source) == expected
     monkeypatch.setattr(sys, "executable", executable)
     assert codegen.build_in_child(source) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "frozen", "is_started"), [("python3", False, True), ("server", False, False), ("python-app", True, False)]
+)
+def test_a_build_starts_no_program_but_python(name, frozen, is_started, tmp_path, monkeypatch):
+    program = tmp_path / name
+    program.write_text('#!/bin/sh\ntouch "$0.started"\n')
+    program.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(program))
+    monkeypatch.setattr(sys, "frozen", frozen, raising=False)
+    source = loader.source_of(double)
+    assert codegen.build_in_child(source) == codegen.build(source)
+    assert (tmp_path / f"{name}.started").exists() == is_started
+
+
+@pytest.fixture
+def start_build(tmp_path, monkeypatch):
+    """Gives the slot of a slow build."""
+
+    def start():
+        monkeypatch.setenv("SNEPPX_CACHE_DIR", str(tmp_path))
+        monkeypatch.setattr(codegen, "build_in_child", lambda source: time.sleep(0.5) or codegen.build(source))
+        return loader.load_task("double", double, double)
+
+    return start
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_waits_for_the_builds(start_build):
+    slot = start_build()
+    child = os.fork()
+    if child == 0:
+        os._exit(0 if slot.task else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_program_for_several_devices_is_lowered_only_once_its_tasks_are_built(manual, start_build):
+    mesh = jax.sharding.Mesh(jax.devices(), "devices")
+    x = jax.device_put(np.ones((2, 3), np.float32), jax.NamedSharding(mesh, jax.P("devices")))
+
+    def launch(x):
+        results = (bridge.floats(3),) * 2
+        return bridge.launch(elementwise, batch=x.shape[:1], tasks=1, cost=1, operands=x, results=results)
+
+    if manual:
+        launch = jax.shard_map(launch, mesh=mesh, in_specs=jax.P("devices"), out_specs=jax.P("devices"))
+    traced = jax.jit(launch).trace(x)
+    slot = start_build()
+    traced.lower()
+    assert slot.task
+
+
+def test_a_build_needs_no_thread(start_build, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert start_build().task
 
 
 def test_ordinary_numba_code_runs_after_a_kernel_has_compiled(tmp_path):

@@ -134,6 +134,9 @@ def _lower(
     plan: tuple[int, ...],
     **_: object,
 ) -> Sequence[object]:
+    if sharding.has_several_devices(ctx):
+        # If one device waited for its task, another might wait in a collective, where XLA soon ends the process.
+        loader.finish_builds()
     attributes = {}
     if math.prod(batch) > 1 and sharding.is_partitioned(ctx):
         # XLA cuts every operand along the batch, so a shared one needs a copy for each device.

@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 import numba
 import platformdirs
 
-from sneppx_kernels.runtime import abi, target
+from sneppx_kernels.runtime import IMPORTED_AT, abi, target
 
 _PACKAGE = Path(__file__).parents[1]
 _IMPORT = re.compile(r"(?:from|import) sneppx_kernels([^\n(]*(?:\([^)]*\))?)")
@@ -68,6 +68,9 @@ def _key(file: Path) -> str:
     digest = hashlib.sha256(repr((versions, llvm.get_process_triple(), target.CPU, target.FEATURES)).encode())
     for source in sorted(sources(file)):
         digest.update(source.read_bytes())
+        if source.stat().st_ctime > IMPORTED_AT:
+            # As after an upgrade under a running notebook. Its old code must not be stored for the new source.
+            digest.update(str(IMPORTED_AT).encode())
     return digest.hexdigest()[:16]
 
 

@@ -8,6 +8,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -81,8 +82,16 @@ def assembly(source: Source) -> str:
     return machine(source.cpu, source.features).emit_assembly(optimized(source))
 
 
+def _can_start_python() -> bool:
+    """In a frozen or an embedding program, `sys.executable` may be that program, which would then run once more."""
+    name = Path(sys.executable or "").name
+    return name.lower().startswith("python") and not getattr(sys, "frozen", False)
+
+
 def build_in_child(source: Source) -> bytes:
     """`build` in a process of its own. If that fails, the build is repeated here, where a real fault then raises."""
+    if not _can_start_python():
+        return build(source)
     command = [sys.executable, "-P", __file__]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:

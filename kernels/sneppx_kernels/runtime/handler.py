@@ -60,7 +60,7 @@ def _handle(frame: int) -> int:
         return 0
 
     create_error = read(read(frame + abi.FRAME_API) + abi.API_CREATE_ERROR)
-    while not atomic_read(_slot() + _SLOT_TASK):
+    while not atomic_read(_slot() + _SLOT_TASK):  # The task is still being compiled.
         message = atomic_read(_slot() + _SLOT_ERROR)
         if message:
             return call_xla(create_error, message, abi.INTERNAL)
@@ -84,6 +84,7 @@ def _shared_code() -> tuple[bytes, dict[str, int]]:
 
 
 def handler_for(slot: loader.Slot) -> int:
-    """The address of a handler that runs the task in `slot`, which must be kept alive."""
+    """The address of a handler that runs the task in `slot`."""
+    loader.keep_forever(slot)
     code, addresses = _shared_code()
     return loader.link(code, sneppx_slot=ctypes.addressof(slot), **addresses)

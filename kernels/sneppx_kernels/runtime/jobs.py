@@ -78,13 +78,16 @@ def _work(job: int, worker: int) -> int:
     """Run tasks until none is left, and return how many. The frame lives only as long as the worker holds a task."""
     frame = read(job + _FRAME)
     workers = read(job + _WORKERS)
-    memory = memory_bytes = done = 0  # The memory has a table of the buffers, and then the scratch.
-    located = -1
-    visited = 0
+    memory = memory_bytes = 0  # The memory has a table of the buffers, and then the scratch.
+    located = -1  # The example that the table describes.
+    done = 0
+    visited = 0  # The runs that it has found empty, from its own onwards.
     while visited < workers:
         task = _claim(job, _run_of(job, (worker + visited) % workers))
         if task < 0:
-            visited = visited + 1 if atomic_read(job + _OPEN_RUNS) else workers
+            if atomic_read(job + _OPEN_RUNS) == 0:
+                break
+            visited += 1
             continue
         plan = plan_of(frame)
         if done == 0:

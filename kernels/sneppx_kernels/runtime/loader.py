@@ -18,6 +18,7 @@ _libraries: list[llvm.ResourceTracker] = []  # Dropping one would unmap code tha
 _library_numbers = itertools.count()
 _linking = threading.Lock()
 _free_cores = threading.Semaphore(CORES)
+_builds: list[threading.Thread] = []
 
 
 def source_of(function: Callable[..., int]) -> codegen.Source:
@@ -52,6 +53,11 @@ def link(code: bytes, **imports: int) -> int:
     return library[codegen.ENTRY]
 
 
+def keep_forever(memory: object) -> None:
+    """For memory that linked code uses. XLA's threads may still be running it while Python shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
+
+
 class Slot(ctypes.Structure):
     """Where the handler finds a task: its address, or why it has none. Both are 0 while it is being built."""
 
@@ -68,7 +74,14 @@ def load_task(name: str, entry: Callable[..., int], task: Callable[..., None]) -
     if code is not None:
         return Slot(link(code))
     slot = Slot()
-    threading.Thread(target=_build, args=(source_of(entry), path, slot), name=name, daemon=False).start()
+    source = source_of(entry)
+    thread = threading.Thread(target=_build, args=(source, path, slot), name=name, daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:  # No thread can start in an `atexit` function, from Python 3.12.
+        _build(source, path, slot)
+    else:
+        _builds.append(thread)
     return slot
 
 
@@ -81,3 +94,14 @@ def _build(source: codegen.Source, path: Path, slot: Slot) -> None:
         slot.task = address
     except Exception as error:  # The call that waits for the task raises it.
         slot.error = f"sneppx: could not compile {path.stem}: {error}".encode()
+
+
+def finish_builds() -> None:
+    """Wait until every slot has its task or its error."""
+    for thread in _builds:
+        thread.join()
+
+
+if hasattr(os, "register_at_fork"):
+    # A forked process, such as a data loader's worker, would hold a build's pipes open, and the build would never end.
+    os.register_at_fork(before=finish_builds)

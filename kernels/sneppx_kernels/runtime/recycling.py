@@ -145,14 +145,22 @@ def _set_limit(limit: int) -> int:
     return 0
 
 
+def _calls_glibc(slots: dict[str, ctypes.c_void_p]) -> bool:
+    """Not so under tcmalloc, which keeps large blocks itself, or jemalloc, whose sizes are too coarse to fit."""
+    if "free" not in slots or "posix_memalign" not in slots:
+        return False
+    glibc_free = ctypes.cast(ctypes.CDLL("libc.so.6").free, ctypes.c_void_p)
+    return slots["free"].value == glibc_free.value
+
+
 @functools.cache
 def _install() -> int | None:
     """The address of `_set_limit`, or None if jaxlib's calls cannot be redirected here."""
     slots = elf.call_slots(Path(jaxlib.__file__).with_name("libjax_common.so"))
-    if "free" not in slots or "posix_memalign" not in slots:
+    if not _calls_glibc(slots):
         return None
     store = np.zeros(_BLOCKS // WORD + _CAPACITY, np.int64)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(store))  # jaxlib still frees memory after Python has shut down.
+    loader.keep_forever(store)
 
     def load(function: Callable[..., int]) -> int:
         return loader.link(loader.object_code(function.__name__.lstrip("_"), function), sneppx_store=store.ctypes.data)

@@ -35,6 +35,14 @@ def device_count(ctx: mlir.LoweringRuleContext) -> int:
     return axes.num_devices
 
 
+def has_several_devices(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the program runs on more than one, whoever divides it."""
+    axes: Any = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        return axes.mesh.size > 1
+    return axes.num_devices > 1
+
+
 def batch_attributes(ctx: mlir.LoweringRuleContext, batch_rank: int) -> dict[str, Any]:
     """The attributes that let XLA's partitioner cut a custom call along its batch axes, and no others."""
     # Shardy describes an operation as an einsum does: axes that are cut alike share a named factor.

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 
+from sneppx_kernels.runtime import loader
 from sneppx_kernels.runtime.host import ALIGNMENT, aligned_zeros
 from sneppx_kernels.runtime.native import (
     WORD,
@@ -49,7 +50,7 @@ _shared = symbol("sneppx_shared")
 def shared_memory() -> int:
     """The address that `sneppx_shared` is bound to. The C library frees a thread's scratch when the thread ends."""
     memory = aligned_zeros(_FIRST_SEAT + SEATS * ALIGNMENT, np.uint8)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))  # A helper may still be seated while Python shuts down.
+    loader.keep_forever(memory)
     libc = ctypes.CDLL(None)
     if libc.pthread_key_create(ctypes.c_void_p(memory.ctypes.data + _SCRATCH_KEY), libc.free):
         raise OSError("no key for thread-local storage is left")
