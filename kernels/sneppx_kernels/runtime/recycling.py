@@ -10,6 +10,7 @@ word holds a mark, since a block that was allocated in another way would be kept
 
 import ctypes
 import functools
+import mmap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,6 +28,8 @@ SLACK = 256 << 20
 """Bytes that may stay while a block of another size is allocated, so that programs can take turns."""
 
 _CAPACITY = 1024
+_HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
 _MARK = 0x534E45505058
 
 # The store: a lock, the most bytes to keep, the bytes and the number of blocks kept, and their addresses, oldest first.
@@ -34,6 +37,7 @@ _LOCK, _LIMIT, _BYTES, _COUNT, _BLOCKS = range(0, 5 * WORD, WORD)
 
 _store = symbol("sneppx_store")
 _libc_malloc, _libc_free = c_function("malloc", 1), c_function("free", 1)
+_advise = c_function("madvise", 3)
 _size_of = c_function("malloc_usable_size", 1)
 _libc_aligned_alloc, _libc_posix_memalign = c_function("aligned_alloc", 2), c_function("posix_memalign", 3)
 
@@ -90,9 +94,14 @@ def _is_large(size: int) -> bool:
 
 
 @inlined
-def _marked(block: int) -> int:
+def _prepared(block: int) -> int:
+    """Mark the block, and ask for huge pages within it. A KV cache is read much faster from those."""
     if block:
-        write(block + _size_of(block) - WORD, block ^ _MARK)
+        end = block + _size_of(block)
+        start = (block + _HUGE_PAGE - 1) & -_HUGE_PAGE
+        if end - start >= 2 * _HUGE_PAGE:
+            _advise(start, (end - start) & -_HUGE_PAGE, _MADV_HUGEPAGE)
+        write(end - WORD, block ^ _MARK)
     return block
 
 
@@ -105,20 +114,20 @@ def _posix_memalign(result: int, alignment: int, size: int) -> int:
         if error:
             return error
         block = read(result)
-    write(result, _marked(block))
+    write(result, _prepared(block))
     return 0
 
 
 def _aligned_alloc(alignment: int, size: int) -> int:
     if not _is_large(size):
         return _libc_aligned_alloc(alignment, size)
-    return _marked(_take(alignment, size) or _libc_aligned_alloc(alignment, size + WORD * alignment))
+    return _prepared(_take(alignment, size) or _libc_aligned_alloc(alignment, size + WORD * alignment))
 
 
 def _malloc(size: int) -> int:
     if not _is_large(size):
         return _libc_malloc(size)
-    return _marked(_take(1, size) or _libc_malloc(size + WORD))
+    return _prepared(_take(1, size) or _libc_malloc(size + WORD))
 
 
 def _free(block: int) -> int:
