@@ -137,11 +137,10 @@ def experts(dtype="bfloat16", gradients=False):
     return function, x, ShapeDtypeStruct((16, 1024, 4096), dtype), ShapeDtypeStruct((16,), "int32")
 
 
-def quantised_product(dtype="bfloat16", precision="int4", rows=1):
-    """With a matrix of 14,336 x 4,096."""
+def quantised_product(dtype="bfloat16", precision="int4", rows=1, shape=(14336, 4096)):
     quantize = functools.partial(sx.quant.quantize, precision=precision)
-    weights = jax.eval_shape(quantize, ShapeDtypeStruct((14336, 4096), "float32"))
-    return sx.quant.matmul, ShapeDtypeStruct((rows, 4096), dtype), weights
+    weights = jax.eval_shape(quantize, ShapeDtypeStruct(shape, "float32"))
+    return sx.quant.matmul, ShapeDtypeStruct((rows, shape[1]), dtype), weights
 
 
 def every_fault():

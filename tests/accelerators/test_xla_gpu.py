@@ -82,6 +82,13 @@ def test_a_batch_of_decoded_rows_copies_no_weights(compiled, card, precision):
 
 
 @every_card
+@pytest.mark.parametrize(("precision", "shape"), [("int4", (2048, 2048)), ("int8", (896, 4864))])
+def test_a_matrix_with_few_outputs_is_not_written_as_floats(compiled, card, precision, shape):
+    program = compiled("quantised_product", dtype=HALF[card], precision=precision, shape=shape)
+    assert program.largest_float_array < shape[0] * shape[1] // 16
+
+
+@every_card
 def test_lora(compiled, card):
     program = compiled("lora", dtype=HALF[card])
     check_half_products(program)

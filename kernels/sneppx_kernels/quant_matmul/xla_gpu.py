@@ -20,6 +20,9 @@ FEW_ROWS = 16
 FEW_ROWS_FOR_EACH_MATRIX = 4
 """The same for a stack of experts, where each row reads its matrix by itself."""
 
+BUSY_SUMS = 1 << 15
+"""With far fewer sums than this to share among a card's threads, XLA first writes out all their terms."""
+
 
 def product(
     x: Float[Array, "rows inner"],
@@ -46,10 +49,17 @@ def product(
     return (jnp.where((row < ends[-1])[:, None], y, 0),)
 
 
-def _codes(values: Int[Array, "tiles groups bytes"], bits: int) -> Int[Array, "tiles groups parts bytes"]:
+def _codes(values: Int[Array, "tiles groups bytes"], bits: int) -> Int[Array, "tiles groups shifts bytes"]:
     """A format's `to_codes` by shifts alone. XLA would write out the parts of a concatenation."""
     shifts = jnp.arange(0, 8, bits, dtype=values.dtype).reshape(1, 1, -1, 1)
     return (values[:, :, None] >> shifts) & (2**bits - 1)
+
+
+def _parts(groups: int, sums: int) -> int:
+    """The fewest equal parts of the inner axis that turn these sums into `BUSY_SUMS`. None is less than a group."""
+    quads = groups * GROUP // QUAD
+    enough = (parts for parts in range(1, groups) if quads % parts == 0 and parts * sums >= BUSY_SUMS)
+    return next(enough, groups)
 
 
 def _sum_over_blocks(
@@ -59,9 +69,10 @@ def _sum_over_blocks(
     format: WeightFormat,
 ) -> Float[Array, "rows columns"]:
     tiles, groups, _ = values.shape
-    quads = groups * GROUP // QUAD
+    parts = _parts(groups, sums=len(x) * tiles * COLUMNS * QUAD)
+    quads = groups * GROUP // QUAD // parts
     codes = _codes(values, format.bits).reshape(tiles, groups, GROUP // QUAD, COLUMNS, QUAD)
     weights = (codes.astype(jnp.float32) - format.zero_point) * scales[:, :, None, :, None].astype(jnp.float32)
-    terms = weights.reshape(1, tiles, quads, COLUMNS, QUAD) * x.reshape(len(x), 1, quads, 1, QUAD)
+    terms = weights.reshape(1, tiles, parts, quads, COLUMNS, QUAD) * x.reshape(len(x), 1, parts, quads, 1, QUAD)
     # Neighbouring threads read neighbouring bytes only if a quad's four sums are joined in a step of their own.
-    return lax.optimization_barrier(terms.sum(2)).sum(-1).reshape(len(x), tiles * COLUMNS)
+    return lax.optimization_barrier(terms.sum(3)).sum((2, 4)).reshape(len(x), tiles * COLUMNS)
