@@ -45,6 +45,8 @@ LISTED = [case for case in cases.TYPICAL + cases.EDGES if case.name.startswith(K
 DECODING = [
     cases.stored("int4-rows", 5, 70, 40, "int4"),
     cases.stored("int4-experts", 7, 70, 33, "int4", [0, 5, 0, 1]),
+    cases.stored("int8-parts", 1, 200, 9000, "int8"),
+    cases.stored("float-rows", 3, 70, 33, None),
 ]
 
 

@@ -67,6 +67,11 @@ def test_decoding_writes_no_float_matrix(compiled, card):
     assert "f32" not in program.product_dtypes
 
 
+@pytest.mark.parametrize("card", ["A100"])
+def test_decoding_copies_no_layer_of_float_weights(compiled):
+    assert compiled("decoding_step", precision=None).temporary_bytes < SMALLEST_8B_MATRIX
+
+
 @pytest.mark.parametrize("card", ["H100"])
 def test_decoding_writes_no_float_experts(compiled):
     config = programs.DEEPSEEK_LITE

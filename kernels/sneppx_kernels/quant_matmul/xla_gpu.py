@@ -18,7 +18,7 @@ FEW_ROWS = 16
 """Up to this many rows are summed from the stored blocks. The sum does not use the tensor cores."""
 
 FEW_ROWS_FOR_EACH_MATRIX = 4
-"""The same for a stack of experts, where each row reads its matrix by itself."""
+"""The same for float weights, and for a stack of experts. There each row reads its matrix by itself."""
 
 BUSY_SUMS = 1 << 15
 """With far fewer sums than this to share among a card's threads, XLA first writes out all their terms."""
@@ -34,6 +34,9 @@ def product(
     format: WeightFormat | None,
     columns: int,
 ) -> tuple[Float[Array, "rows columns"]]:
+    if format is None and len(ends) == 1 and len(x) <= FEW_ROWS_FOR_EACH_MATRIX:
+        (w,) = xla.matrices(x, values, scales, ends, first, format, columns)
+        return (_sum_over_floats(x, w),)
     few_rows = FEW_ROWS if len(ends) == 1 else FEW_ROWS_FOR_EACH_MATRIX * len(ends)
     if format is None or scales is None or len(x) > few_rows or 0 in (*x.shape, columns):
         return xla.product(x, values, scales, ends, first, format=format, columns=columns, by_groups=grouped.product)
@@ -47,6 +50,12 @@ def product(
     row = jnp.arange(len(x), dtype=ends.dtype)
     y = jax.vmap(times_matrix)(rounded[:, None], first + grouped.group_of(ends, row))[:, 0]
     return (jnp.where((row < ends[-1])[:, None], y, 0),)
+
+
+def _sum_over_floats(x: Float[Array, "rows inner"], w: Float[Array, "columns inner"]) -> Float[Array, "rows columns"]:
+    """A sum reads a layer of a stack in place. For a matrix product, XLA would copy the layer first."""
+    wide = jnp.promote_types(x.dtype, jnp.float32)
+    return (x[:, None].astype(wide) * w[None].astype(wide)).sum(-1).astype(x.dtype)
 
 
 def _codes(values: Int[Array, "tiles groups bytes"], bits: int) -> Int[Array, "tiles groups shifts bytes"]:
