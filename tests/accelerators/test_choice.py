@@ -31,7 +31,7 @@ def test_preferred_backends_are_tried_in_order(cudnn, monkeypatch):
     monkeypatch.setenv("SNEPPX_PREFER", "cudnn,triton")
     assert [choice(**x).backend for x in ({}, {"dtype": "float32"}, {"dim": 512})] == ["cudnn", "triton", "xla"]
     x = jnp.ones((1, 2, 3))
-    assert sx.ops.which_backend(sx.ops.linear_scan, x, x, platform="cuda")[0].backend == "xla"
+    assert sx.ops.which_backend(sx.ops.softmax, x, platform="cuda")[0].backend == "xla"
     monkeypatch.setenv("SNEPPX_PREFER", "triton, cudnn")
     assert choice().backend == "triton"
     monkeypatch.setenv("SNEPPX_PREFER", "cuda")
