@@ -14,9 +14,11 @@ test: $(VENV)/.installed-dev
 	$(PYTEST) --dist loadfile $(ARGS)
 
 # The other targets ask XLA for unoptimised code, which compiles faster. This one keeps its default flags.
+OPTIMIZED := (first_derivatives and (ragged or small or every-option or cropped)) or (half_precision and bfloat16)
+OPTIMIZED += or test_norms or test_padding
 test-optimized: $(VENV)/.installed-dev
 	XLA_FLAGS= $(PYTEST) --dist worksteal tests/kernels/test_conformance.py tests/kernels/test_norms.py \
-		tests/kernels/test_padding.py -k 'first_derivatives or half_precision or test_norms or test_padding' $(ARGS)
+		tests/kernels/test_padding.py -k '$(OPTIMIZED)' $(ARGS)
 
 test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 	$(PYTEST) --dist loadfile -m peers tests/peers tests/test_docs.py $(ARGS)

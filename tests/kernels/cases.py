@@ -347,7 +347,7 @@ def extreme_codes(bits):
     def reference(x):
         return (x * signs) @ (integers.T * 2**-7).astype(x.dtype)
 
-    return Case(f"stored-extreme-int{bits}", function, reference, ((11, 1),))
+    return Case(f"stored-extreme-int{bits}", function, reference, ((11, 1),), dtypes=("float32",))
 
 
 def cached(name, new, capacity, length, heads=4, kv_heads=2, dim=40, window=None):

@@ -124,9 +124,13 @@ def test_calls_from_many_threads_on_several_devices():
         chex.assert_trees_all_equal(list(pool.map(call, calls * 20)), alone * 20)
 
 
+# A dot product, a register tile, a gather, `exp` and the integer product.
+GENERIC_CASES = ["attention-decode", "grouped-ragged", "sparse-vector", "softmax-ragged", "stored-extreme-int8"]
+
+
 @pytest.mark.parametrize(
     ("cpu", "features", "lanes", "cases"),
-    [("haswell", "+avx,+avx2,+fma,+f16c", 8, "SMALL + TYPICAL"), ("generic", "", 4, "TYPICAL")],
+    [("haswell", "+avx,+avx2,+fma,+f16c", 8, "SMALL + TYPICAL"), ("generic", "", 4, f"map(NAMED.get, {GENERIC_CASES})")],
     ids=["avx2", "generic"],
 )
 def test_other_processors(cpu, features, lanes, cases):

@@ -12,11 +12,16 @@ Outputs = Float[Array, "images out_h out_w out"]
 
 
 def forward(x: Images, w: Filters, *, windows: Windows, groups: int) -> tuple[Outputs]:
+    padding = [window.padding for window in windows]
+    if any(zeros < 0 for sides in padding for zeros in sides):  # XLA on a CPU can then give arbitrary values.
+        widths = [(0, 0, 0), *((before, after, 0) for before, after in padding), (0, 0, 0)]
+        x = jax.lax.pad(x, jnp.zeros((), x.dtype), widths)
+        padding = [(0, 0), (0, 0)]
     y = jax.lax.conv_general_dilated(
         x,
         w,
         window_strides=[window.stride for window in windows],
-        padding=[window.padding for window in windows],
+        padding=padding,
         rhs_dilation=[window.dilation for window in windows],
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
         feature_group_count=groups,

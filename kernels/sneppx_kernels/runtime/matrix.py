@@ -9,7 +9,7 @@ from sneppx_kernels.runtime.indexed import prefetch
 from sneppx_kernels.runtime.native import Intrinsic
 from sneppx_kernels.runtime.simd import load, load_within, store_within, zeros
 from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
-from sneppx_kernels.runtime.tile import add_tile, load_tile, outer_adder, store_tile, transposed, zero_tile
+from sneppx_kernels.runtime.tile import load_tile, outer_adder, store_tile, transposed, zero_tile
 from sneppx_kernels.runtime.vector import Emitter
 
 TILE_ROWS, _TILE_VECTORS = ISA.float_tile
@@ -20,7 +20,7 @@ NARROW_ROWS = 8
 """Rows in a tile of half that width or less, which needs as many sums to hide the latency of adding to one."""
 
 _PREFETCH_DEPTH = 96
-"""From this depth, a tile's product takes long enough to fetch the sums that it is added to."""
+"""From this depth, a tile's product takes long enough to fetch the sums of the tile below."""
 
 
 class Gathered(NamedTuple):
@@ -42,16 +42,14 @@ def _tiled(add_outer: Intrinsic, rows: int, lanes: int) -> Callable[..., int]:
     @inlined
     def multiply(c: np.ndarray, a: np.ndarray | Gathered, b: np.ndarray, i: int, j: int, accumulate: bool) -> int:
         if len(b) >= _PREFETCH_DEPTH:
-            for row in range(rows):
+            for row in range(rows, 2 * rows):
                 for line in range(0, lanes, 16):
                     prefetch(c, (i + row, j + line))
-        tile = zero_tile(rows, lanes)
+        # Going on from the earlier sums makes a result independent of how the inner axis is cut.
+        tile = load_tile(c, i, j, rows, lanes) if accumulate else zero_tile(rows, lanes)
         for p in range(b.shape[0]):
             tile = add_outer(tile, a, i, p, load(b, (p, j), lanes))
-        if accumulate:
-            add_tile(c, i, j, tile)
-        else:
-            store_tile(c, i, j, tile)
+        store_tile(c, i, j, tile)
         return rows
 
     return multiply
