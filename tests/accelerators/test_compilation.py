@@ -244,7 +244,8 @@ def test_gradients_under_vmap_lower_in_x64_mode(card, case, backend):
     function = jax.vmap(grad(functools.partial(case.function, backend=backend)), (0,) + (None,) * len(rest))
     with jax.enable_x64():
         text = lower(function, jnp.stack([first] * 3), *rest, backend=backend)
-    assert text.count("@triton_kernel_call" if backend == "triton" else "@tpu_custom_call") >= 3
+    passes = 2 if (case.name, backend) == ("sparse-small", "triton") else 3  # Its transposed product is XLA's.
+    assert text.count("@triton_kernel_call" if backend == "triton" else "@tpu_custom_call") >= passes
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
