@@ -11,10 +11,12 @@ from collections.abc import Hashable
 import jax
 from jaxtyping import PyTree
 
-from sneppx_jax.rewrite.compiling import compiled
+from sneppx_jax.rewrite.compiling import compiled, why_not_compiled
+from sneppx_jax.rewrite.leaks import Snapshot
 from sneppx_jax.rewrite.planning import Speedup
 from sneppx_jax.rewrite.report import Finding, Report
 from sneppx_jax.rewrite.tracing import Function, TracedCall, trace_call
+from sneppx_jax.rewrite.trees import flatten_in_order
 
 MOST_COMPILATIONS = 8
 """A function whose trace is new so many times in a row, for arguments of the same shapes, is left to run as it is."""
@@ -29,12 +31,13 @@ class Accelerated:
     """
 
     def __init__(self, fn: Function) -> None:
+        if inspect.isroutine(fn):
+            # A plain function keeps the marks of its decorators, such as Linen's `compact`.
+            functools.update_wrapper(self, fn, updated=["__dict__"] if inspect.isfunction(fn) else [])
         self.fn = fn
         # By the shapes of the arguments. These only choose between two ways to the same result.
         self._runs_unchanged: set[Hashable] = set()
         self._compilations: collections.Counter[Hashable] = collections.Counter()
-        if inspect.isroutine(fn):
-            functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         is_staged = _is_staged()
@@ -42,6 +45,8 @@ class Accelerated:
         if shapes in self._runs_unchanged:
             return self.fn(*args, **kwargs)
         call = self._trace(args, kwargs)
+        if not is_staged and isinstance(call, TracedCall):
+            call = why_not_compiled(call.program) or call
         if isinstance(call, str):
             result = self.fn(*args, **kwargs)  # A mistake in the function is raised from here.
             warnings.warn(f"sx.accelerate runs the function unchanged: {call}", stacklevel=2)
@@ -60,19 +65,25 @@ class Accelerated:
 
     def report(self, /, *args: PyTree, **kwargs: PyTree) -> Report:
         """Say what a call with these arguments would replace, and why not the rest, without running it."""
-        call = trace_call(self.fn, args, kwargs, keep_numpy=True)
-        if call.lost_change:
-            return Report((), (Finding("function", "", "", call.lost_change),))
+        call = self._trace(args, kwargs)
+        if isinstance(call, str):
+            return Report((), (Finding("function", "", "", call),))
         findings = Speedup(call.program).findings()
         return Report(tuple(x for x in findings if x.reason is None), tuple(x for x in findings if x.reason))
 
     def _trace(self, args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> TracedCall | str:
         """The traced call, or why it would not have the function's meaning."""
+        snapshot = Snapshot((self.fn, args, kwargs))
         try:
             call = trace_call(self.fn, args, kwargs, keep_numpy=True)
         except Exception as error:  # Any function that works without JAX tracing it must go on working.
+            if snapshot.finds_new_tracer(results=()):
+                snapshot.restore()
             first_line, _, _ = str(error).partition("\n")
             return f"it cannot be traced ({first_line})"
+        if snapshot.finds_new_tracer(call.leaves):
+            snapshot.restore()
+            return "it stores an array in an object that is not a pytree"
         return call.lost_change or call
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
@@ -124,5 +135,5 @@ def _is_staged() -> bool:
 
 def _shapes_of(tree: PyTree) -> Hashable:
     """The shapes of the arrays, and the flags and strings that may choose what a function does."""
-    leaves = jax.tree.leaves(tree)
+    leaves, _ = flatten_in_order(tree)
     return tuple(x if isinstance(x, bool | str) else getattr(x, "shape", None) for x in leaves)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax.rewrite.graph import Graph, Node, between, compute
-from sneppx_jax.rewrite.programs import Program
+from sneppx_jax.rewrite.programs import Program, is_sharded
 
 
 class Sum(NamedTuple):
@@ -156,7 +156,7 @@ def _moves_before(group: Sequence[Node], variable: Node) -> list[Node]:
 
 def abstract(node: Node) -> jax.ShapeDtypeStruct:
     x = node.type
-    sharding = x.sharding if any(x.sharding.spec) else None
+    sharding = x.sharding if is_sharded(x.sharding) else None
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
 

@@ -47,6 +47,18 @@ class Compiled:
         return self.function(*program.constants, *(literals[place] for place in self.varying))
 
 
+def why_not_compiled(program: Program) -> str | None:
+    """What a program does that works only outside `jit`, if anything."""
+    for equation in program.jaxpr.eqns:
+        if equation.primitive.name == "check":
+            return "it calls `checkify.check`"
+        if equation.primitive.name == "device_put" and any(equation.params["devices"]):
+            return "it moves an array with `device_put`"
+    arrays = [x for x in program.constants if isinstance(x, Array) and not isinstance(x, jax.core.Tracer)]
+    places = {frozenset(x.devices()) for x in arrays if x.committed}
+    return "its arrays lie on different devices" if len(places) > 1 else None
+
+
 def compiled(program: Program) -> Compiled:
     """What runs a program that has no arguments."""
     may_be_differentiated = any(isinstance(x, jax.core.Tracer) for x in program.constants)

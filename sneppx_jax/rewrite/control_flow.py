@@ -13,6 +13,8 @@ from jax.extend import core
 from sneppx_jax._core.numerics import straight_through, subkey
 from sneppx_jax.rewrite.programs import (
     CUSTOM_DERIVATIVES,
+    Program,
+    array_type,
     is_call,
     is_plain_call,
     run_unchanged,
@@ -127,6 +129,8 @@ def _scan(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: S
 def _while(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
     body, condition = bodies
     condition_constants, body_constants, initial = split_while_operands(equation, operands)
+    (flag,) = Program.of(equation.params["cond_jaxpr"]).jaxpr.outvars
+    is_batched = array_type(flag).ndim > 0
 
     def is_running(iteration: Array, carry: list[Array]) -> Array:
         """One flag, or under `vmap` one for each example."""
@@ -139,8 +143,8 @@ def _while(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: 
     def step(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
         iteration, carry = state
         advanced = body(subkey(key, 2 * iteration + 1), *body_constants, *carry)
-        running = is_running(iteration, carry)
-        if jnp.ndim(running):
+        if is_batched:
+            running = is_running(iteration, carry)
             advanced = [_where_running(running, new, old) for new, old in zip(advanced, carry, strict=True)]
         return iteration + 1, advanced
 

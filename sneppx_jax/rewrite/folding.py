@@ -32,7 +32,7 @@ ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "and": np.bitwise_and,
     "or": np.bitwise_or,
     "not": np.invert,
-    "select_n": lambda which, *cases: np.choose(which.astype(int), cases),
+    "select_n": lambda which, *cases: np.choose(which.astype(int), cases, mode="clip"),
     "convert_element_type": np.asarray,
     "stop_gradient": np.asarray,
     "pvary": np.asarray,

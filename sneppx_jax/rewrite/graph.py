@@ -14,7 +14,7 @@ from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from sneppx_jax.rewrite.folding import fold, is_real
-from sneppx_jax.rewrite.programs import Atom, Program, array_type, bodies, is_plain_call, run_unchanged
+from sneppx_jax.rewrite.programs import Atom, Program, array_type, bodies, is_plain_call, is_sharded, run_unchanged
 
 _MOVES_ELEMENTS = "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "copy"
 
@@ -81,7 +81,13 @@ def _computation(node: Node) -> Hashable:
         return node.type.shape, node.type.dtype, node.scalar.tobytes()
     if node.op in ("input", "constant", "rng_uniform") or (node.equation and node.equation.effects):
         return node
-    return node.op, tuple(node.params.items()), *(x.number for x in node.operands)
+    # Under a mesh, JAX spells "not sharded" in several ways.
+    params = tuple((name, None if _is_replicated(value) else value) for name, value in node.params.items())
+    return node.op, params, *(x.number for x in node.operands)
+
+
+def _is_replicated(param: object) -> bool:
+    return isinstance(param, jax.NamedSharding) and not is_sharded(param)
 
 
 class Graph:

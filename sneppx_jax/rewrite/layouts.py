@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from sneppx_jax.rewrite.graph import Node
-from sneppx_jax.rewrite.programs import channels_last
+from sneppx_jax.rewrite.programs import channels_last, is_sharded
 from sneppx_jax.rewrite.views import FLOATS, Factors, View, leaves, without
 
 _ELEMENTWISE = {
@@ -41,7 +41,7 @@ def assign_orders(nodes: Sequence[Node]) -> None:
             if node.op in ("reshape", "squeeze", "broadcast_in_dim", "transpose"):
                 follows_one.add(node)
         long_axes = [axis for axis in order if node.type.shape[axis] > 1]
-        if long_axes != sorted(long_axes) and not any(node.type.sharding.spec):
+        if long_axes != sorted(long_axes) and not is_sharded(node.type.sharding):
             node.order = tuple(order)
             follows_one.add(node)
 

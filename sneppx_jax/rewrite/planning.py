@@ -17,7 +17,7 @@ from sneppx_jax.rewrite.hoisting import hoistable
 from sneppx_jax.rewrite.layouts import assign_orders, in_stored_order
 from sneppx_jax.rewrite.matching import Declined, Match, Pattern, require
 from sneppx_jax.rewrite.patterns import GROUPS, SINGLES, patterns_for_platform
-from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel
+from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel, is_sharded
 from sneppx_jax.rewrite.report import Finding
 from sneppx_jax.rewrite.tracing import Function, trace_call
 
@@ -194,7 +194,11 @@ def _check_types(pattern: Pattern, match: Match, group: Sequence[Node]) -> None:
     widths = [x.type.dtype.itemsize for x in group if is_differentiable(x)]
     outer_widths = [x.type.dtype.itemsize for x in (*match.inputs, result) if is_differentiable(x)]
     require(min(widths) >= min(outer_widths), "it rounds an intermediate to a narrower type")
-    if not any(any(x.type.sharding.spec) for x in (*match.inputs, result)):
+    is_strict = jax.numpy_dtype_promotion.value == "strict"
+    require(
+        not is_strict or min(widths + outer_widths) >= 4, "its kernel widens 16-bit floats, and promotion is strict"
+    )
+    if not any(is_sharded(x.type.sharding) for x in (*match.inputs, result)):
         return
     require(pattern.kind == "attention", "it is sharded, and XLA divides it better")
     assert result.equation is not None

@@ -41,6 +41,12 @@ def array_type(atom: Atom) -> ShapedArray:
     return cast(ShapedArray, atom.aval)
 
 
+def is_sharded(sharding: jax.NamedSharding) -> bool:
+    """Whether devices hold different parts of an array, or terms of a sum that is still to be taken."""
+    spec = sharding.spec
+    return bool(any(spec.partitions) or spec.unreduced or spec.reduced)
+
+
 def operand_types(equation: core.JaxprEqn) -> list[ShapedArray]:
     return [array_type(atom) for atom in equation.invars]
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from sneppx_jax.rewrite.programs import Program
+from sneppx_jax.rewrite.trees import flatten_in_order
 
 Function = Callable[..., PyTree]
 
@@ -34,7 +36,8 @@ class TracedCall:
 
     def finish(self, outputs: Sequence[Array]) -> PyTree:
         """The call's result, from the program's outputs. The variables that the call changes get their new values."""
-        computed = iter(outputs)
+        # A program gives a constant result as a Python number or a NumPy array.
+        computed = (x if isinstance(x, Array) else jnp.asarray(x) for x in outputs)
         leaves = [next(computed) if leaf is _OUTPUT else leaf for leaf in self.leaves]
         result, new_values = jax.tree.unflatten(self.structure, leaves)
         self.state.update(new_values)
@@ -75,7 +78,7 @@ def trace_call(
     """Trace `fn(*args, **kwargs)`. Unless `keep_numpy` is set, it gets JAX arrays in place of NumPy's."""
     given = _as_pytree(fn), args, kwargs
     function, args, kwargs = given if keep_numpy else _with_jax_arrays(given)
-    leaves, call_structure = jax.tree.flatten((function, args, kwargs), is_leaf=_is_stateful)
+    leaves, call_structure = flatten_in_order((function, args, kwargs), _is_stateful)
     state = _State([leaf for leaf in leaves if _is_stateful(leaf)])
     outcome: dict = {}  # What the trace finds out, by the names of the fields of `TracedCall`.
 
@@ -85,6 +88,7 @@ def trace_call(
         unused_copies = iter(copies)
         copied_leaves = [next(unused_copies) if _is_stateful(leaf) else leaf for leaf in leaves]
         function, args, kwargs = copied_call = jax.tree.unflatten(call_structure, copied_leaves)
+        contents = flatten_in_order(copied_call, _may_change)
         result = function(*args, **kwargs)
 
         after = _State(copies)
@@ -93,12 +97,12 @@ def trace_call(
             i: values[path] for i, path in enumerate(before) if values.get(path, before[path]) is not before[path]
         }
         originals = {id(copy): original for copy, original in zip(copies, state.objects, strict=True)}
-        results, structure = jax.tree.flatten((result, changed), is_leaf=lambda x: id(x) in originals)
+        results, structure = flatten_in_order((result, changed), lambda x: id(x) in originals)
         kept = [_OUTPUT if isinstance(x, Array) else originals.get(id(x), x) for x in results]
         lost_change = None
         if after.graphdef != state.graphdef:
             lost_change = "it adds or changes an attribute of an NNX object, as `sow` and `eval` do"
-        elif not _has_leaves(copied_call, call_structure, copied_leaves):
+        elif not _has_contents(copied_call, *contents):
             lost_change = "it changes a list or dict that it is given"
         outcome.update(structure=structure, leaves=kept, lost_change=lost_change)
         return [x for x in results if isinstance(x, Array)]
@@ -116,8 +120,14 @@ def _is_stateful(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _has_leaves(tree: PyTree, structure: jax.tree_util.PyTreeDef, leaves: Sequence[object]) -> bool:
-    found_leaves, found_structure = jax.tree.flatten(tree, is_leaf=_is_stateful)
+def _may_change(node: object) -> bool:
+    """An NNX object's changes are written back. An Equinox `State` is used up by a call, which returns the next."""
+    equinox = sys.modules.get("equinox")
+    return _is_stateful(node) or (equinox is not None and isinstance(node, equinox.nn.State))
+
+
+def _has_contents(tree: PyTree, leaves: Sequence[object], structure: jax.tree_util.PyTreeDef) -> bool:
+    found_leaves, found_structure = flatten_in_order(tree, _may_change)
     return found_structure == structure and all(map(operator.is_, found_leaves, leaves))
 
 
@@ -136,11 +146,8 @@ def _apply(fn: Function, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
 
 def _with_jax_arrays(tree: PyTree) -> PyTree:
     """NumPy arrays as JAX arrays, since a product of two NumPy arrays would never reach the trace."""
-
-    def convert(leaf: object) -> object:
-        return jnp.asarray(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-    return jax.tree.map(convert, tree, is_leaf=_is_stateful)
+    leaves, structure = flatten_in_order(tree, _is_stateful)
+    return jax.tree.unflatten(structure, [jnp.asarray(x) if isinstance(x, np.ndarray) else x for x in leaves])
 
 
 def _by_parameter_name(fn: Function, args: Sequence[PyTree], kwargs: Mapping[str, PyTree]) -> Mapping[str, PyTree]:

@@ -1,5 +1,6 @@
 """`accelerate` keeps a function's meaning through control flow, custom derivatives, state, sharding and caching."""
 
+import dataclasses
 import functools
 
 import equinox as eqx
@@ -11,10 +12,11 @@ import optax
 import pytest
 from flax import nnx
 from jax import lax
+from jax.experimental import checkify
 
 import sneppx_jax as sx
 from sneppx_jax.rewrite.planning import Speedup
-from tests.rewrite.comparing import assert_close, check, normal, replaced, with_gradients
+from tests.rewrite.comparing import assert_close, check, normal, reasons, replaced, with_gradients
 
 X = normal(2, 12, 2, 8)
 MESH = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
@@ -62,6 +64,18 @@ def test_a_while_loop():
 
     assert replaced(function, X) == ["attention causal"]
     assert_close(jax.jit(sx.accelerate(function))(X), function(X))
+
+
+def test_a_loops_condition_runs_once_for_each_step():
+    seen = []
+
+    def is_running(carry):
+        jax.debug.callback(lambda step: seen.append(int(step)), carry[0], ordered=True)
+        return carry[0] < 2
+
+    jax.jit(sx.accelerate(lambda x: lax.while_loop(is_running, lambda c: (c[0] + 1, attend(c[1])), (0, x))))(X)
+    jax.effects_barrier()
+    assert seen == [0, 1, 2]
 
 
 def test_a_mask_that_a_loop_changes_is_not_taken_for_its_first_value():
@@ -256,6 +270,100 @@ def test_what_tracing_would_break_runs_unchanged_with_a_warning():
     with pytest.warns(UserWarning, match="closes over"):
         sx.accelerate(lambda x: model(x))(X)
     assert model.rngs.count[...] == 1
+
+
+def test_dicts_keep_their_order():
+    def function(layers):
+        return {"names": list(layers), "last": [*layers.values()][-1] + 1}
+
+    result = sx.accelerate(function)({"in": X, 2: X, "head": 2 * X})
+    assert list(result) == ["names", "last"]
+    assert result["names"] == ["in", 2, "head"]
+    assert_close(result["last"], 2 * X + 1)
+
+
+def test_a_constant_result_is_an_array():
+    def function():
+        count, table = sx.accelerate(lambda: (jnp.asarray(2), jnp.array([1.0, 2.0])))()
+        assert count.weak_type
+        return table.at[0].set(count.astype(float))
+
+    assert jax.jit(function)().tolist() == [2, 2]
+
+
+@dataclasses.dataclass
+class Plain:
+    weights: dict
+
+    def step(self):
+        self.weights["w"] += 1
+
+
+def test_no_tracer_is_left_in_an_object_that_is_not_a_pytree():
+    model = Plain({"w": X})
+    assert "not a pytree" in str(sx.accelerate(model.step).report())
+    assert model.weights["w"] is X
+    for step in (model.step, lambda: model.step()):
+        with pytest.warns(UserWarning, match="not a pytree"):
+            sx.accelerate(step)()
+    with pytest.warns(UserWarning, match="cannot be traced"):
+        sx.accelerate(lambda: model.step() or float(X.sum()))()
+    assert_close(model.weights["w"], X + 3)
+    with pytest.warns(UserWarning, match="not a pytree"):
+        assert_close(sx.accelerate(lambda x: Plain({"w": -x}))(X).weights["w"], -X)
+
+
+def test_a_decorated_linen_method_creates_its_weights():
+    class Layer(flax.linen.Module):
+        @sx.accelerate
+        @flax.linen.compact
+        def __call__(self, x):
+            return x * self.param("gain", lambda key: jnp.full((), 2.0) + 1)
+
+    with pytest.warns(UserWarning, match="not a pytree"):
+        variables = Layer().init(jax.random.key(0), X)
+    assert_close(Layer().apply(variables, X), 3 * X)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("transform", [sx.accelerate, sx.photonic.offload])
+def test_an_equinox_state_is_passed_on(transform):
+    index = eqx.nn.StateIndex(X)
+    state = transform(lambda state: state.set(index, -state.get(index)))(eqx.nn.State(index))
+    assert_close(state.get(index), -X)
+
+
+def test_what_jit_would_break_runs_unchanged_outside_it():
+    first, second = jax.devices()
+    with pytest.warns(UserWarning, match="device_put"):
+        assert sx.accelerate(lambda x: jax.device_put(-x, second))(X).devices() == {second}
+    with pytest.warns(UserWarning, match="different devices"):
+        sx.accelerate(lambda x, y: (-x, -y))(jax.device_put(X, first), jax.device_put(X, second))
+    with pytest.warns(UserWarning, match="checkify"):
+        sx.accelerate(lambda x: checkify.check(x.sum() != 0, "empty"))(X)
+
+
+def test_strict_promotion_leaves_half_precision_alone():
+    def function(x):
+        return jax.nn.softmax(x @ x.mT) @ x
+
+    with jax.numpy_dtype_promotion("strict"):
+        assert replaced(function, X) == ["attention"]
+        assert jax.eval_shape(sx.accelerate(function), X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
+
+
+def test_a_norms_backward_pass_is_found_under_a_mesh():
+    gradient = jax.grad(lambda x: jnp.sin(jax.nn.standardize(x)).sum())
+    on_shards = jax.shard_map(gradient, mesh=MESH, in_specs=jax.P("devices"), out_specs=jax.P("devices"))
+    assert replaced(on_shards, normal(2, 90, 48)) == ["norm layer"]
+
+
+def test_a_product_that_is_not_yet_summed_over_devices_is_left_alone():
+    def function(x):
+        return jnp.einsum("ij,ik->jk", x, x, out_sharding=jax.P(unreduced={"devices"}))
+
+    with jax.set_mesh(jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Explicit,))):
+        assert "sharded" in reasons(function, jax.device_put(normal(70, 70), jax.P("devices")))
 
 
 def test_mistakes_raise():

@@ -231,6 +231,13 @@ def test_near_misses_are_left_alone(name):
     assert reason in reasons(function, *QKV)
 
 
+def test_a_mixture_of_experts_is_not_taken_for_attention():
+    def mixture(x, router, experts):
+        return jnp.einsum("te,ted->td", jax.nn.softmax(x @ router), experts)
+
+    assert "values of its own" in reasons(mixture, normal(T, D), normal(D, 3), normal(T, 3, D))
+
+
 @pytest.mark.parametrize(
     "mask",
     [

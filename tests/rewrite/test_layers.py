@@ -134,6 +134,7 @@ NORMS = {
         "norm group",
     ),
     "with a residual": (lambda x: x + centered(x) / jnp.sqrt(variance(x) + 1e-5), "norm layer"),
+    "by a reciprocal": (lambda x: x * jnp.reciprocal(jnp.sqrt((x**2).mean(-1, keepdims=True) + 0.1)), "norm RMS"),
     "of a product": (
         lambda x: (lambda y: y * ((y * y).mean(-1, keepdims=True) + 0.1) ** -0.5)(x * x[::-1]),
         "norm RMS",
@@ -184,6 +185,7 @@ NEAR_MISSES = {
     "a sum of squares": lambda x: x * lax.rsqrt((x**2).sum(-1, keepdims=True)),
     "a product with the transpose": lambda x: x * lax.rsqrt((x * x.T).mean(-1, keepdims=True)),
     "a sum of the columns": lambda x: jnp.exp(x) / jnp.exp(x).sum(0)[:, None],
+    "repeated logits": lambda x: (weights := jnp.exp(x.repeat(2))) / weights.sum(),
     "another array's sum": lambda x: jnp.exp(x) / jnp.exp(2 * x).sum(-1, keepdims=True),
     "a normalizer of the columns": lambda x: jax.nn.logsumexp(x, 0)[:, None] - picked(x, np.arange(70)),
     "another array's label": lambda x: jax.nn.logsumexp(x, 1, keepdims=True) - picked(2 * x, np.arange(70)),

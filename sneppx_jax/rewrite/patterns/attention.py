@@ -62,6 +62,9 @@ class _Attention:
             require(_default_precision_will_do(product), "it asks for a precision that flash attention may not have")
         require_floats(self.q.node, self.k.node, v.node)
         self.axes = self._choose_axes(weighted, key)
+        # In a mixture of experts, each token weighs values of its own. The kernel would need a router for each.
+        shares_keys_only = without(self.axes.batch + self.axes.kv_heads, self.k.factors)
+        require(self.axes.query or not shares_keys_only, "each query has values of its own")
         self.value_dim = without(among(v.factors, result.factors), weighted.factors)
 
         query = self.axes.query

@@ -46,12 +46,15 @@ def _is_near_a_root(node: Node, steps: int) -> bool:
     """A quick test that spares most sums and products a closer look."""
     if node.op in ("rsqrt", "sqrt", "pow"):
         return node.scalar is None
-    passes = "add", "mul", "div", "reshape", "broadcast_in_dim", "transpose", "convert_element_type"
+    passes = "add", "mul", "div", "integer_pow", "reshape", "broadcast_in_dim", "transpose", "convert_element_type"
     return steps > 0 and node.op in passes and any(_is_near_a_root(x, steps - 1) for x in node.operands)
 
 
 def _powers(view: View, power: int = 1, depth: int = DEPTH, whole: int | None = None) -> Iterator[Power]:
     """The factors of a product. The node with the number `whole` is not taken apart."""
+    if view.op == "integer_pow" and view.node.params["y"] == -1 and view.node.number != whole:  # `jnp.reciprocal`
+        yield view.operands[0], -power
+        return
     if view.op not in ("mul", "div") or view.scalar is not None or view.node.number == whole or depth == 0:
         yield view, power
         return

@@ -6,7 +6,7 @@ from jax import Array
 
 from sneppx_jax.rewrite.graph import Node
 from sneppx_jax.rewrite.matching import TOO_SMALL, Match, require, require_floats
-from sneppx_jax.rewrite.views import Factors, Values, View, among, size_of, widest, without
+from sneppx_jax.rewrite.views import Factors, Values, View, among, leaves, size_of, widest, without
 from sneppx_kernels.rows import rules as rows
 
 NARROWEST_ROW, FEWEST_ELEMENTS = 16, 2**12
@@ -98,7 +98,8 @@ def _hides_only_zeros(terms: View, logits: View, rows: Factors) -> bool:
 
 def require_long_rows(x: View, axes: Factors) -> None:
     require_floats(x.node)
-    require(x.factors[-len(axes) :] == among(x.factors, axes), "it does not run along the last axes")
+    require(not without(axes, x.factors), "its rows repeat their elements")
+    require(x.factors[-len(leaves(axes)) :] == among(x.factors, axes), "it does not run along the last axes")
     require(size_of(axes) >= NARROWEST_ROW and size_of(x.factors) >= FEWEST_ELEMENTS, TOO_SMALL)
 
 
