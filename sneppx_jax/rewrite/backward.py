@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax.rewrite.graph import Graph, Node, between, compute
-from sneppx_jax.rewrite.programs import Program, is_sharded
+from sneppx_jax.rewrite.programs import Program
 
 
 class Sum(NamedTuple):
@@ -90,8 +90,8 @@ class BackwardFinder:
             return pullback(cotangent)
 
         if key not in self._templates:
-            arrays = [abstract(node) for node in (*given, group[-1])]
-            self._templates[key] = Graph(Program.of(jax.make_jaxpr(gradients)(*arrays)))
+            types = [node.type for node in (*given, group[-1])]
+            self._templates[key] = Graph(Program.of(jax.make_jaxpr(gradients)(*types)))
         return self._templates[key]
 
     def _instantiate(self, template: Graph, known: dict[Node, Node]) -> dict[Node, Node]:
@@ -152,12 +152,6 @@ def _moves_before(group: Sequence[Node], variable: Node) -> list[Node]:
         return []
     is_move = users[0].op in ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type")
     return [users[0], *_moves_before(group, users[0])] if is_move else []
-
-
-def abstract(node: Node) -> jax.ShapeDtypeStruct:
-    x = node.type
-    sharding = x.sharding if is_sharded(x.sharding) else None
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=x.weak_type)
 
 
 def is_differentiable(node: Node) -> bool:

@@ -14,7 +14,16 @@ from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from sneppx_jax.rewrite.folding import fold, is_real
-from sneppx_jax.rewrite.programs import Atom, Program, array_type, bodies, is_plain_call, is_sharded, run_unchanged
+from sneppx_jax.rewrite.programs import (
+    Atom,
+    Program,
+    array_type,
+    bodies,
+    has_exact_rule,
+    is_plain_call,
+    is_sharded,
+    run_unchanged,
+)
 
 _MOVES_ELEMENTS = "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "copy"
 
@@ -23,7 +32,7 @@ _MOVES_ELEMENTS = "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice"
 class Node:
     """One value. An equation with several results is a node for their list, followed by a "result" node for each."""
 
-    op: str  # A primitive's name, "input", "constant", "result" or "replacement".
+    op: str  # A primitive's name, "input", "constant", "result", "defined_call" or "replacement".
     operands: Sequence["Node"]
     compute: Callable[..., Any]  # From the operands' values.
     type: ShapedArray = ShapedArray((), np.dtype(bool))  # noqa: RUF009  (Meaningless for a list.)
@@ -33,6 +42,8 @@ class Node:
     value: Array | np.ndarray | None = None  # That of a constant, if it is known while tracing.
     scalar: np.ndarray | None = None  # The value of every element, if that is one known number.
     outer: "Node | None" = None  # For an input of a loop's or a branch's body, what is passed to it.
+    definition: "Node | None" = None  # For a call with an exact rule, its body's result. That is read, but never run.
+    call: "Node | None" = None  # For a node in such a body, the call's result.
     order: tuple[int, ...] = ()  # Its axes as they will lie in memory, if a kernel moves them.
     is_replaced: bool = False  # Then no view looks through it, at what is never computed.
     number: int = -1  # Nodes with equal numbers have equal values.
@@ -81,9 +92,12 @@ def _computation(node: Node) -> Hashable:
         return node.type.shape, node.type.dtype, node.scalar.tobytes()
     if node.op in ("input", "constant", "rng_uniform") or (node.equation and node.equation.effects):
         return node
+    return _operation(node), *(x.number for x in node.operands)
+
+
+def _operation(node: Node) -> Hashable:
     # Under a mesh, JAX spells "not sharded" in several ways.
-    params = tuple((name, None if _is_replicated(value) else value) for name, value in node.params.items())
-    return node.op, params, *(x.number for x in node.operands)
+    return node.op, tuple((name, None if _is_replicated(value) else value) for name, value in node.params.items())
 
 
 def _is_replicated(param: object) -> bool:
@@ -165,10 +179,30 @@ class Graph:
             if is_plain_call(equation):
                 (body,) = bodies(equation)
                 results = self._inline(body, operands, names)
+            elif has_exact_rule(equation):
+                results = [self._add_defined_call(equation, operands, names)]
             else:
                 results = self._add_equation(equation, operands, names)
             nodes.update(zip(equation.outvars, results, strict=True))
         return read(jaxpr.outvars)
+
+    def _add_defined_call(self, equation: core.JaxprEqn, operands: Sequence[Node], scope: str) -> Node:
+        """One node, which keeps the call's rule, and whose `definition` shows patterns what it computes."""
+        start = len(self.traced)
+        (body,) = bodies(equation)
+        (definition,) = self._inline(body, operands, scope)
+        steps = self.traced[start:]
+        del self.traced[start:]
+
+        def run(*values: Array) -> Array:
+            return run_unchanged(equation, values)[0]
+
+        # The equation's own parameters are new objects on every trace, so no two calls would get the same number.
+        params = {"steps": tuple(map(_operation, steps))}
+        node = Node("defined_call", operands, run, definition.type, params, equation, scope, definition=definition)
+        for step in steps:
+            step.call = node
+        return self._add(node)
 
     def _add_equation(self, equation: core.JaxprEqn, operands: Sequence[Node], scope: str) -> list[Node]:
         run = functools.partial(_run_equation, equation)

@@ -10,14 +10,15 @@ from jax import Array
 from jax.extend import core, source_info_util
 
 from sneppx_jax.rewrite import custom_rules
-from sneppx_jax.rewrite.backward import BackwardFinder, abstract, is_differentiable
+from sneppx_jax.rewrite.backward import BackwardFinder, is_differentiable
 from sneppx_jax.rewrite.control_flow import can_rebuild, invariant_operands, rebuild
+from sneppx_jax.rewrite.evaluation import evaluate
 from sneppx_jax.rewrite.graph import Graph, Node, between
 from sneppx_jax.rewrite.hoisting import hoistable
 from sneppx_jax.rewrite.layouts import assign_orders, in_stored_order
 from sneppx_jax.rewrite.matching import Declined, Match, Pattern, require
 from sneppx_jax.rewrite.patterns import GROUPS, SINGLES, patterns_for_platform
-from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel, is_sharded
+from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Program, bodies, is_kernel, is_sharded, operand_types
 from sneppx_jax.rewrite.report import Finding
 from sneppx_jax.rewrite.tracing import Function, trace_call
 
@@ -81,14 +82,15 @@ class Speedup:
                 continue
             try:
                 match = pattern.match(node)
-                if match is None or (match.core and not match.core.users):
+                if match is None or (match.core and not self._is_used(match.core)):
                     continue
+                require(not any(x.call for x in match.inputs), "it would bypass a custom derivative rule")
                 require(pattern in self._patterns, "only attention is replaced on a GPU or TPU")
                 group = between(match.inputs, node)
                 _check_types(pattern, match, group)
                 replacements = self._replacements(node, match)
             except Declined as declined:
-                if node.users or node in self.graph.roots:
+                if self._is_used(node):
                     self._found.append((pattern.kind, node, "", str(declined)))
             else:
                 self.replacements.update(replacements)
@@ -97,6 +99,9 @@ class Speedup:
                 self._found.append((pattern.kind, node, match.detail, None))
                 return group
         return []
+
+    def _is_used(self, node: Node) -> bool:
+        return bool(node.users) or node in self.graph.roots
 
     def _replacements(self, node: Node, match: Match) -> dict[Node, Node]:
         inputs = list(dict.fromkeys(match.inputs))
@@ -154,13 +159,16 @@ class Speedup:
         equation = node.equation
         if equation is None or not equation.primitive.multiple_results or is_kernel(equation):
             return
+        if node.definition:  # The patterns have read it already.
+            return
         if not can_rebuild(equation):
             if bodies(equation):
                 self._found.append((node.op, node, "", "the code inside it is not rewritten"))
             return
         inner = []
         for body, outer in zip(bodies(equation), invariant_operands(equation, node.operands), strict=True):
-            inner.append(Speedup(body, outer, node.scope, self._linear_only))
+            plan = functools.partial(Speedup, body, outer, node.scope, self._linear_only)
+            inner.append(_inside_shard_map(equation, plan) if node.op == "shard_map" else plan())
             self._found.extend(inner[-1]._found)
         if not any(body.replacements for body in inner):
             return
@@ -172,6 +180,20 @@ class Speedup:
             return _rebuilt(equation, inner, *operands, *(product.for_all_steps(operands) for product in hoisted))
 
         self.replacements[node] = _step(node, node.operands, compute)
+
+
+def _inside_shard_map(equation: core.JaxprEqn, plan: Callable[[], Speedup]) -> Speedup:
+    """`plan()`, called where the mesh's axes are bound. It differentiates parts of the body, which needs them."""
+    (body,) = bodies(equation)
+    plans = []
+
+    def plan_and_run(key: Array | None, *args: Array) -> list[Array]:
+        plans.append(plan())
+        return evaluate(body, {}, key, *args)
+
+    with equation.ctx.manager:
+        jax.make_jaxpr(lambda *operands: rebuild(equation, [plan_and_run], None, operands))(*operand_types(equation))
+    return plans[0]
 
 
 def _step(origin: Node, operands: Sequence[Node], compute: Callable) -> Node:
@@ -205,7 +227,7 @@ def _check_types(pattern: Pattern, match: Match, group: Sequence[Node]) -> None:
     with result.equation.ctx.manager:
         try:
             trial = jax.make_jaxpr(lambda *values: match.compute(dict(zip(match.inputs, values, strict=True))))
-            keeps_type = trial(*map(abstract, match.inputs)).out_avals[0] == result.type
+            keeps_type = trial(*(x.type for x in match.inputs)).out_avals[0] == result.type
         except Exception:  # JAX has several errors for an operation whose sharding is ambiguous.
             keeps_type = False
     require(keeps_type, "it is sharded along more than its batch")

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from pathlib import PurePath
 from typing import NamedTuple, Self, TypeVar, cast
 
 import jax
@@ -74,6 +75,15 @@ def is_plain_call(equation: core.JaxprEqn) -> bool:
     params = equation.params
     has_shardings = any(isinstance(x, jax.sharding.Sharding) for x in params["in_shardings"] + params["out_shardings"])
     return not has_shardings and not any(params["in_layouts"] + params["out_layouts"])
+
+
+def has_exact_rule(equation: core.JaxprEqn) -> bool:
+    """Whether it is JAX's own softmax or log-sum-exp, whose custom rule is known to give its body's derivative."""
+    if equation.primitive.name != "custom_jvp_call" or len(equation.outvars) != 1:
+        return False
+    source = Program.of(equation.params["call_jaxpr"]).jaxpr.debug_info
+    is_from_jax = PurePath(source.func_filename or "").is_relative_to(PurePath(jax.__file__).parent)
+    return is_from_jax and source.func_name in ("_softmax", "_logsumexp_impl")
 
 
 def bodies(equation: core.JaxprEqn) -> list[Program]:

@@ -131,6 +131,10 @@ class View:
             views.append(View.through(operand, layout))
         return views
 
+    def opened(self) -> "View":
+        """What the node computes, if it is a call with a `definition`. Otherwise this view."""
+        return View.through(self.node.definition, self.layout) if self.node.definition else self
+
     def pairs(self) -> list[tuple["View", "View"]]:
         """The operands of a commutative operation, in both orders."""
         first, second = self.operands

@@ -352,10 +352,13 @@ def test_strict_promotion_leaves_half_precision_alone():
         assert jax.eval_shape(sx.accelerate(function), X.astype(jnp.bfloat16)).dtype == jnp.bfloat16
 
 
-def test_a_norms_backward_pass_is_found_under_a_mesh():
-    gradient = jax.grad(lambda x: jnp.sin(jax.nn.standardize(x)).sum())
-    on_shards = jax.shard_map(gradient, mesh=MESH, in_specs=jax.P("devices"), out_specs=jax.P("devices"))
-    assert replaced(on_shards, normal(2, 90, 48)) == ["norm layer"]
+def test_a_backward_pass_is_found_under_a_mesh():
+    gradient = jax.grad(lambda x: jnp.sin(jax.nn.standardize(jax.nn.softmax(x @ x.mT / 48) @ x)).sum())
+    on_shards = jax.shard_map(mesh=MESH, in_specs=jax.P("devices"), out_specs=jax.P("devices"))
+    x = normal(2, 90, 48)
+    assert replaced(on_shards(gradient), x) == ["norm layer", "attention"]
+    for function in (sx.accelerate(on_shards(gradient)), on_shards(sx.accelerate(gradient))):
+        assert_close(jax.jit(function)(x), jax.jit(gradient)(x), 1e-4)
 
 
 def test_a_product_that_is_not_yet_summed_over_devices_is_left_alone():

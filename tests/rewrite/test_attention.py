@@ -153,6 +153,13 @@ def test_equinox_under_vmap():
     check(function, normal(B, T, 16), expected=["attention causal dropout"])
 
 
+@pytest.mark.parametrize("has_rule", [False, True])
+def test_jax_may_give_its_softmax_a_custom_rule(has_rule):
+    with jax.softmax_custom_jvp(has_rule):
+        check(masked(causal), *QKV, expected=["attention causal"])
+        check(SPELLINGS["softmax with where"][0], *QKV, expected=["attention mask"])
+
+
 def test_one_array_as_queries_keys_and_values():
     check(lambda x: jax.nn.softmax(x @ x.T) @ x, normal(T, D), expected=["attention"])
 

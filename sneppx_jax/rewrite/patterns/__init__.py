@@ -18,7 +18,7 @@ from sneppx_jax.rewrite.patterns import (
 GROUPS = (
     Pattern("attention", ["dot_general"], attention.match),
     Pattern("cross entropy", ["sub", "gather", "reduce_sum"], cross_entropy.match),
-    Pattern("softmax", ["div"], softmax.match),
+    Pattern("softmax", ["div", "defined_call"], softmax.match),
     Pattern("log softmax", ["sub"], softmax.match_log),
     Pattern("norm", ["add", "mul", "div"], normalization.match),
 )

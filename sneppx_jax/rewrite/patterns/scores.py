@@ -50,6 +50,7 @@ class Weights(NamedTuple):
 
 def weights_of(view: View, steps: int = 4) -> Weights | None:
     """A softmax, perhaps with dropout."""
+    view = view.opened()
     softmax = softmax_of(view)
     if softmax is not None:
         return Weights(softmax, 1.0, ())

@@ -18,10 +18,11 @@ class Exponentials(NamedTuple):
 
     logits: View
     axes: Factors
-    core: Node  # The exponentials themselves.
+    core: Node  # The exponentials themselves, or the call that computes them.
 
 
 def softmax_of(view: View) -> Exponentials | None:
+    view = view.opened()
     if view.op == "exp":
         return log_softmax_of(view.operands[0])
     if view.op != "div":
@@ -36,7 +37,9 @@ def softmax_of(view: View) -> Exponentials | None:
         terms = terms.operands[2]
     if not terms.equals(weights, along=total.factors) or size_of(summed) != size_of(axes):
         return None
-    return Exponentials(logits, axes, weights.node) if among(total.factors, weights.factors) == total.factors else None
+    if among(total.factors, weights.factors) != total.factors:
+        return None
+    return Exponentials(logits, axes, weights.node.call or weights.node)
 
 
 def log_softmax_of(view: View) -> Exponentials | None:
@@ -49,6 +52,7 @@ def log_softmax_of(view: View) -> Exponentials | None:
 
 def as_logsumexp_of(view: View, logits: View) -> Exponentials | None:
     """Whether the view is `log(sum(exp(logits)))`, or `log(sum(exp(logits - top))) + top`."""
+    view = view.opened()
     axes = without(logits.factors, view.factors)
     if among(view.factors, logits.factors) != view.factors:
         return None
@@ -67,7 +71,7 @@ def as_logsumexp_of(view: View, logits: View) -> Exponentials | None:
                 continue
             exponent, _ = exponent.operands
         if exponent.equals(logits, along=view.factors):
-            return Exponentials(logits, axes, terms.node)
+            return Exponentials(logits, axes, terms.node.call or terms.node)
     return None
 
 
