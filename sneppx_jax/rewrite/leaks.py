@@ -8,6 +8,7 @@ import functools
 import gc
 import inspect
 from collections.abc import Iterable, Iterator
+from typing import TypeGuard
 
 import jax
 import numpy as np
@@ -16,9 +17,6 @@ from flax import nnx
 MOST_OBJECTS = 10_000
 """The search ends after this many, the nearest first, so that an object which holds a data set stays cheap."""
 
-_CONTAINERS = list, dict, set, collections.defaultdict, collections.OrderedDict
-"""Other subclasses may refuse to be copied or changed."""
-
 
 class Snapshot:
     """The contents of the lists, dicts, sets and plain objects that a root holds or closes over."""
@@ -26,7 +24,7 @@ class Snapshot:
     def __init__(self, root: object) -> None:
         self._root = root
         found = list(_reachable(root))
-        self._contents = [(x, x.copy()) for x in found if type(x) in _CONTAINERS]
+        self._contents = [(x, x.copy()) for x in found if _is_container(x)]
         self._tracers = {id(x): x for x in found if isinstance(x, jax.core.Tracer)}
 
     def finds_new_tracer(self, results: object) -> bool:
@@ -41,6 +39,11 @@ class Snapshot:
             else:
                 container.clear()
                 container.update(contents)
+
+
+def _is_container(node: object) -> TypeGuard[list | dict | set]:
+    """Other subclasses than these may refuse to be copied or changed."""
+    return type(node) in (list, dict, set, collections.defaultdict, collections.OrderedDict)
 
 
 def _reachable(root: object) -> Iterator[object]:
