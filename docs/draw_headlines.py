@@ -10,11 +10,17 @@ DOCS = Path(__file__).parent
 
 def main() -> None:
     readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (.+?) \| ([\d.]+)x \|", readme, re.MULTILINE)[::-1]
-    figure = Figure(figsize=(8, 0.3 * len(rows) + 0.7), layout="constrained")
+    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (\d.+?) \| (\d.+?) \|", readme, re.MULTILINE)
+    works, *columns = zip(*rows, strict=True)
+    figure = Figure(figsize=(8, 0.45 * len(rows) + 0.7), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([work for work, _, _ in rows], [float(ratio) for _, _, ratio in rows])
-    axes.bar_label(bars, [f"{ratio}x {peer}" for _, peer, ratio in rows], padding=4)
+    for name, offset, cells in zip(("AVX-512", "AVX2"), (-0.2, 0.2), columns, strict=True):
+        ratios = [float(cell.partition("x ")[0]) for cell in cells]
+        bars = axes.barh([row + offset for row in range(len(rows))], ratios, height=0.4, label=name)
+        axes.bar_label(bars, cells, padding=4, fontsize=8)
+    axes.set_yticks(range(len(rows)), works)
+    axes.invert_yaxis()
+    axes.legend(loc="upper right")
     axes.axvline(1, color="black", linewidth=1)
     axes.margins(x=0.35)
     axes.set_xlabel("Times as fast as the best peer")

@@ -9,6 +9,8 @@ import subprocess
 import sys
 from typing import Literal
 
+import platformdirs
+
 InstructionSet = Literal["host", "avx2"]
 
 _MARK = "SNEPPX_BENCHMARK_ISA"
@@ -21,6 +23,8 @@ _AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "OV_CPU_MAX_ISA": "AVX2",
     "CT2_FORCE_CPU_ISA": "AVX2",
+    # `torch.compile` gives wrong results under the limit if its cache holds code for the host.
+    "TORCHINDUCTOR_CACHE_DIR": str(platformdirs.user_cache_path("sneppx-jax-benchmarks") / "inductor-avx2"),
 }
 _BEYOND_AVX2 = re.compile(r"avx[-_ ]?(512|10)|vnni|amx|DL Boost", re.IGNORECASE)
 
