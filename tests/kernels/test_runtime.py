@@ -130,7 +130,10 @@ GENERIC_CASES = ["attention-decode", "grouped-ragged", "sparse-vector", "softmax
 
 @pytest.mark.parametrize(
     ("cpu", "features", "lanes", "cases"),
-    [("haswell", "+avx,+avx2,+fma,+f16c", 8, "SMALL + TYPICAL"), ("generic", "", 4, f"map(NAMED.get, {GENERIC_CASES})")],
+    [
+        ("haswell", "+avx,+avx2,+fma,+f16c", 8, "SMALL + TYPICAL"),
+        ("generic", "", 4, f"map(NAMED.get, {GENERIC_CASES})"),
+    ],
     ids=["avx2", "generic"],
 )
 def test_other_processors(cpu, features, lanes, cases):

@@ -23,7 +23,6 @@ _SIDES = (512, 256, 1024, 128)
 _OLD_CHIPS = ("TPU v2", "TPU v3")
 _MAX_DIM = 256
 _DIM_MULTIPLE = 64
-_OWN_AXIS = "sneppx_splash"
 
 unsupported = functools.partial(dispatch.wrong_dtype, dtypes=("float32", "bfloat16"))
 
@@ -82,16 +81,19 @@ def _attend(q: Array, k: Array, v: Array, *, scale: float, softcap: float | None
 def _unchecked(function: Callable[..., Results], *operands: Operand) -> Results:
     """Splash does not say how its results vary over devices, so it cannot be traced where `shard_map` checks that.
 
-    Only another `shard_map` turns the check off. All axes of the mesh are taken by now, so it gets a new one of size 1.
+    Only another `shard_map` turns the check off. All axes of the mesh are taken by now, so it gets a mesh of this one
+    device. Mosaic wants that mesh's axes to have the same names.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.manual_axes:
-        sizes = (*mesh.axis_sizes, 1)
-        names = (*mesh.axis_names, _OWN_AXIS)
-        mesh = AbstractMesh(sizes, names, (*mesh.axis_types, AxisType.Auto), abstract_device=mesh.abstract_device)
-        function = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), axis_names={_OWN_AXIS}, check_vma=False)
-    # A TPU has no 64-bit numbers, so literals in the kernel must not become such.
-    with jax.sharding.use_abstract_mesh(mesh), jax.enable_x64(False):
+        axes = len(mesh.axis_names)
+        mesh = AbstractMesh((1,) * axes, mesh.axis_names, (AxisType.Auto,) * axes, abstract_device=mesh.abstract_device)
+        function = jax.shard_map(function, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), ())),  # A mesh cannot directly replace one of another size.
+        jax.sharding.use_abstract_mesh(mesh),
+        jax.enable_x64(False),  # A TPU has no 64-bit numbers, so literals in the kernel must not become such.
+    ):
         return function(*operands)
 
 
