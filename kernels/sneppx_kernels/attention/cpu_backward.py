@@ -49,7 +49,7 @@ class Split(NamedTuple):
 
 
 @inlined
-def _lse_cotangent(dlse: np.ndarray | None, query: int, head: int) -> float:
+def _lse_cotangent(dlse: np.ndarray | None, query: int, head: int) -> np.float32:
     if dlse is None:
         return np.float32(0)
     return item(dlse, (query, head)) if len(dlse) else np.float32(0)

@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils, codegen, compiler, errors, registry, types
 from numba.core.base import BaseContext
 from numba.core.runtime import rtsys
+from numba.core.types.misc import unliteral
 
 # Kernels run without the GIL, so they neither raise nor count references.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
@@ -78,7 +79,7 @@ class _Function(registry.CPUDispatcher):
     """
 
     def get_call_template(self, args: Sequence[types.Type], keywords: Mapping[str, types.Type]) -> object:
-        plain = tuple(map(types.unliteral, args))
+        plain = tuple(map(unliteral, args))
         if plain != tuple(args):
             with contextlib.suppress(errors.TypingError):
                 return super().get_call_template(plain, keywords)
