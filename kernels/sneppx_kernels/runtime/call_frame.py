@@ -11,9 +11,9 @@ from sneppx_kernels.runtime.target import compiled, inlined
 # The plan is the call's one attribute, an array of words.
 PLAN_BATCH_RANK, PLAN_TASKS, PLAN_COST, PLAN_SCRATCH_BYTES, PLAN_SETTINGS = range(0, 5 * WORD, WORD)
 
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
-_advise = c_function("madvise", 3)
+HUGE_PAGE = 2 << 20
+MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
+madvise = c_function("madvise", 3)
 
 
 @inlined
@@ -95,6 +95,6 @@ def request_huge_pages(frame: int) -> None:
         dtype = read32(buffer + abi.BUFFER_DTYPE)
         item_bytes = abi.ITEM_BYTES[dtype] if 0 <= dtype < len(abi.ITEM_BYTES) else 1
         size = item_bytes * _count(buffer, read(buffer + abi.BUFFER_RANK))
-        start = data & -_HUGE_PAGE
-        if _MADV_HUGEPAGE and size >= _HUGE_PAGE // 2:
-            _advise(start, _aligned(data + size, _HUGE_PAGE) - start, _MADV_HUGEPAGE)
+        start = data & -HUGE_PAGE
+        if MADV_HUGEPAGE and size >= HUGE_PAGE // 2:
+            madvise(start, _aligned(data + size, HUGE_PAGE) - start, MADV_HUGEPAGE)

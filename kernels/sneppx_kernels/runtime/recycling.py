@@ -10,7 +10,6 @@ word holds a mark, since a block that was allocated in another way would be kept
 
 import ctypes
 import functools
-import mmap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +17,7 @@ import jaxlib
 import numpy as np
 
 from sneppx_kernels.runtime import elf, loader
+from sneppx_kernels.runtime.call_frame import HUGE_PAGE, MADV_HUGEPAGE, madvise
 from sneppx_kernels.runtime.native import WORD, atomic_write, c_function, compare_and_swap, read, symbol, write
 from sneppx_kernels.runtime.target import inlined
 
@@ -28,8 +28,6 @@ SLACK = 256 << 20
 """Bytes that may stay while a block of another size is allocated, so that programs can take turns."""
 
 _CAPACITY = 1024
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", 0)
 _MARK = 0x534E45505058
 
 # The store: a lock, the most bytes to keep, the bytes and the number of blocks kept, and their addresses, oldest first.
@@ -37,7 +35,6 @@ _LOCK, _LIMIT, _BYTES, _COUNT, _BLOCKS = range(0, 5 * WORD, WORD)
 
 _store = symbol("sneppx_store")
 _libc_malloc, _libc_free = c_function("malloc", 1), c_function("free", 1)
-_advise = c_function("madvise", 3)
 _size_of = c_function("malloc_usable_size", 1)
 _libc_aligned_alloc, _libc_posix_memalign = c_function("aligned_alloc", 2), c_function("posix_memalign", 3)
 
@@ -98,9 +95,9 @@ def _prepared(block: int) -> int:
     """Mark the block, and ask for huge pages within it. A KV cache is read much faster from those."""
     if block:
         end = block + _size_of(block)
-        start = (block + _HUGE_PAGE - 1) & -_HUGE_PAGE
-        if end - start >= 2 * _HUGE_PAGE:
-            _advise(start, (end - start) & -_HUGE_PAGE, _MADV_HUGEPAGE)
+        start = (block + HUGE_PAGE - 1) & -HUGE_PAGE
+        if end - start >= 2 * HUGE_PAGE:
+            madvise(start, (end - start) & -HUGE_PAGE, MADV_HUGEPAGE)
         write(end - WORD, block ^ _MARK)
     return block
 
