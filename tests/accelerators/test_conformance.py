@@ -13,19 +13,19 @@ from sneppx_kernels.attention.blocks import spans
 from sneppx_kernels.attention.operands import Operands
 from sneppx_kernels.runtime import dispatch
 from tests.kernels import attention_options, cases, test_padding
+from tests.kernels.cases.attention import attention
+from tests.kernels.cases.sparse import sparse
 from tests.kernels.test_conformance import check, grad, over, pattern, with_derivatives
 
 pytestmark = pytest.mark.accelerators
 
 ATTENTION, SPARSE = cases.NAMED["attention-small"], cases.NAMED["sparse-small"]
 MORE = [
-    cases.attention("inner-blocks", 300, 330, 2, 1, batch=1, causal=True, window=250, scale=-0.3),
-    cases.attention("no-scale", 20, 20, causal=True, scale=0.0),
-    cases.attention("long-cache", 3, 700, heads=8, kv_heads=1, causal=True, q_offset=np.array([30, 690], np.int32)),
-    cases.sparse(
-        "merge-skewed", np.tri(90, 1500, dtype=bool) ^ (np.arange(90) % 40 == 7)[:, None], kernel="merge_path"
-    ),
-    cases.sparse("merge-empty-rows", np.eye(3000, 7, -1500, dtype=bool), kernel="merge_path"),
+    attention("inner-blocks", 300, 330, 2, 1, batch=1, causal=True, window=250, scale=-0.3),
+    attention("no-scale", 20, 20, causal=True, scale=0.0),
+    attention("long-cache", 3, 700, heads=8, kv_heads=1, causal=True, q_offset=np.array([30, 690], np.int32)),
+    sparse("merge-skewed", np.tri(90, 1500, dtype=bool) ^ (np.arange(90) % 40 == 7)[:, None], kernel="merge_path"),
+    sparse("merge-empty-rows", np.eye(3000, 7, -1500, dtype=bool), kernel="merge_path"),
 ]
 HALVES = [MORE[0], cases.NAMED["attention-decode"], cases.NAMED["sparse-vector"]]
 OPTION_EDGES = ("key-bias", "lowest-bias", "shared-keep", "no-keys-options", "no-channels-options")

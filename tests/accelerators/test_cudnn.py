@@ -14,7 +14,7 @@ import sneppx_jax as sx
 from sneppx_jax._tuning.calls import calls_in
 from sneppx_kernels.runtime import dispatch, store
 from sneppx_kernels.runtime.trials import XLA, Trial
-from tests.kernels import cases
+from tests.kernels.cases.attention import attention
 from tests.kernels.test_conformance import check, grad
 
 pytestmark = pytest.mark.accelerators
@@ -43,7 +43,7 @@ def settings_of(call):
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_it_lowers_for_one_gpu_with_its_gradient(lower, options):
-    case = cases.attention("cudnn", 64, 64, heads=4, dim=16, **options)
+    case = attention("cudnn", 64, 64, heads=4, dim=16, **options)
     function, args = functools.partial(case.function, backend=None), case.arrays(jnp.bfloat16)
     assert set(lower(function, *args)) == {FORWARD}
     calls = lower(grad(function), *args)
@@ -175,5 +175,5 @@ def test_a_backward_pass_never_gets_another_backends_statistics(lower, monkeypat
 def test_on_a_card(options):
     if dispatch.compute_capability() < 80:
         pytest.skip("cuDNN's attention runs on sm_80 or later")
-    case = cases.attention("cudnn", 64, 64, heads=4, dim=32, **options)
+    case = attention("cudnn", 64, 64, heads=4, dim=32, **options)
     check(lambda f: lambda *args: (f(*args), grad(f)(*args)), case, "cudnn", case.arrays(jnp.bfloat16))

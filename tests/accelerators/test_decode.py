@@ -10,7 +10,7 @@ import pytest
 import sneppx_jax as sx
 from sneppx_kernels.attention.cached import rules
 from sneppx_kernels.attention.operands import Cache
-from tests.kernels.cases import dense_attention
+from tests.kernels.cases.attention import dense_attention
 from tests.kernels.test_conformance import TOLERANCES
 
 pytestmark = pytest.mark.accelerators

@@ -11,6 +11,8 @@ import pytest
 import sneppx_jax as sx
 from tests.accelerators.test_conformance import with_gradients
 from tests.kernels import cases
+from tests.kernels.cases.products import grouped, stored
+from tests.kernels.cases.recurrences import scan
 from tests.kernels.test_conformance import assert_close, check, grad, over, with_derivatives
 
 pytestmark = pytest.mark.accelerators
@@ -19,19 +21,19 @@ KERNELS = "grouped", "scan", "stored"
 SMALL = [case for case in cases.SMALL if case.name.startswith(KERNELS)]
 LISTED = [case for case in cases.TYPICAL + cases.EDGES if case.name.startswith(KERNELS) and case.name != "scan-wide"]
 
-GROUPED = cases.grouped("whole-tiles", 200, 128, 256, [130, 0, 60])
-SEGMENTS = cases.scan("segments", 1, 2100, 5)
-DECODE = cases.stored("int4-decode", 3, 2100, 40, "int4")
-BATCH = cases.stored("int4-split", 9, 1000, 70, "int4")
-PROMPT = cases.stored("int8-prompt", 140, 100, 70, "int8", [135, 2])
+GROUPED = grouped("whole-tiles", 200, 128, 256, [130, 0, 60])
+SEGMENTS = scan("segments", 1, 2100, 5)
+DECODE = stored("int4-decode", 3, 2100, 40, "int4")
+BATCH = stored("int4-split", 9, 1000, 70, "int4")
+PROMPT = stored("int8-prompt", 140, 100, 70, "int8", [135, 2])
 MORE = [
     SEGMENTS,
     DECODE,
     BATCH,
     PROMPT,
-    cases.grouped("two-bands", 1200, 9, 70, [500, 0, 650]),
-    cases.stored("int8-decode-experts", 7, 70, 33, "int8", [0, 5, 0, 1]),
-    cases.stored("floats-of-one-matrix", 3, 70, 33, None),
+    grouped("two-bands", 1200, 9, 70, [500, 0, 650]),
+    stored("int8-decode-experts", 7, 70, 33, "int8", [0, 5, 0, 1]),
+    stored("floats-of-one-matrix", 3, 70, 33, None),
 ]
 
 

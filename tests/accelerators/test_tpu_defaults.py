@@ -12,20 +12,22 @@ from jax.sharding import AxisType, NamedSharding
 import sneppx_jax as sx
 from sneppx_kernels.attention import splash
 from sneppx_kernels.runtime import dispatch, machine, store
-from tests.kernels import cases
+from tests.kernels.cases.attention import attention
+from tests.kernels.cases.case import Case
+from tests.kernels.cases.products import grouped
 from tests.kernels.test_conformance import check, grad, with_derivatives
 
 pytestmark = pytest.mark.accelerators
 
 SPLASH_CASES = [
-    cases.attention("causal-padded", 200, 200, heads=4, dim=24, value_dim=8, batch=1, causal=True, scale=0.4),
-    cases.attention("cross", 130, 256, heads=1, kv_heads=1),
-    cases.attention("window", 300, 300, heads=1, kv_heads=1, batch=1, causal=True, window=5),
-    cases.attention("both-sides", 384, 384, heads=1, kv_heads=1, batch=1, window=70),
+    attention("causal-padded", 200, 200, heads=4, dim=24, value_dim=8, batch=1, causal=True, scale=0.4),
+    attention("cross", 130, 256, heads=1, kv_heads=1),
+    attention("window", 300, 300, heads=1, kv_heads=1, batch=1, causal=True, window=5),
+    attention("both-sides", 384, 384, heads=1, kv_heads=1, batch=1, window=70),
 ]
 GROUPED_CASES = [
-    cases.grouped("rows-left-over", 40, 20, 33, [30, 0, 7]),
-    cases.grouped("too-many", 9, 4, 5, [-1, 6, 8, 2]),
+    grouped("rows-left-over", 40, 20, 33, [30, 0, 7]),
+    grouped("too-many", 9, 4, 5, [-1, 6, 8, 2]),
 ]
 
 
@@ -62,14 +64,14 @@ def test_splash_with_a_softcap_in_bfloat16(runnable):
         return jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)
 
     function = functools.partial(sx.ops.attention, softcap=2.0)
-    case = cases.Case("softcap", function, reference, [(1, 128, 1, 16)] * 3)
+    case = Case("softcap", function, reference, [(1, 128, 1, 16)] * 3)
     check(lambda f: lambda *args: (f(*args), grad(f)(*args)), case, "splash", case.arrays(jnp.bfloat16))
 
 
 def test_a_backward_pass_that_falls_back_does_not_read_the_statistics_of_splash(runnable, monkeypatch):
     monkeypatch.setitem(dispatch.PLATFORMS, "cpu", "elsewhere")
     monkeypatch.setattr(splash, "uncovered", lambda x, *of_backward, **_: "no" if of_backward else None)
-    case = cases.attention("fallback", 128, 128, heads=1, kv_heads=1, batch=1)
+    case = attention("fallback", 128, 128, heads=1, kv_heads=1, batch=1)
     choices = sx.ops.which_backend(grad(case.function), *case.arrays())
     assert [choice.backend for choice in choices] == ["splash", "xla"]
     check(grad, case, None, case.arrays())

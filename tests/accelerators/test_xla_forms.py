@@ -14,6 +14,8 @@ from sneppx_kernels.scatter.fixed_point import fixed_point_sums
 from sneppx_kernels.scatter.rows import sum_rows
 from tests.accelerators.test_conformance import with_gradients
 from tests.kernels import cases
+from tests.kernels.cases.case import Case
+from tests.kernels.cases.products import grouped, stored
 from tests.kernels.test_conformance import check, grad, over, with_derivatives
 
 pytestmark = pytest.mark.accelerators
@@ -33,7 +35,7 @@ def embedding(name, size, ids):
     def reference(table):
         return jax.nn.one_hot(ids, size, dtype=table.dtype) @ table
 
-    return cases.Case(name, lambda table, backend: sx.ops.embedding(ids, table), reference, ((size, 3),))
+    return Case(name, lambda table, backend: sx.ops.embedding(ids, table), reference, ((size, 3),))
 
 
 EMBEDDINGS = [
@@ -43,10 +45,10 @@ EMBEDDINGS = [
 KERNELS = "grouped", "stored", "sparse-transposed", "sparse-matrix", "sparse-ell", "sparse-no", "cross_entropy-ragged"
 LISTED = [case for case in cases.TYPICAL + cases.EDGES if case.name.startswith(KERNELS)]
 DECODING = [
-    cases.stored("int4-rows", 5, 70, 40, "int4"),
-    cases.stored("int4-experts", 7, 70, 33, "int4", [0, 5, 0, 1]),
-    cases.stored("int8-parts", 1, 200, 9000, "int8"),
-    cases.stored("float-rows", 3, 70, 33, None),
+    stored("int4-rows", 5, 70, 40, "int4"),
+    stored("int4-experts", 7, 70, 33, "int4", [0, 5, 0, 1]),
+    stored("int8-parts", 1, 200, 9000, "int8"),
+    stored("float-rows", 3, 70, 33, None),
 ]
 
 
@@ -66,7 +68,7 @@ def test_second_derivatives_under_vmap(case):
 
 
 def test_each_run_of_a_sweep_has_its_own_group_sizes():
-    x, w = cases.grouped("", 40, 3, 4, [0] * 5).arrays(batch=(2,))
+    x, w = grouped("", 40, 3, 4, [0] * 5).arrays(batch=(2,))
     sizes = np.int32([[8, 8, 8, 8, 8], [0, 37, 0, 0, 1]])
 
     def run(backend, x, w, sizes):
@@ -74,7 +76,7 @@ def test_each_run_of_a_sweep_has_its_own_group_sizes():
 
     together = jax.jit(jax.vmap(lambda *args: run("xla", *args)))(x, w, sizes)
     for number in range(2):
-        expected = jax.jit(grad(cases.grouped("", 40, 3, 4, sizes[number]).reference))(x[number], w[number])
+        expected = jax.jit(grad(grouped("", 40, 3, 4, sizes[number]).reference))(x[number], w[number])
         for actual, wanted in zip(together, expected, strict=True):
             np.testing.assert_allclose(actual[number], wanted, atol=1e-4)
 

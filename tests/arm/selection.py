@@ -16,6 +16,6 @@ def matching(patterns):
             cases.keys() & {case.name for case in TYPICAL} if pattern == "typical" else fnmatch.filter(cases, pattern)
         )
         if not names:
-            raise SystemExit(f"no case matches {pattern!r}; they are in tests/kernels/cases.py")
+            raise SystemExit(f"no case matches {pattern!r}; they are in tests/kernels/cases/")
         chosen |= {name: cases[name] for name in sorted(names)}
     return list(chosen.values())

@@ -8,7 +8,8 @@ import numpy as np
 
 import sneppx_jax as sx
 from sneppx_kernels.attention import dropout, rules
-from tests.kernels.cases import Case, _mask, _segments, visible_keys
+from tests.kernels.cases.attention import random_segments, visible_keys
+from tests.kernels.cases.case import Case, random_mask
 
 SEED = 11
 
@@ -73,7 +74,7 @@ def case(name, queries, keys, heads=4, kv_heads=2, dim=12, batch=2, learned=None
 
 
 _EVERY = {"causal": True, "softcap": 1.5, "dropout_rate": 0.25, "return_lse": True}
-_NO_ROWS = ~_mask(2, 1, 70, 90) | (np.arange(70) % 9 == 4)[:, None]
+_NO_ROWS = ~random_mask(2, 1, 70, 90) | (np.arange(70) % 9 == 4)[:, None]
 _LOWEST_ROWS = np.where(_NO_ROWS, np.finfo(np.float32).min, np.float32(0))
 
 SMALL = case("small-options", 3, 4, 2, 1, 2, learned={"bias": (2, 3, 4), "sinks": (2,)}, **_EVERY)
@@ -84,17 +85,17 @@ TYPICAL = [
 ]
 
 EDGES = [
-    case("key-bias", 70, 150, learned={"bias": (2, 1, 1, 150)}, hidden=~_mask(2, 1, 1, 150)),
+    case("key-bias", 70, 150, learned={"bias": (2, 1, 1, 150)}, hidden=~random_mask(2, 1, 1, 150)),
     case("head-bias", 70, 70, learned={"bias": (4, 1, 70)}, causal=True, scale=-0.3),
     case("hiding-bias", 70, 90, learned={"bias": (2, 1, 70, 90)}, hidden=_NO_ROWS, return_lse=True),
-    case("query-bias", 20, 9, learned={"bias": (20, 1), "sinks": (1,)}, hidden=~_mask(20, 1), return_lse=True),
+    case("query-bias", 20, 9, learned={"bias": (20, 1), "sinks": (1,)}, hidden=~random_mask(20, 1), return_lse=True),
     case("lowest-bias", 70, 90, bias=_LOWEST_ROWS, scale=0.0),
     case("softcap", 70, 70, softcap=0.7, causal=True, scale=-0.5),
     case("sinks-of-blind-queries", 30, 20, learned={"sinks": (4,)}, causal=True),
-    case("lse", 70, 70, return_lse=True, scale=-0.3, segment_ids=_segments(2, 70, 3)),
+    case("lse", 70, 70, return_lse=True, scale=-0.3, segment_ids=random_segments(2, 70, 3)),
     case("dropout", 70, 150, dropout_rate=0.6),
-    case("shared-keep", 70, 90, dropout_rate=0.3, keep=_mask(1, 1, 70, 90), causal=True),
-    case("keep", 2, 90, dropout_rate=0.3, keep=_mask(2, 4, 2, 90)),
+    case("shared-keep", 70, 90, dropout_rate=0.3, keep=random_mask(1, 1, 70, 90), causal=True),
+    case("keep", 2, 90, dropout_rate=0.3, keep=random_mask(2, 4, 2, 90)),
     case("blockwise-options", 1100, 1030, 2, 1, 4, 1, {"bias": (1100, 1030)}, window=600, **_EVERY),
     case("no-keys-options", 5, 0, learned={"bias": (5, 0), "sinks": (4,)}, **_EVERY),
     case("no-queries-options", 0, 5, learned={"bias": (1, 5)}, **_EVERY),

@@ -16,7 +16,7 @@ import sneppx_jax as sx
 from sneppx_kernels.attention import cpu, cpu_decode
 from sneppx_kernels.attention.operands import Operands
 from tests.kernels import attention_options
-from tests.kernels.cases import attention, dense_attention
+from tests.kernels.cases.attention import attention, dense_attention
 from tests.kernels.test_conformance import TOLERANCES, assert_close, check, grad, over
 
 SPLIT_CASES = [

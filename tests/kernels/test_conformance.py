@@ -10,7 +10,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 from tests.kernels import references
-from tests.kernels.cases import EDGES, SMALL, TYPICAL, affine, attention
+from tests.kernels.cases import EDGES, SMALL, TYPICAL
+from tests.kernels.cases.attention import attention
+from tests.kernels.cases.products import affine
 
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2, "float16": 3e-3}
 CANCELLED = 1e-13

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sneppx_jax as sx
-from tests.kernels.cases import attention
+from tests.kernels.cases.attention import attention
 from tests.kernels.test_conformance import assert_close, pattern
 
 both = pytest.mark.parametrize("backend", ["xla", "cpu"])

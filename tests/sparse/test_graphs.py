@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sneppx_jax.sparse import CSR, ELL, MultiHead, aggregate, sddmm, softmax
-from tests.kernels import cases
+from tests.kernels.cases.sparse import edges
 from tests.kernels.test_bounds import EXTREMES, fenced
 from tests.kernels.test_conformance import TRANSFORMS, check, grad
 
@@ -59,7 +59,7 @@ def test_a_long_row_stays_accurate():
 
 
 def test_higher_derivatives_and_vmap():
-    case = cases.edges("small", DENSE != 0, heads=2, dim=5)
+    case = edges("small", DENSE != 0, heads=2, dim=5)
     check(TRANSFORMS["reverse-over-reverse"], case, None, case.arrays())
     check(lambda f: jax.vmap(grad(f), (0, None)), case, None, (case.arrays(batch=(2,))[0], case.arrays()[1]))
 
