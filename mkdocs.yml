@@ -1,12 +1,40 @@
 site_name: sneppx-jax
+site_description: Fast, functional machine learning on JAX, Flax and Optax
 use_directory_urls: false
 strict: true
 exclude_docs: "*.py"
-theme:
-  name: readthedocs
-  highlightjs: false
 validation:
   anchors: warn
+  omitted_files: warn
+
+theme:
+  name: material
+  font: false # The site fetches nothing from other hosts.
+  icon:
+    logo: material/lightning-bolt
+  features:
+    - content.code.copy
+    - navigation.footer
+    - navigation.sections
+    - navigation.tabs
+    - search.highlight
+    - toc.follow
+  palette:
+    - media: "(prefers-color-scheme: light)"
+      scheme: default
+      primary: indigo
+      toggle: {icon: material/weather-night, name: Switch to dark mode}
+    - media: "(prefers-color-scheme: dark)"
+      scheme: slate
+      primary: indigo
+      toggle: {icon: material/weather-sunny, name: Switch to light mode}
+
+markdown_extensions:
+  - admonition
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
 plugins:
   - search
   - mkdocstrings:
@@ -24,3 +52,82 @@ plugins:
             show_if_no_docstring: true
             show_root_toc_entry: false
             show_source: false
+
+nav:
+  - Topics:
+      - Your own model:
+          - accelerate.md
+          - recipes.md
+          - performance.md
+      - Training:
+          - training.md
+          - data.md
+          - sweeps.md
+          - fine-tuning.md
+          - evaluation.md
+          - defaults.md
+      - Language models:
+          - zoo.md
+          - families.md
+          - gguf.md
+          - quantization.md
+          - generation.md
+          - language-models.md
+      - Devices:
+          - accelerators.md
+          - tuning.md
+          - distributed.md
+          - sharding.md
+      - The SNEPPX model:
+          - models.md
+          - robustness.md
+          - npe.md
+          - memory.md
+      - Arrays:
+          - foundations.md
+          - ops.md
+          - layers.md
+          - graph.md
+      - Sparse matrices:
+          - sparse.md
+          - sparse-algebra.md
+          - sparse-graphs.md
+          - sparse-solvers.md
+          - sparse-files.md
+      - Photonics:
+          - photonic.md
+          - photonic-models.md
+      - Coming from:
+          - SNEPPX: from-sneppx.md
+          - GPU SpMV: from-gpu-spmv.md
+          - Q.ANT: from-qant.md
+          - Cactus: from-cactus.md
+          - SushiAI: from-sushiai.md
+  - Reference:
+      - reference.md
+      - sx.accelerate: reference/accelerate.md
+      - sx.arc: reference/arc.md
+      - sx.autodiff: reference/autodiff.md
+      - sx.data: reference/data.md
+      - sx.devices: reference/devices.md
+      - sx.fm: reference/fm.md
+      - sx.graph: reference/graph.md
+      - sx.hss: reference/hss.md
+      - sx.layers: reference/layers.md
+      - sx.lm: reference/lm.md
+      - sx.model: reference/model.md
+      - sx.npe: reference/npe.md
+      - sx.ops: reference/ops.md
+      - sx.optim: reference/optim.md
+      - sx.parallel: reference/parallel.md
+      - sx.photonic: reference/photonic.md
+      - sx.quant: reference/quant.md
+      - sx.ser: reference/ser.md
+      - sx.sparse: reference/sparse.md
+      - sx.tensor: reference/tensor.md
+      - sx.train: reference/train.md
+      - sx.zoo: reference/zoo.md
+  - benchmarks.md
+  - Internals:
+      - architecture.md
+      - kernels.md
