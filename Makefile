@@ -38,7 +38,7 @@ test-install: $(VENV)/.installed-dev
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/python docs/draw_headlines.py
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --clean --strict
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,17 +1,15 @@
 site_name: sneppx-jax
 site_description: Fast, functional machine learning on JAX, Flax and Optax
 use_directory_urls: false
-strict: true
-exclude_docs: "*.py"
-validation:
-  anchors: warn
-  omitted_files: warn
+exclude_docs: |
+  *.py
+  __pycache__/
+extra_css: [style.css]
 
 theme:
-  name: material
   font: false # The site fetches nothing from other hosts.
   icon:
-    logo: material/lightning-bolt
+    logo: lucide/zap
   features:
     - content.code.copy
     - navigation.footer
@@ -22,15 +20,12 @@ theme:
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
-      primary: indigo
-      toggle: {icon: material/weather-night, name: Switch to dark mode}
+      toggle: {icon: lucide/moon, name: Switch to dark mode}
     - media: "(prefers-color-scheme: dark)"
       scheme: slate
-      primary: indigo
-      toggle: {icon: material/weather-sunny, name: Switch to light mode}
+      toggle: {icon: lucide/sun, name: Switch to light mode}
 
 markdown_extensions:
-  - admonition
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 3}
@@ -43,7 +38,8 @@ plugins:
           paths: [., kernels]
           options:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
-            extensions: [docs/fence_examples.py]
+            docstring_section_style: list
+            extensions: [docs/docstrings.py]
             filters: ["!^_", "^__call__$", "!^[A-Z]$"]
             inherited_members: true
             merge_init_into_class: true

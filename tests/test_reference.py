@@ -1,6 +1,7 @@
 """The manual builds without a broken link, and its reference has every public name."""
 
 import inspect
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,9 +33,13 @@ def test_every_public_function_and_class_has_a_docstring():
 
 
 def test_the_built_reference_has_every_public_name(tmp_path):
-    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    shutil.copy(ROOT / "mkdocs.yml", tmp_path)  # Zensical writes beside its config.
+    shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    for package in ("sneppx_jax", "kernels"):
+        (tmp_path / package).symlink_to(ROOT / package)
+    subprocess.run([sys.executable, "-m", "zensical", "build", "--strict"], cwd=tmp_path, check=True)
     index = (ROOT / "docs/reference.md").read_text()
     for title in sx.__all__:
-        page = (tmp_path / "reference" / f"{title}.html").read_text()
+        page = (tmp_path / "site" / "reference" / f"{title}.html").read_text()
         assert f"(reference/{title}.md)" in index
         assert [name for name in public(title) if f'id="sneppx_jax.{title}.{name}"' not in page] == []
