@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     )
     from sneppx_jax.rewrite.accelerate import accelerate  # noqa: F401
 
+__version__ = "0.1.0"
+
 _INTERNAL = "cli", "rewrite"
 __all__ = [part.name for part in pkgutil.iter_modules(__path__) if part.name[0] != "_" and part.name not in _INTERNAL]
 
@@ -44,4 +46,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return ["accelerate", *__all__]
+    return ["__version__", "accelerate", *__all__]

@@ -11,7 +11,7 @@ and the cost follows the routed tokens (Shazeer et al. 2017; Gale et al. 2023).
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,60 +19,23 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import ops
-from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._core.checks import check_array, check_int, check_range
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.numerics import subkey, widen
-from sneppx_jax._core.options import Options
 from sneppx_jax._core.sharding import Place, automatically_sharded
+from sneppx_jax._settings.stages import SEROptions
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm import experts as dispatch
 from sneppx_kernels.random_numbers import rules as random_numbers
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.runtime.sharding import possible_shards
 
+__all__ = ["SER", "Expert", "MLPGater", "Routing", "SERConfig", "SERLayer", "SEROptions", "load_balance_loss"]
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {"relu": jax.nn.relu, "gelu": jax.nn.gelu, "silu": jax.nn.silu}
 
 Tokens = Float[Array, "*batch width"]
 Mask = Bool[Array, " *batch"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class SEROptions(Options):
-    """How an SER layer works, apart from its width."""
-
-    num_experts: int = 4
-    """Experts in a layer."""
-    num_active: int = 2
-    """Experts that each token visits."""
-    expert_width: int | None = None
-    """Hidden units of an expert; None means `expansion` times the width."""
-    expansion: int = 1
-    """Hidden units of an expert as a multiple of the width, unless `expert_width` is given."""
-    activation: Literal["relu", "gelu", "silu"] = "relu"
-    """The experts' nonlinearity."""
-    router: Literal["linear", "mlp"] = "linear"
-    """What scores the experts: one matrix, or the two-layer gater."""
-    gater_width: int = 64
-    """Hidden units of the "mlp" router."""
-    noise_std: float = 0.0
-    """Gaussian noise on the router's scores, when a key is given."""
-    capacity_factor: float | None = None
-    """The most tokens an expert takes, as a multiple of its fair share; None drops none."""
-    balance_coefficient: float = 0.01
-    """Weight of the balance loss."""
-
-    def __post_init__(self) -> None:
-        check_int(1, num_experts=self.num_experts, num_active=self.num_active, gater_width=self.gater_width)
-        check_int(1, expansion=self.expansion)
-        if self.num_active > self.num_experts:
-            raise ValueError(f"num_active must be at most num_experts={self.num_experts}, got {self.num_active}")
-        if self.expert_width is not None:
-            check_int(1, expert_width=self.expert_width)
-        if self.capacity_factor is not None:
-            check_range(0, open_low=True, capacity_factor=self.capacity_factor)
-        check_choice(ACTIVATIONS, activation=self.activation)
-        check_choice(("linear", "mlp"), router=self.router)
-        check_range(0, noise_std=self.noise_std, balance_coefficient=self.balance_coefficient)
 
 
 @dataclass(frozen=True, kw_only=True)

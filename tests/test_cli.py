@@ -8,6 +8,7 @@ import sys
 import jax.numpy as jnp
 import pytest
 
+import sneppx_jax as sx
 from sneppx_jax import sparse
 from sneppx_jax.cli import COMMANDS, main
 
@@ -20,7 +21,8 @@ def in_new_process(arguments, before="", after="", **options):
 
 def with_command(body):
     """Code that makes `sneppx doctor` run these statements, which spares the process an import of JAX."""
-    return f"import signal\ndef run(_): {body}\nsys.modules['sneppx_jax.cli.doctor'] = sys.modules[__name__]"
+    module = f"import signal\ndef job(): {body}\ndef parse(_): return job"
+    return f"{module}\nsys.modules['sneppx_jax.cli.doctor'] = sys.modules[__name__]"
 
 
 @pytest.mark.parametrize("arguments", [[], ["--help"]])
@@ -30,11 +32,22 @@ def test_help_imports_nothing_slow(arguments):
     assert all(command in done.stdout for command in COMMANDS)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_each_command_has_help(command, capsys):
-    with pytest.raises(SystemExit, match="0"):
+EVERY_HELP_AND_TYPO = """
+import contextlib
+from sneppx_jax.cli import COMMANDS, main
+for command in COMMANDS:
+    with contextlib.suppress(SystemExit):
         main([command, "--help"])
-    assert f"sneppx {command}" in capsys.readouterr().out
+    assert main([command, "--nonsense"]) == 1
+assert main(["train", "--steps", "many"]) == main(["sweep", "--lr", "0.1", "much"]) == 1
+"""
+
+
+def test_each_command_answers_help_and_typos_without_importing_jax():
+    done = in_new_process(["--version"], EVERY_HELP_AND_TYPO, after="assert 'jax' not in sys.modules")
+    assert done.returncode == 0, done.stderr
+    assert all(f"usage: sneppx {command}" in done.stdout for command in COMMANDS)
+    assert done.stdout.endswith(f"sneppx-jax {sx.__version__}\n")
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[1]
 # A part may import from the rows above its own.
 LAYERS = [
     "_core",
+    "_settings",
     "ops",
     "tensor",
     "autodiff",
@@ -47,7 +48,7 @@ def forbidden(file, source):
     for name in imports(source, ".".join(Path(file).parent.parts)):
         other_package, other, *_ = *name.split("."), None
         if other_package == "sneppx_jax":
-            allowed = package == "sneppx_jax" and (other in (None, part) or LEVELS[other] < LEVELS[part])
+            allowed = package == "sneppx_jax" and (other in (None, "__version__", part) or LEVELS[other] < LEVELS[part])
         else:
             allowed = other_package not in ("tests", "experiments") and (other_package, other) != ("jax", "_src")
         if not allowed:

@@ -1,8 +1,5 @@
 """Argument checks shared by the public functions and configs. Each error names its argument."""
 
-import math
-from collections.abc import Collection
-from numbers import Integral, Real
 from typing import Any, Protocol, TypeVar, cast
 
 import jax
@@ -10,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from sneppx_jax._core.value_checks import check_choice, check_int, check_range  # noqa: F401
 
 State = TypeVar("State")
 Ids = TypeVar("Ids")
@@ -31,32 +30,6 @@ def known(**values: Any) -> dict[str, Any]:
         if not isinstance(value, jax.core.Tracer):
             concrete[name] = value.item() if hasattr(value, "item") else value
     return concrete
-
-
-def check_int(minimum: int, **values: object) -> None:
-    """Require each value to be an integer of at least `minimum`."""
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer, got {value!r}")
-        if int(value) < minimum:
-            raise ValueError(f"{name} must be at least {minimum}, got {value}")
-
-
-def check_range(low: float, high: float = math.inf, *, open_low: bool = False, **values: object) -> None:
-    """Require each value to be a number in [low, high), or in (low, high) with `open_low`."""
-    for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        if not low <= float(value) < high or (open_low and value == low):
-            bracket = "(" if open_low else "["
-            raise ValueError(f"{name} must be in {bracket}{low}, {high}), got {value}")
-
-
-def check_choice(choices: Collection[object], **values: object) -> None:
-    """Require each value to be one of `choices`."""
-    for name, value in values.items():
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
 
 
 def check_kind(name: str, x: object, kind: type) -> None:

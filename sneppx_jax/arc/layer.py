@@ -21,8 +21,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._core.norms import scaled_norm
 from sneppx_jax._core.numerics import widen
-from sneppx_jax._core.options import Options
 from sneppx_jax._core.sharding import automatically_sharded
+from sneppx_jax._settings.stages import ARCOptions
 from sneppx_jax.arc._geometry import MAX_RADII, Bounds, check_examples, polar, project_l2
 from sneppx_jax.arc.attacks import fgsm, margin_loss, pgd
 from sneppx_jax.arc.carlini_wagner import cw
@@ -37,21 +37,6 @@ Outputs = Float[Array, "*batch output_dim"]
 
 AttackOption = Any
 """A keyword argument for `fgsm`, `pgd` or `cw`, which checks it."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ARCOptions(Options):
-    """How an ARC layer works, apart from its sizes and its verifier."""
-
-    hidden_dim: int | None = None
-    """Hidden units; None means as many as there are inputs."""
-    false_positive_rate: float = 0.01
-    """Share of clean rows that the guard flags."""
-
-    def __post_init__(self) -> None:
-        if self.hidden_dim is not None:
-            check_int(1, hidden_dim=self.hidden_dim)
-        check_range(0, 1, open_low=True, false_positive_rate=self.false_positive_rate)
 
 
 @dataclass(frozen=True, kw_only=True)

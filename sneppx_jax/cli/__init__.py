@@ -1,4 +1,7 @@
-"""The `sneppx` command. Each subcommand is a module with a `run(arguments)`, imported only when it is used."""
+"""The `sneppx` command. Each subcommand is a module whose `parse(arguments)` returns the work to do.
+
+Those modules import JAX only inside that work, so that help and mistyped options are answered at once.
+"""
 
 import argparse
 import contextlib
@@ -10,6 +13,7 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
+import sneppx_jax as sx
 from sneppx_jax._core.text import printable
 
 COMMANDS = {
@@ -36,10 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _prompt_interrupt():
-            if arguments is None and command in COMMANDS:  # The process is ours, and so are JAX's settings.
-                gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
-                importlib.import_module(f"{__name__}._programs").keep()
-            _run(command, rest)
+            _run(command, rest, owns_process=arguments is None)
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:
@@ -54,12 +55,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _run(command: str, arguments: Sequence[str]) -> None:
+def _run(command: str, arguments: Sequence[str], owns_process: bool) -> None:
     try:
         if command in COMMANDS:
-            importlib.import_module(f"{__name__}.{command}").run(arguments)
-        elif command in ("-h", "--help"):
+            job = importlib.import_module(f"{__name__}.{command}").parse(arguments)
+            if owns_process:  # Then the settings of Python and JAX are ours too.
+                gc.set_threshold(*gc.get_threshold()[:2], _FULL_COLLECTION_EVERY)
+                importlib.import_module(f"{__name__}._programs").keep()
+            job()
+        elif command in ("-h", "--help", "help"):
             print(_help(), end="")
+        elif command == "--version":
+            print(f"sneppx-jax {sx.__version__}")
         else:
             raise ValueError(f"{command!r} is not a command; choose from {', '.join(COMMANDS)}")
     finally:
@@ -69,9 +76,10 @@ def _run(command: str, arguments: Sequence[str]) -> None:
 def _help() -> str:
     parser = argparse.ArgumentParser(
         prog="sneppx",
-        description="Language models and sparse matrices on JAX.",
+        description="Train, fine-tune and run language models, and rank graphs, on JAX.",
         epilog="sneppx COMMAND --help lists a command's options.",
     )
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)

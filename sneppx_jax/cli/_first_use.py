@@ -57,7 +57,7 @@ def patient(hosts: "Hosts") -> "Hosts":
 
 def _shapes_only(config: "TrainConfig") -> "TrainConfig":
     """Without what changes no kernel call. The text is among that, and may be a pipe that can be read only once."""
-    from sneppx_jax.train.config import BYTE_VALUES
+    from sneppx_jax._settings.training import BYTE_VALUES
     from sneppx_jax.train.language import LanguageRecipe
 
     shared = LanguageRecipe.create(config).config

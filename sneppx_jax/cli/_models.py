@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Literal
 
 import sneppx_jax as sx
-from sneppx_jax.lm.protocol import check_model
 
 
 def _own_model(file: Path, function: str) -> "sx.lm.LanguageModel":
@@ -16,7 +15,7 @@ def _own_model(file: Path, function: str) -> "sx.lm.LanguageModel":
         raise ValueError(f"{file} has no function {function}; name the one that returns the model")
     model = make()
     try:
-        check_model(model)
+        sx.lm.protocol.check_model(model)
     except TypeError as error:
         raise ValueError(f"{file}:{function}: {error}") from None
     return model

@@ -11,16 +11,26 @@ from typing import Any
 
 import tyro
 
+Job = Callable[[], None]
+"""A command with its options."""
 
-def parse(target: Any, arguments: Sequence[str], prog: str, default: object = tyro.MISSING_NONPROP) -> Any:
-    """`tyro.cli` for a dataclass, raising ValueError where it would draw a box and exit."""
+
+class _Refused(ValueError):
+    """The options could be read, but a config does not accept their values."""
+
+
+def read(target: Any, arguments: Sequence[str], prog: str, default: object = tyro.MISSING_NONPROP) -> Any:
+    """`tyro.cli`, raising ValueError where it would draw a box and exit."""
     try:
         with contextlib.redirect_stderr(io.StringIO()) as box:
             return tyro.cli(target, args=arguments, prog=prog, default=default)
     except SystemExit as stop:
         if not stop.code:
             raise
-        raise ValueError(_one_line(box.getvalue(), prog)) from None
+    message = _one_line(box.getvalue(), prog)
+    if from_config := re.fullmatch(r"Error parsing [\w.]+: (.*)", message):
+        raise _Refused(from_config[1])
+    raise ValueError(message)
 
 
 def _one_line(box: str, prog: str) -> str:
@@ -28,18 +38,23 @@ def _one_line(box: str, prog: str) -> str:
     uncoloured = re.sub(r"\x1b\[[0-9;]*m", "", box)
     lines = [line.strip("│ ") for line in uncoloured.splitlines()]
     message = " ".join(line for line in lines if "──" not in line and "For full helptext" not in line)
-    padding = rf"^Error parsing [\w.]+: | (Argument helptext:.*|{prog} --help)$"
-    return re.sub(padding, "", " ".join(message.split()))
+    return re.sub(rf" (Argument helptext:.*|{prog} --help)$", "", " ".join(message.split()))
 
 
-def call(command: Callable[..., None], arguments: Sequence[str]) -> None:
-    """Run a function that is named after its command, with its parameters as the options."""
+def check_usage(target: Any, arguments: Sequence[str], prog: str, default: object) -> None:
+    """Answer --help, and refuse options that cannot be read. Whether their values fit a folder's is known later."""
+    with contextlib.suppress(_Refused):
+        read(target, arguments, prog, default)
+
+
+def bind(command: Callable[..., None], arguments: Sequence[str]) -> Job:
+    """For a function that is named after its command, and whose parameters are the options."""
 
     @functools.wraps(command)
-    def bind(*args: Any, **kwargs: Any) -> Callable[[], None]:
+    def with_options(*args: Any, **kwargs: Any) -> Job:
         return functools.partial(command, *args, **kwargs)
 
-    parse(bind, arguments, f"sneppx {command.__name__}")()
+    return read(with_options, arguments, f"sneppx {command.__name__}")
 
 
 def folder_option(arguments: Sequence[str], default: Path) -> Path:

@@ -5,13 +5,10 @@ import platform
 import re
 from collections.abc import Sequence
 
-import jax
-
-from sneppx_jax import devices
+import sneppx_jax as sx
 from sneppx_jax._core.text import printable
-from sneppx_jax.cli._options import call
+from sneppx_jax.cli._options import Job, bind
 from sneppx_jax.cli.tune import print_verdicts
-from sneppx_kernels.runtime import dispatch, store
 
 _PACKAGES = re.compile(r"sneppx-jax|jax|jaxlib|jax-cuda\d+-plugin|jax-triton|triton|libtpu|flax|optax|numpy|numba")
 _VERDICTS = {True: "passed", False: "FAILED", None: "cannot run"}
@@ -42,14 +39,18 @@ def _print_versions() -> None:
 
 
 def _print_devices() -> None:
+    import jax
+
     print("\nDevices")
     for device in jax.local_devices():
-        used, limit = devices.memory(device)
+        used, limit = sx.devices.memory(device)
         capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
         print(f"  {device}: {device.device_kind}{capability}, {used / 2**30:.1f} of {limit / 2**30:.1f} GiB in use")
 
 
 def _print_tuning() -> None:
+    from sneppx_kernels.runtime import dispatch, store
+
     if trials := store.stored():
         print(f"\nTuning, from {store.own_folder()}")
         print_verdicts(trials)
@@ -61,7 +62,7 @@ def _print_kernels(check: bool) -> list[str]:
     """Print each kernel's report as it arrives. Returns the checks that failed."""
     print("\nKernels")
     failed = []
-    for report in devices.check_kernels(check):
+    for report in sx.devices.check_kernels(check):
         print(f"  {report.kernel:<18}{report.backend}: {report.reason}", flush=True)
         for backend, passed, detail in report.checks:
             print(f"  {'':<18}{backend} {_VERDICTS[passed]}: {printable(detail)}", flush=True)
@@ -70,5 +71,5 @@ def _print_kernels(check: bool) -> list[str]:
     return failed
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(doctor, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(doctor, arguments)

@@ -13,11 +13,9 @@ from rich.console import Console
 from rich.progress import track
 
 import sneppx_jax as sx
-from sneppx_jax._core.freed_memory import keep_if_on_cpu
+from sneppx_jax._settings.training import DataFormat
 from sneppx_jax.cli._models import load_model
-from sneppx_jax.cli._options import call
-from sneppx_jax.data.reader import DataFormat
-from sneppx_jax.train.folder import RunFolder
+from sneppx_jax.cli._options import Job, bind
 
 
 def eval(
@@ -51,6 +49,8 @@ def eval(
         text_field: The field of each JSON record that holds its text.
         skip_malformed: Count the JSON records that cannot be read, and go on.
     """
+    from sneppx_jax._core.freed_memory import keep_if_on_cpu
+
     if scores is not None and scores.exists():
         raise FileExistsError(f"{scores} exists; write the scores to a new file")
     loaded = load_model(model, quantize, revision, adapters)
@@ -81,6 +81,8 @@ def eval(
 
 
 def _context_of_run(path: Path) -> int | None:
+    from sneppx_jax.train.folder import RunFolder
+
     if not (path / "run.json").is_file():
         return None
     return RunFolder(path).manifest.read()["config"]["context"]
@@ -99,5 +101,5 @@ def _totals(scored: Iterable["sx.data.Scored"], file: TextIO | None) -> tuple[in
     return count, nats
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(eval, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(eval, arguments)

@@ -6,12 +6,8 @@ from typing import Annotated
 
 import tyro
 
-from sneppx_jax import zoo
-from sneppx_jax.cli._options import call
-from sneppx_jax.train import load_model
-from sneppx_jax.train.folder import RunFolder
-from sneppx_jax.train.pretrained import Base
-from sneppx_jax.zoo.saving import check_is_new
+import sneppx_jax as sx
+from sneppx_jax.cli._options import Job, bind
 
 
 def export(
@@ -31,6 +27,10 @@ def export(
         step: Take this checkpoint, and not the latest.
         pretrained: Where the base model is now, if it has moved.
     """
+    from sneppx_jax.train.folder import RunFolder
+    from sneppx_jax.train.pretrained import Base
+    from sneppx_jax.zoo.saving import check_is_new
+
     check_is_new(out)
     description = RunFolder(folder).manifest.read()
     config = description.get("config", {})
@@ -38,16 +38,16 @@ def export(
         raise ValueError(f"{folder} is not a run of sneppx train --pretrained, so Transformers has no class for it")
     if adapters and not config.get("lora_rank"):
         raise ValueError(f"{folder} trained every weight and has no adapters; leave out --adapters")
-    model = load_model(folder, pretrained=pretrained, step=step)
+    model = sx.train.load_model(folder, pretrained=pretrained, step=step)
     if adapters:
         # The model's source is not its base if the run has a chat template of its own.
         base = Base(pretrained) if pretrained else Base(config["pretrained"], description.get("base_revision"))
-        zoo.save_adapters(model, out, base=base.folder)
+        sx.zoo.save_adapters(model, out, base=base.folder)
         print(f"Wrote adapters for PEFT to {out}.")
     else:
-        zoo.save(model, out)
+        sx.zoo.save(model, out)
         print(f"Wrote a model for Transformers to {out}.")
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(export, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(export, arguments)

@@ -4,15 +4,13 @@ import functools
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-import jax
 import tyro
 
 import sneppx_jax as sx
-from sneppx_jax._core.checks import check_range
-from sneppx_jax._core.freed_memory import keep_if_on_cpu
-from sneppx_jax.cli import _first_use, _terminal
+from sneppx_jax._core.value_checks import check_range
+from sneppx_jax.cli import _terminal
 from sneppx_jax.cli._models import load_model
-from sneppx_jax.cli._options import call
+from sneppx_jax.cli._options import Job, bind
 
 DEFAULT_SAMPLING = {"temperature": 0.7, "top_p": 0.9}
 """For a model with a tokenizer that has no settings of its own."""
@@ -63,6 +61,11 @@ def generate(
         speculate: Guess several tokens from the text so far, and check them in one pass. The text stays the same.
         draft_model: A smaller model with the same tokenizer, which makes those guesses instead.
     """
+    import jax
+
+    from sneppx_jax._core.freed_memory import keep_if_on_cpu
+    from sneppx_jax.cli import _first_use
+
     check_range(0, 2**31, length=length or 0, seed=seed)
     if not chat and (prompt is None or system is not None):
         raise ValueError("--no-chat continues a text, so it needs a PROMPT and takes no --system")
@@ -106,5 +109,5 @@ def generate(
         _terminal.show(sx.zoo.Chat(loaded, system=system, **options).stream(prompt))
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(generate, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(generate, arguments)

@@ -6,12 +6,13 @@ from typing import Annotated
 
 import tyro
 
-from sneppx_jax import sparse
+import sneppx_jax as sx
 from sneppx_jax._core.text import printable
-from sneppx_jax.cli._options import call
+from sneppx_jax._settings.graph_files import ReadOptions
+from sneppx_jax.cli._options import Job, bind
 
 File = Annotated[Path, tyro.conf.arg(metavar="FILE")]
-Reading = Annotated[sparse.ReadOptions, tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff]
+Reading = Annotated[ReadOptions, tyro.conf.OmitArgPrefixes, tyro.conf.FlagConversionOff]
 
 
 def pagerank(
@@ -32,12 +33,12 @@ def pagerank(
         tolerance: Stop when the ranks change by at most this much in total.
         max_iterations: Fail after this many.
     """
-    A, ids = sparse.read_graph(file, **vars(reading))
-    ranked = sparse.top_nodes(A, ids, top, damping=damping, tolerance=tolerance, max_iterations=max_iterations)
+    A, ids = sx.sparse.read_graph(file, **vars(reading))
+    ranked = sx.sparse.top_nodes(A, ids, top, damping=damping, tolerance=tolerance, max_iterations=max_iterations)
     print("node\tpagerank")
     for node, rank in ranked:
         print(f"{printable(node)}\t{rank:.6g}")
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(pagerank, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(pagerank, arguments)

@@ -4,15 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-import jax
 import tyro
 
-from sneppx_jax import data as data_files
-from sneppx_jax import zoo
-from sneppx_jax._core.checks import check_int, check_range
-from sneppx_jax._core.freed_memory import keep_if_on_cpu
-from sneppx_jax.cli._options import call
-from sneppx_jax.zoo.saving import check_is_new
+import sneppx_jax as sx
+from sneppx_jax._core.value_checks import check_int, check_range
+from sneppx_jax.cli._options import Job, bind
 
 
 def quantize(
@@ -38,24 +34,29 @@ def quantize(
         seed: Decides what the model writes.
         revision: A branch, tag or commit on the hub.
     """
+    import jax
+
+    from sneppx_jax._core.freed_memory import keep_if_on_cpu
+    from sneppx_jax.zoo.saving import check_is_new
+
     check_is_new(out.expanduser())
     check_int(1, num_tokens=num_tokens)
     check_range(0, 2**31, seed=seed)
     if precision == "int4" and calibrate:
         text = None
         if data:
-            documents = data_files.tokenize(data, zoo.Tokenizer(model, revision=revision))
+            documents = sx.data.tokenize(data, sx.zoo.Tokenizer(model, revision=revision))
             text = documents.stream(segments=False).tokens
-        original = zoo.load(model, revision=revision)
+        original = sx.zoo.load(model, revision=revision)
         keep_if_on_cpu()
-        result = zoo.calibrate(original, text, num_tokens=num_tokens, key=jax.random.key(seed), progress=True)
+        result = sx.zoo.calibrate(original, text, num_tokens=num_tokens, key=jax.random.key(seed), progress=True)
     elif data:
         raise ValueError("--data is for calibration, which applies only to INT4")
     else:
-        result = zoo.load(model, quantize=precision, revision=revision)
-    zoo.save(result, out, quantized=True)
+        result = sx.zoo.load(model, quantize=precision, revision=revision)
+    sx.zoo.save(result, out, quantized=True)
     print(f"Wrote {result.nbytes / 1e6:,.0f} MB of weights to {out}.")
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(quantize, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(quantize, arguments)

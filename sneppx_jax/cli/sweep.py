@@ -1,22 +1,20 @@
 """`sneppx sweep`"""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import tyro
 
-from sneppx_jax._core.freed_memory import keep_if_on_cpu
+import sneppx_jax as sx
 from sneppx_jax._core.options import settings
-from sneppx_jax.cli import _first_use
-from sneppx_jax.cli._options import folder_option, parse
-from sneppx_jax.train import LogUniform, TrainConfig, Uniform, sweep
-from sneppx_jax.train.sweeps.folder import SweepFolder
-from sneppx_jax.train.sweeps.space import distinct
+from sneppx_jax._settings.training import TrainConfig
+from sneppx_jax.cli._options import Job, check_usage, folder_option, read
 
-_RANGES: dict[str, type[Uniform | LogUniform]] = {"log": LogUniform, "uniform": Uniform}
+_PROG = "sneppx sweep"
 _DEFAULT_OUT = Path("runs/sweep")
 
 
@@ -73,34 +71,51 @@ def _separate(arguments: Sequence[str]) -> tuple[dict[str, list[Words]], list[st
     return values, rest
 
 
-def _range(name: str, values: list[Words]) -> Uniform | LogUniform | None:
-    found = re.fullmatch(r"(log|uniform):([^:]+):([^:]+)", " ".join(values[0]))
-    if found is None or len(values) > 1:
-        return None
-    kind, low, high = found.groups()
+def _ranges(values: dict[str, list[Words]]) -> dict[str, re.Match[str]]:
+    """The kind and the two ends of each option that was given as a range."""
+    only_values = {name: " ".join(given[0]) for name, given in values.items() if len(given) == 1}
+    matches = {name: re.fullmatch(r"(log|uniform):([^:]+):([^:]+)", value) for name, value in only_values.items()}
+    return {name: match for name, match in matches.items() if match}
+
+
+def _distribution(name: str, kind: str, low: str, high: str) -> "sx.train.Uniform | sx.train.LogUniform":
+    distribution = sx.train.LogUniform if kind == "log" else sx.train.Uniform
     try:
-        return _RANGES[kind](float(low), float(high))
+        return distribution(float(low), float(high))
     except ValueError as error:
         raise ValueError(f"bad range for {name}: {error}") from None
 
 
-def _parse_each(values: dict[str, list[Words]], rest: list[str], default: TrainConfig) -> list[Options]:
-    """The options with every first value, then with every second, and so on. One that runs out repeats its last."""
-    parsed = []
+def _command_lines(values: dict[str, list[Words]], rest: list[str]) -> Iterator[list[str]]:
+    """The arguments with every first value, then with every second, and so on. One that runs out repeats its last."""
     for index in range(max(map(len, values.values()), default=1)):
         arguments = list(rest)
         for name, given in values.items():
             arguments += [f"--{name.replace('_', '-')}", *given[min(index, len(given) - 1)]]
-        parsed.append(parse(Options, arguments, "sneppx sweep", default=Options(default)))
-    return parsed
+        yield arguments
 
 
-def run(arguments: Sequence[str]) -> None:
+def parse(arguments: Sequence[str]) -> Job:
+    values, rest = _separate(arguments)
+    ranges = _ranges(values)
+    listed = {name: given for name, given in values.items() if name not in ranges}
+    for line in _command_lines(listed, rest):
+        check_usage(Options, line, _PROG, default=Options(TrainConfig(out=_DEFAULT_OUT)))
+    return functools.partial(_sweep, arguments)
+
+
+def _sweep(arguments: Sequence[str]) -> None:
+    from sneppx_jax._core.freed_memory import keep_if_on_cpu
+    from sneppx_jax.cli import _first_use
+    from sneppx_jax.train.sweeps.folder import SweepFolder
+    from sneppx_jax.train.sweeps.space import distinct
+
     folder = SweepFolder(folder_option(arguments, _DEFAULT_OUT))
     values, rest = _separate(arguments)
-    ranges = {name: found for name in values if (found := _range(name, values[name]))}
+    ranges = {name: _distribution(name, *match.groups()) for name, match in _ranges(values).items()}
     values |= {name: [[str(found.low)], [str(found.high)]] for name, found in ranges.items()}
-    parsed = _parse_each(values, rest, folder.stored_config() or TrainConfig(out=_DEFAULT_OUT))
+    default = Options(folder.stored_config() or TrainConfig(out=_DEFAULT_OUT))
+    parsed = [read(Options, line, _PROG, default) for line in _command_lines(values, rest)]
     options = parsed[0]
 
     space: dict[str, Any] = dict(ranges)
@@ -119,7 +134,7 @@ def run(arguments: Sequence[str]) -> None:
 
     _first_use.tune_sweep(options.config, space, options.samples, options.search_seed)
     keep_if_on_cpu()
-    result = sweep(
+    result = sx.train.sweep(
         options.config,
         space or None,
         seeds=seeds,

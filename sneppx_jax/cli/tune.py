@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from sneppx_jax._core.checks import check_int
 from sneppx_jax._core.text import printable
-from sneppx_jax._tuning import catalogue, child, session
-from sneppx_jax.cli._options import call
-from sneppx_kernels.runtime import machine, store
-from sneppx_kernels.runtime.trials import XLA, Trial, Verdict
+from sneppx_jax._core.value_checks import check_int
+from sneppx_jax.cli._options import Job, bind
+
+if TYPE_CHECKING:
+    from sneppx_kernels.runtime.trials import Trial
 
 
 def tune(seconds: int = 600, again: bool = False) -> None:
@@ -18,6 +19,9 @@ def tune(seconds: int = 600, again: bool = False) -> None:
         seconds: No trial starts later than this. The same command goes on with the rest.
         again: Forget the earlier results for these kinds of call, failures included.
     """
+    from sneppx_jax._tuning import catalogue, child, session
+    from sneppx_kernels.runtime import machine, store
+
     check_int(1, seconds=seconds)
     platform = machine.accelerator()
     if platform is None:
@@ -30,8 +34,10 @@ def tune(seconds: int = 600, again: bool = False) -> None:
     print_verdicts(store.read(folder))
 
 
-def print_verdicts(trials: Iterable[Trial]) -> None:
+def print_verdicts(trials: Iterable["Trial"]) -> None:
     """For each call that was tuned, the winner, and then how every contender fared."""
+    from sneppx_kernels.runtime.trials import XLA, Verdict
+
     trials = sorted(trials, key=lambda trial: (trial.case, trial.gradient, not trial.is_usable, trial.seconds))
     for (case, gradient), group in itertools.groupby(trials, lambda trial: (trial.case, trial.gradient)):
         winner, *_ = *Verdict.on(case, trials).winners(), XLA
@@ -43,5 +49,5 @@ def print_verdicts(trials: Iterable[Trial]) -> None:
             print(f"    {trial.outcome:<8}{time:>12}  {trial.contender}: {printable(trial.detail)}")
 
 
-def run(arguments: Sequence[str]) -> None:
-    call(tune, arguments)
+def parse(arguments: Sequence[str]) -> Job:
+    return bind(tune, arguments)

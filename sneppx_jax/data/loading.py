@@ -5,11 +5,12 @@ import datetime
 from pathlib import Path
 
 from sneppx_jax._core.checks import check_int
+from sneppx_jax._settings.training import DataFormat
 from sneppx_jax.data import bpe
 from sneppx_jax.data.cache import Cache
 from sneppx_jax.data.dataset import Dataset
 from sneppx_jax.data.documents import Documents, read_documents
-from sneppx_jax.data.reader import DataFormat, Reader
+from sneppx_jax.data.reader import Reader
 from sneppx_jax.data.sources import Paths, find_files
 from sneppx_jax.zoo.tokenizer import Tokenizer
 

@@ -9,14 +9,13 @@ import lzma
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO, Literal, TextIO, get_args
+from typing import BinaryIO, TextIO, get_args
 
 from sneppx_jax._core.checks import check_choice
+from sneppx_jax._settings.training import DataFormat
 from sneppx_jax.data import arrays, json_files, shapes
 from sneppx_jax.data.records import PIECE_CHARACTERS, Piece, Place, Record
 from sneppx_jax.data.sources import status_of
-
-DataFormat = Literal["text", "json", "npy", "uint16", "uint32"]
 
 _DECOMPRESSORS: dict[str, Callable] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _FORMATS = dict.fromkeys((".json", ".jsonl", ".jsonlines", ".ndjson"), "json") | {".npy": "npy", ".bin": "bare"}

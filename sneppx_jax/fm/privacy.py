@@ -19,19 +19,13 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from scipy.special import log_ndtr
 
 from sneppx_jax._core.checks import check_array, check_int, check_range, known
+from sneppx_jax._settings.stages import check_budget
 from sneppx_jax.fm.entropy import secret_normal
 
 UNITS = 2**30
 """A whole budget. It is counted in integers, so rounding never buys another round."""
 
 MAX_ROUNDS = 2**15
-
-
-def check_budget(epsilon: float, delta: float, rounds: int) -> None:
-    check_range(0, open_low=True, epsilon=epsilon)
-    check_range(1e-6, 1e6, epsilon=epsilon)  # Outside this the curve cancels or overflows in float64.
-    check_range(0, 1, open_low=True, delta=delta)
-    check_int(1, rounds=rounds)
 
 
 def noise_multiplier(epsilon: float, delta: float, rounds: int = 1) -> float:

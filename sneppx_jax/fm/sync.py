@@ -19,9 +19,10 @@ from jaxtyping import Array, PRNGKeyArray
 from sneppx_jax._core.checks import check_choice, check_range
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.sharding import automatically_sharded
+from sneppx_jax._settings.stages import check_private
 from sneppx_jax.fm import merging
 from sneppx_jax.fm.bank import MemoryBank
-from sneppx_jax.fm.config import FMConfig, check_private
+from sneppx_jax.fm.config import FMConfig
 from sneppx_jax.fm.controller import Controller, Node
 from sneppx_jax.fm.entropy import replicated_axes
 from sneppx_jax.fm.privacy import UNITS, Budget, noise_for, noise_multiplier

@@ -1,7 +1,5 @@
 """Causal self-attention with rotary positions."""
 
-from dataclasses import dataclass
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,47 +7,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from sneppx_jax import ops
-from sneppx_jax._core.checks import check_array, check_int, check_range
+from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax._core.history import checked_segment_ids
-from sneppx_jax._core.options import Options
 from sneppx_jax._core.sharding import automatically_sharded
+from sneppx_jax._settings.stages import AttentionOptions
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.protocol import Counts
 from sneppx_kernels.runtime.dispatch import BackendName
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionOptions(Options):
-    """How an attention layer works, apart from its width."""
-
-    num_heads: int = 4
-    """Query heads; they share the width."""
-    num_kv_heads: int | None = None
-    """Key and value heads; None means one for each query head."""
-    window: int | None = None
-    """How many tokens each one sees, itself included; None means all before it."""
-    rope_theta: float = 10000.0
-    """Base of the rotary positions."""
-    qk_norm: bool = False
-    """Normalise each head's queries and keys, which bounds the scores."""
-
-    def __post_init__(self) -> None:
-        check_int(1, num_heads=self.num_heads, num_kv_heads=self.kv_heads)
-        if self.num_heads % self.kv_heads:
-            raise ValueError(f"num_kv_heads must divide num_heads={self.num_heads}, got {self.kv_heads}")
-        if self.window is not None:
-            check_int(1, window=self.window)
-        check_range(0, open_low=True, rope_theta=self.rope_theta)
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_heads if self.num_kv_heads is None else self.num_kv_heads
-
-    def head_dim(self, width: int) -> int:
-        if width % (2 * self.num_heads):
-            raise ValueError(f"width must be a multiple of 2 * num_heads = {2 * self.num_heads}, got {width}")
-        return width // self.num_heads
 
 
 class AttentionLayer(nnx.Module):

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from sneppx_jax._core.history import History
+from sneppx_jax._settings.model import SneppxConfig
 from sneppx_jax.arc import ARC, ARCConfig, Guard
 from sneppx_jax.fm import FM, Controller, FMConfig
 from sneppx_jax.fm.layer import Reads
@@ -22,7 +23,6 @@ from sneppx_jax.layers import RMSNorm, ShortConvolution
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.protocol import Counts
 from sneppx_jax.model.attention import AttentionLayer
-from sneppx_jax.model.config import SneppxConfig
 from sneppx_jax.npe import NPEConfig, NPELayer
 from sneppx_jax.ser import SERConfig, SERLayer
 from sneppx_kernels.runtime.dispatch import BackendName

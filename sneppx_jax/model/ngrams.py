@@ -1,42 +1,16 @@
 """Hashed n-gram embeddings: each token also gets a vector for the few tokens that end with it."""
 
 import math
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
-from sneppx_jax._core.checks import check_int, check_range
 from sneppx_jax._core.history import History, SegmentIds
-from sneppx_jax._core.options import Options
+from sneppx_jax._settings.stages import NgramOptions
 from sneppx_jax.lm.protocol import Counts, Tokens
 from sneppx_kernels.scatter.rows import take_rows
-
-MAX_ORDER = 64
-
-
-@dataclass(frozen=True, kw_only=True)
-class NgramOptions(Options):
-    """The hashed n-gram embeddings that are added to each token's own."""
-
-    orders: tuple[int, ...] = (2, 3, 4, 6)
-    """The lengths of the n-grams, which share the width. With none there are no tables."""
-    rows: int = 8192
-    """Rows in each order's table. N-grams that hash alike share one."""
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.orders, tuple | list):
-            raise TypeError(f"orders must be a tuple of lengths, such as (2, 3); got {self.orders!r}")
-        object.__setattr__(self, "orders", tuple(self.orders))
-        for order in self.orders:
-            check_int(2, orders=order)
-            check_range(2, MAX_ORDER + 1, orders=order)
-        if len(set(self.orders)) < len(self.orders):
-            raise ValueError(f"orders must differ from each other, got {self.orders}")
-        check_int(1, rows=self.rows)
-        check_range(1, 2**31 // MAX_ORDER, rows=self.rows)
 
 
 class NgramEmbedding(nnx.Module):

@@ -18,10 +18,10 @@ from sneppx_jax._core.checks import check_array, check_int, check_int32, check_s
 from sneppx_jax._core.history import History, checked_segment_ids
 from sneppx_jax._core.numerics import subkey
 from sneppx_jax._core.sharding import automatically_sharded
+from sneppx_jax._settings.model import SneppxConfig
 from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, checked_counts
 from sneppx_jax.model.block import Block, BlockMemory, BlockSeen, BlockState, count_tokens
-from sneppx_jax.model.config import SneppxConfig
 from sneppx_jax.model.ngrams import NgramEmbedding
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.scatter.rows import take_rows

@@ -9,7 +9,7 @@ import jax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from sneppx_jax._core.checks import check_int
-from sneppx_jax.npe.config import MAX_INSTRUCTIONS
+from sneppx_jax._settings.stages import MAX_INSTRUCTIONS
 from sneppx_jax.npe.instruction import Instruction, Opcode
 
 

@@ -1,5 +1,6 @@
 """Sparse matrices as immutable pytrees: their algebra, graph networks, linear solvers and PageRank."""
 
+from sneppx_jax._settings.graph_files import ReadOptions
 from sneppx_jax.sparse.construct import block_diag, diags, eye, hstack, kron, stack, vstack
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.ell import ELL
@@ -11,7 +12,6 @@ from sneppx_jax.sparse.measure import Timing, benchmark
 from sneppx_jax.sparse.multigrid import Multigrid
 from sneppx_jax.sparse.optimized import Optimized
 from sneppx_jax.sparse.ranking import PageRank, pagerank, top_nodes
-from sneppx_jax.sparse.read_options import ReadOptions
 from sneppx_jax.sparse.solvers import Solution, solve
 from sneppx_jax.sparse.strategies import SpMVConfig, auto_config, spmv
 from sneppx_jax.sparse.transposed import Transposed

@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 import scipy.sparse
 
+from sneppx_jax._settings.graph_files import ReadOptions, either, option
 from sneppx_jax.sparse import symmetry
 from sneppx_jax.sparse.declarations import (
     DIRECTION,
@@ -26,7 +27,6 @@ from sneppx_jax.sparse.declarations import (
 )
 from sneppx_jax.sparse.edge_weights import read_weights
 from sneppx_jax.sparse.node_ids import Nodes, number_nodes, number_two_sides
-from sneppx_jax.sparse.read_options import ReadOptions, either, option
 from sneppx_jax.sparse.table import INTEGER, NUMBER, Line, Table, find_delimiter, first_true, read_table, split_unquoted
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
+from sneppx_jax._settings.graph_files import ReadOptions, either, option
 from sneppx_jax.sparse.declarations import EDGE_ID, WEIGHT, titled
-from sneppx_jax.sparse.read_options import ReadOptions, either, option
 from sneppx_jax.sparse.table import NUMBER, Table, first_true
 
 EARLIEST_TIMESTAMP = 19_000_101

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from sneppx_jax._settings.graph_files import ReadOptions
 from sneppx_jax.sparse import symmetry
 from sneppx_jax.sparse.csr import CSR
-from sneppx_jax.sparse.read_options import ReadOptions
 from sneppx_jax.sparse.structure import check_claim
 from sneppx_jax.sparse.text_file import read_text
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from sneppx_jax.sparse.read_options import option
+from sneppx_jax._settings.graph_files import option
 from sneppx_jax.sparse.table import INTEGER, first_true
 
 FLOAT = r"^[+-]?[0-9]+(\.0|(\.[0-9]+)?[eE]\+[0-9]{2})$"

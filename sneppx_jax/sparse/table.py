@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from sneppx_jax.sparse.read_options import ReadOptions, option
+from sneppx_jax._settings.graph_files import ReadOptions, option
 
 # Both `re` and Polars take these patterns.
 INTEGER = r"^[+-]?[0-9]+$"

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 
-from sneppx_jax.sparse.read_options import UTF_8
+from sneppx_jax._settings.graph_files import UTF_8
 
 # Each format, by the signature that its files start with.
 DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {

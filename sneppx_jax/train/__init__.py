@@ -1,8 +1,8 @@
 """Training: a pure step for your own loop, a resumable loop over a text, fine-tuning and sweeps."""
 
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.data.corpus import Corpus, python_reference, read_text
 from sneppx_jax.train.batches import ordered_batches, shuffled_batches
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.fitting import fit
 from sneppx_jax.train.hosts import Hosts
 from sneppx_jax.train.layout import shardings

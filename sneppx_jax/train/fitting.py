@@ -9,8 +9,8 @@ from types import EllipsisType
 from typing import overload
 
 from sneppx_jax._core.checks import check_choice
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import fingerprints, hosts, parts, recipe_runs, report, signals, verdicts
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.evaluation import in_evaluation_mode
 from sneppx_jax.train.folder import Record, RunFolder
 from sneppx_jax.train.inputs import Inputs, ready_for_text

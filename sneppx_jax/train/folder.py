@@ -22,10 +22,10 @@ from pathlib import Path
 
 from jaxtyping import PyTree
 
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import files, hosts
 from sneppx_jax.train.checkpoints import Checkpoints, Tree, first_difference
 from sneppx_jax.train.compiled import RunState
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.manifest import Description, Manifest
 from sneppx_jax.train.parts import from_arrays
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from sneppx_jax._core.checks import check_int, check_range
+from sneppx_jax._settings.hosts import HostOptions
 from sneppx_jax.train import signals
 
 _MESSAGE_BYTES = 2048
@@ -19,17 +20,8 @@ _GO_ON = b"!"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hosts:
+class Hosts(HostOptions):
     """Where this process stands among those that share a run."""
-
-    coordinator: str | None = None
-    """HOST:PORT of process 0, or auto under Slurm and on TPU pods. Start the same command on every host."""
-    num_processes: int | None = None
-    """How many processes share the run."""
-    process_id: int | None = None
-    """This one's number, from 0."""
-    connect_timeout: int = 60
-    """Seconds to wait for the others."""
 
     def connect(self) -> None:
         """Call `jax.distributed.initialize`, before anything else in JAX. Without a coordinator, do nothing.

@@ -11,9 +11,9 @@ import jax
 
 from sneppx_jax import data, zoo
 from sneppx_jax._core.options import with_settings
+from sneppx_jax._settings.training import BYTE_VALUES, TrainConfig
 from sneppx_jax.data.corpus import python_reference
 from sneppx_jax.model import Sneppx
-from sneppx_jax.train.config import BYTE_VALUES, TrainConfig
 from sneppx_jax.train.folder import TOKENIZER, RunFolder
 from sneppx_jax.train.manifest import Description
 from sneppx_jax.train.pretrained import Base

@@ -14,9 +14,9 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from sneppx_jax import ops, optim, zoo
 from sneppx_jax._core.trees import dotted
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train import evaluation, losses, report
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.inputs import Inputs, with_vocabulary
 from sneppx_jax.train.layout import OneRun

@@ -6,9 +6,9 @@ from pathlib import Path
 import jax
 from jaxtyping import PyTree
 
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train.compiled import first_state
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.evaluation import in_evaluation_mode
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.inputs import ready_for_text, with_vocabulary

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sneppx_jax._core.trees import by_name
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import files
-from sneppx_jax.train.config import TrainConfig
 
 FORMAT_VERSIONS = (1, 2, 3)
 """A folder has the lowest version that describes it. Version 2 adds a sweep's one-file checkpoints, and 3 halving."""

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from sneppx_jax import zoo
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.quant.weights import Precision
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.manifest import Description
 from sneppx_jax.zoo import hub, loading
 from sneppx_jax.zoo.formats.gguf import header as gguf_header

@@ -38,7 +38,7 @@ def train(text, tmp_path):
 @pytest.fixture(autouse=True)
 def no_sample(monkeypatch):
     """Sampling after a run compiles for seconds, and these tests are about what comes before it."""
-    monkeypatch.setattr("sneppx_jax.cli.train.continue_text", lambda *args, **options: "")
+    monkeypatch.setattr("sneppx_jax.cli._run_summary.continue_text", lambda *args, **options: "")
 
 
 def run(space, **options):

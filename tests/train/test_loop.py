@@ -78,7 +78,7 @@ def test_bits_per_byte_is_the_stored_models_likelihood(finished, text):
 
 def test_a_run_continued_in_a_new_process_is_bit_identical(finished, config, arguments):
     fit(dataclasses.replace(config, steps=3), progress=False)
-    no_sample = "import sneppx_jax.cli.train as command; command.continue_text = lambda *args, **options: ''"
+    no_sample = "import sneppx_jax.cli._run_summary as command; command.continue_text = lambda *args, **options: ''"
     done = in_new_process(arguments, no_sample)
     assert "Resuming from step 3" in done.stderr
     assert_same_run(config, finished)

@@ -86,7 +86,7 @@ def test_a_resumed_run_has_the_same_memory_and_budget_whenever_it_evaluates(conf
 
 
 def test_the_command_reports_the_budget(config, arguments, capsys, monkeypatch):
-    monkeypatch.setattr("sneppx_jax.cli.train.continue_text", lambda *args, **options: "")
+    monkeypatch.setattr("sneppx_jax.cli._run_summary.continue_text", lambda *args, **options: "")
     assert main(["train", *arguments]) == 0
     assert "spent epsilon 30" in capsys.readouterr().out
 

@@ -227,7 +227,7 @@ def test_the_commands_mistakes_get_one_line(tmp_path, capsys, options, message):
 
 def test_the_command_reads_lists_ranges_and_seeds(monkeypatch):
     calls = []
-    monkeypatch.setattr("sneppx_jax.cli.sweep.sweep", lambda *args, **options: calls.append((*args, options)) or 1 / 0)
+    monkeypatch.setattr("sneppx_jax.train.sweep", lambda *args, **options: calls.append((*args, options)) or 1 / 0)
     words = (
         "--lr=log:1e-4:1e-2 --samples 5 --clip-norm 1 None --model.stages hss --model.stages attention hss --seed 4 7"
     )

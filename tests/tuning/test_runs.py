@@ -41,7 +41,7 @@ def test_commands_tune_their_own_calls_once_and_avoid_a_wrong_default(accelerato
         return run_on(kernel, backend, *args, **params)
 
     monkeypatch.setattr(Kernel, "run_on", note_backend)
-    monkeypatch.setattr("sneppx_jax.cli.train._summarise", lambda *_: None)
+    monkeypatch.setattr("sneppx_jax.cli._run_summary.show", lambda *_: None)
     out = ["--out", str(tmp_path / "tuned")]
     assert main(["train", *MODEL, "--steps", "1", "--data", str(tmp_path / "text"), *out]) == 0
     assert "linear_scan on planted 'wrong' is recorded as wrong" in capsys.readouterr().err

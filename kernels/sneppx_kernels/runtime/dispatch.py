@@ -5,16 +5,16 @@ import importlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from sneppx_kernels.runtime import machine
+from sneppx_kernels.runtime.backend_names import BackendName, check_backend  # noqa: F401
 from sneppx_kernels.runtime.operands import Abstract, Operand, Static
 from sneppx_kernels.runtime.trials import Contender, Verdict
 
-BackendName = Literal["xla", "cpu", "triton", "cudnn", "pallas", "splash", "ragged"]
 PLATFORMS = {"cpu": "cpu", "triton": "cuda", "cudnn": "cuda", "pallas": "tpu", "splash": "tpu", "ragged": "tpu"}
 ADVICE = ". Pass backend=None to let the library choose."
 
@@ -83,11 +83,6 @@ class Choice(NamedTuple):
     kernel: str
     backend: str
     reason: str
-
-
-def check_backend(backend: object) -> None:
-    if backend is not None and backend not in get_args(BackendName):
-        raise ValueError(f"backend must be None or one of {get_args(BackendName)}, got {backend!r}")
 
 
 def preferred() -> list[str]:

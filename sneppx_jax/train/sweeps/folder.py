@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sneppx_jax._core.options import settings as settings_of
+from sneppx_jax._settings.training import DERIVED, TrainConfig
 from sneppx_jax.train import files, report
-from sneppx_jax.train.config import DERIVED, TrainConfig
 from sneppx_jax.train.folder import TOKENIZER, RunFolder
 from sneppx_jax.train.manifest import Description, Manifest
 from sneppx_jax.train.sweeps.results import SweepResult

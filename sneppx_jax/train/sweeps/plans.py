@@ -9,8 +9,8 @@ import numpy as np
 
 from sneppx_jax._core.options import settings as settings_of
 from sneppx_jax._core.options import with_settings
+from sneppx_jax._settings.training import MAY_CHANGE, TrainConfig
 from sneppx_jax.train import fingerprints
-from sneppx_jax.train.config import MAY_CHANGE, TrainConfig
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.inputs import Inputs
 from sneppx_jax.train.language import plan_run

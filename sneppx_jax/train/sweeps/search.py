@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from sneppx_jax._core.checks import check_int, check_range
+from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import recipe_runs, report, verdicts
-from sneppx_jax.train.config import TrainConfig
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.recipe import MakeRecipe, Recipe
 from sneppx_jax.train.run import Run

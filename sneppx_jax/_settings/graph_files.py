@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from sneppx_jax._core.checks import check_choice, check_int
+from sneppx_jax._core.value_checks import check_choice, check_int
 
 UTF_8 = "utf-8-sig"
 

@@ -4,15 +4,17 @@ import warnings
 from dataclasses import dataclass, field
 from typing import Literal, get_args, get_type_hints
 
-from sneppx_jax._core.checks import check_choice, check_int, check_range
 from sneppx_jax._core.options import Options
-from sneppx_jax.arc import ARCOptions
-from sneppx_jax.fm import FMOptions
-from sneppx_jax.hss import HSSOptions
-from sneppx_jax.model.attention import AttentionOptions
-from sneppx_jax.model.ngrams import NgramOptions
-from sneppx_jax.npe import NPEOptions
-from sneppx_jax.ser import SEROptions
+from sneppx_jax._core.value_checks import check_choice, check_int, check_range
+from sneppx_jax._settings.stages import (
+    ARCOptions,
+    AttentionOptions,
+    FMOptions,
+    HSSOptions,
+    NgramOptions,
+    NPEOptions,
+    SEROptions,
+)
 
 Stage = Literal["attention", "hss", "ser", "arc", "npe", "fm"]
 STAGES: tuple[Stage, ...] = get_args(Stage)

@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from sneppx_jax import optim
-from sneppx_jax._core.checks import check_choice, check_int, check_range
 from sneppx_jax._core.options import Options, given_settings, with_settings
-from sneppx_jax.data.reader import DataFormat
-from sneppx_jax.model import SneppxConfig
-from sneppx_kernels.runtime.dispatch import BackendName, check_backend
+from sneppx_jax._core.value_checks import check_choice, check_int, check_range
+from sneppx_jax._settings.model import SneppxConfig
+from sneppx_kernels.runtime.backend_names import BackendName, check_backend
+
+DataFormat = Literal["text", "json", "npy", "uint16", "uint32"]
+OptimizerName = Literal["sgd", "adam", "adamw", "rmsprop", "adagrad", "muon"]
 
 BYTE_VALUES = 256
 PATHS = ("data", "held_out")
@@ -82,7 +83,7 @@ class TrainConfig(Options):
     """Tokens in a window. By default a token is a byte."""
     micro_batches: int = 1
     """Accumulate each update over this many parts of the batch."""
-    optimizer: Literal["sgd", "adam", "adamw", "rmsprop", "adagrad", "muon"] | None = None
+    optimizer: OptimizerName | None = None
     """The update rule. By default muon, and adamw for a pretrained model."""
     lr: float | None = None
     """Learning rate after the warm-up. By default 0.01 for Muon, else 5e-3; 3e-5 if pretrained, 3e-4 for adapters."""
@@ -117,7 +118,7 @@ class TrainConfig(Options):
             object.__setattr__(self, name, _as_paths(name, getattr(self, name)))
         self._check_numbers()
         check_choice((None, *get_args(DataFormat)), data_format=self.data_format)
-        check_choice([None, *(kind.value for kind in optim.OptimizerType)], optimizer=self.optimizer)
+        check_choice((None, *get_args(OptimizerName)), optimizer=self.optimizer)
         check_choice(("float32", "bfloat16"), compute_dtype=self.compute_dtype)
         check_choice((None, "data", "full"), sharding=self.sharding)
         check_choice((None, "int8", "int4"), quantize=self.quantize)

@@ -1,0 +1,31 @@
+"""The argument checks that need no JAX. Code that imports JAX anyway finds them in `checks`, with those of arrays."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+def check_int(minimum: int, **values: object) -> None:
+    """Require each value to be an integer of at least `minimum`."""
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, got {value!r}")
+        if int(value) < minimum:
+            raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def check_range(low: float, high: float = math.inf, *, open_low: bool = False, **values: object) -> None:
+    """Require each value to be a number in [low, high), or in (low, high) with `open_low`."""
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, got {value!r}")
+        if not low <= float(value) < high or (open_low and value == low):
+            bracket = "(" if open_low else "["
+            raise ValueError(f"{name} must be in {bracket}{low}, {high}), got {value}")
+
+
+def check_choice(choices: Collection[object], **values: object) -> None:
+    """Require each value to be one of `choices`."""
+    for name, value in values.items():
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
