@@ -6,7 +6,7 @@ from math import ceil, prod
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.attention import cpu_backward, cpu_fixed_point, cpu_forward, cpu_tangent, dropout
+from sneppx_kernels.attention import cpu_backward, cpu_forward, cpu_tangent, dropout
 from sneppx_kernels.attention.cpu_backward import Split
 from sneppx_kernels.attention.cpu_copies import SUM, TOP
 from sneppx_kernels.attention.cpu_decode import decode
@@ -14,6 +14,7 @@ from sneppx_kernels.attention.cpu_fixed_point import FixedPoint
 from sneppx_kernels.attention.cpu_options import Settings, Tables, separate
 from sneppx_kernels.attention.cpu_sweep import KEYS, TILE, Stripe
 from sneppx_kernels.attention.operands import Cache, Operands
+from sneppx_kernels.runtime import int16_pairs
 from sneppx_kernels.runtime.bridge import CORES, Tree, floats, ints, launch, unsupported
 from sneppx_kernels.runtime.matrix import padded
 from sneppx_kernels.runtime.partition import sum_parts
@@ -136,7 +137,7 @@ def tiled(
     # Pairs cut a wider cache down to bfloat16, which loses nothing of keys and values that were written from it.
     if MULTIPLIES_PAIRS and x.q.dtype == jnp.bfloat16 and not has_codes:
         settings = settings._replace(pair_scale=settings.scale)
-    elif cpu_fixed_point.IS_FAST and cache is not None and cache.k.dtype == jnp.float16:
+    elif int16_pairs.IS_FAST and cache is not None and cache.k.dtype == jnp.float16:
         fixed = FixedPoint(
             q_steps=floats(tiles, TILE),
             k_steps=floats(KEYS),

@@ -12,11 +12,12 @@ from sneppx_kernels.grouped_matmul.cpu import Arrays
 from sneppx_kernels.quant_matmul import cpu_slabs
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.unrounded import through_floats
+from sneppx_kernels.runtime import int16_pairs
 from sneppx_kernels.runtime.batch import over_batch
 from sneppx_kernels.runtime.bridge import floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import TILE_ROWS, fill
 from sneppx_kernels.runtime.partition import TASKS_PER_CORE, block_count, block_shape, even_size, wanted_tasks
-from sneppx_kernels.runtime.target import ISA, compiled
+from sneppx_kernels.runtime.target import compiled
 
 __all__ = ["product", "unsupported"]
 
@@ -80,7 +81,7 @@ def product(
     cost = (rows + 32 * min(rows, ends.shape[-1])) * inner * columns
     threads = ceil(wanted_tasks(cost, prod(batch)) / TASKS_PER_CORE)
     block = _block_shape(max(rows, 1), inner, threads)
-    as_int16 = rows >= MANY_ROWS and ISA.byte_products in ("vnni", "pmadd")
+    as_int16 = rows >= MANY_ROWS and int16_pairs.IS_FAST
     dx = launch(
         _task(format.bits, as_int16),
         variant=(format.name, as_int16),

@@ -14,8 +14,9 @@ from sneppx_kernels.quant_matmul.layout import COLUMNS, GROUP
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
 from sneppx_kernels.runtime.bridge import floats
-from sneppx_kernels.runtime.byte_products import I16, word_at
+from sneppx_kernels.runtime.byte_products import word_at
 from sneppx_kernels.runtime.indexed import item, prefetch
+from sneppx_kernels.runtime.int16_pairs import multiply_add, paired_across, paired_along, sums_as_floats
 from sneppx_kernels.runtime.matrix import PANEL, TILE_ROWS, copy, matmul
 from sneppx_kernels.runtime.native import I32, I64
 from sneppx_kernels.runtime.simd import Index, Lanes
@@ -35,7 +36,6 @@ LARGEST = 2896
 """The largest integer on either side. The sum of `2 * WORDS` products of two just fits an int32."""
 
 _PIECE = min(GROUP, PANEL)
-_ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
 
 
 @operation(lambda blocks, index, code_bits: Vector(GROUP))
@@ -65,43 +65,7 @@ def _store_group(emit: Emitter, slab: Memory, index: Index, values: ir.Value) ->
         slab.store(place, emit.shuffle(values, values, range(start, start + _PIECE)))
 
 
-def _rounded(emit: Emitter, x: ir.Value) -> ir.Value:
-    """Words whose low halves are the nearest int16s."""
-    return emit.builder.bitcast(emit.builder.fadd(x, x.type(_ROUNDER)), ir.VectorType(I32, x.type.count))
-
-
-@operation(lambda first, second: first)
-def _paired_across(emit: Emitter, first: ir.Value, second: ir.Value) -> ir.Value:
-    """Round two vectors, and join each lane of the two in a word."""
-    builder = emit.builder
-    low = _rounded(emit, first)
-    high = _rounded(emit, second)
-    words = builder.or_(builder.and_(low, low.type(0xFFFF)), builder.shl(high, high.type(16)))
-    return builder.bitcast(words, first.type)
-
-
-@operation(lambda x: Vector(x.lanes // 2))
-def _paired_along(emit: Emitter, x: ir.Value) -> ir.Value:
-    """Round a vector, and join neighbours in a word."""
-    halves = emit.builder.trunc(_rounded(emit, x), ir.VectorType(I16, x.type.count))
-    return emit.builder.bitcast(halves, Vector(x.type.count // 2).llvm)
-
-
-def _add_pair_products(emit: Emitter, x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
-    """The vectors are typed as floats, and hold pairs of int16s and their int32 sums."""
-    builder = emit.builder
-    words = ir.VectorType(I32, LANES)
-    pairs = ir.VectorType(I16, 2 * LANES)
-    pmaddwd = "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd"
-
-    def on_registers(x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
-        products = emit.llvm(pmaddwd, words, builder.bitcast(x, pairs), builder.bitcast(y, pairs))
-        return builder.bitcast(builder.add(builder.bitcast(sums, words), products), sums.type)
-
-    return emit.each_register(on_registers, LANES, x, y, sums)
-
-
-_add_outer = outer_adder(_add_pair_products)
+_add_outer = outer_adder(multiply_add)
 
 
 @operation(lambda sums, *_: sums)
@@ -112,7 +76,7 @@ def _scaled(emit: Emitter, sums: Tile, row_steps: Memory, first_row: ir.Value, c
     tile = []
     for row, words in enumerate(sums):
         step = builder.extract_element(row_steps.load([builder.add(first_row, I64(row))], 1), I32(0))
-        values = builder.sitofp(builder.bitcast(words, ir.VectorType(I32, lanes)), column_steps.type)
+        values = sums_as_floats(emit, words)
         tile.append(builder.fmul(builder.fmul(values, column_steps), emit.splat(step, lanes)))
     return tile
 
@@ -138,7 +102,7 @@ def _round_rows(words: np.ndarray, steps: np.ndarray, dy: np.ndarray) -> None:
             zeros_if_finite += values * 0.0
         steps[i], inverse = _step_and_inverse(magnitudes, zeros_if_finite, LARGEST)
         for j in range(0, dy.shape[1], COLUMNS):
-            simd.store(words, (i, j // 2), _paired_along(simd.load_within(dy, (i, j), COLUMNS) * inverse))
+            simd.store(words, (i, j // 2), paired_along(simd.load_within(dy, (i, j), COLUMNS) * inverse))
 
 
 @compiled
@@ -184,7 +148,7 @@ def by_int16(bits: int) -> Callable[..., None]:
                     first *= inverse * item(scales, (tile, group, output))
                     second *= inverse * item(scales, (tile, group, output + 1))
                     place = (tile * COLUMNS + output) // 2, group * GROUP
-                    _store_group(slab, place, _paired_across(first, second))
+                    _store_group(slab, place, paired_across(first, second))
 
     @inlined
     def add_product(dx: np.ndarray, dy: np.ndarray, matrix: Matrix, first_column: int, scratch: Scratch) -> None:

@@ -17,6 +17,7 @@ SCALE, CORRECTION, FIRST_CODES = range(3)
 """Where the parts of a record start, in words."""
 
 I16 = ir.IntType(16)
+PMADDWD = "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd"
 
 
 def word_at(emit: Emitter, start: ir.Value, number: int, kind: ir.Type = I32) -> ir.Value:
@@ -98,17 +99,19 @@ class Group(NamedTuple):
         return self.emit.each_register(on_registers, LANES, *operands)
 
 
-def _settled(group: Group, sums: ir.Value) -> ir.Value:
+def settled(emit: Emitter, sums: ir.Value, register_class: str) -> ir.Value:
     """Make LLVM finish these sums here. It would regroup the additions, and run out of registers for the products."""
-    register_class = {"pmadd": "v", "smull": "w"}.get(ISA.byte_products)
-    if register_class is None:
-        return sums
 
     def in_place(register: ir.Value) -> ir.Value:
         signature = ir.FunctionType(register.type, [register.type])
-        return group.emit.builder.asm(signature, "", f"={register_class},0", [register], side_effect=True)
+        return emit.builder.asm(signature, "", f"={register_class},0", [register], side_effect=True)
 
-    return group.emit.each_register(in_place, LANES, sums)
+    return emit.each_register(in_place, LANES, sums)
+
+
+def _settled(group: Group, sums: ir.Value) -> ir.Value:
+    register_class = {"pmadd": "v", "smull": "w"}.get(ISA.byte_products)
+    return sums if register_class is None else settled(group.emit, sums, register_class)
 
 
 def _add_neighbours(emit: Emitter, x: ir.Value) -> ir.Value:
@@ -131,8 +134,7 @@ def _by_vnni(group: Group) -> Tile:
 def _pair_products(group: Group, x: ir.Value, y: ir.Value) -> ir.Value:
     """The sum of the two products of the int16s in each word."""
     if ISA.byte_products == "pmadd":
-        name = "x86.avx512.pmaddw.d.512" if LANES == 16 else "x86.avx2.pmadd.wd"
-        return group.instruction(name, [I32, I16, I16], x, y)
+        return group.instruction(PMADDWD, [I32, I16, I16], x, y)
     emit = group.emit
     wide = ir.VectorType(I32, 2 * group.columns)
     products = emit.builder.mul(*(emit.builder.sext(group.view(words, I16), wide) for words in (x, y)))
