@@ -77,6 +77,7 @@ class Walk(NamedTuple):
     first_head: int
     start: int
     stop: int
+    prefetches: bool
     is_careful: bool  # Whether to keep hidden values that are not finite from the results, at the cost of a copy.
 
 
@@ -209,14 +210,12 @@ def _attend(
     block_keys = max(len(work.scores), 1)
     begin = max(walk.start - first, 0)
     end = min(walk.stop - first, len(k))
-    is_in_memory = first < 0 or k.size * k.itemsize > L3_BYTES
-    prefetches = is_in_memory and len(work.q) == k.shape[1]
     for start in range(begin, end, block_keys):
         stop = min(start + block_keys, end)
-        if prefetches and start == begin:
+        if walk.prefetches and start == begin:
             _prefetch_keys(k, start, stop, CACHE_LINE)
             _prefetch_keys(v, start, stop, CACHE_LINE)
-        if prefetches:  # Translating the addresses of the block after next takes longer than loading it.
+        if walk.prefetches:  # Translating the addresses of the block after next takes longer than loading it.
             _prefetch_keys(k, stop + block_keys, min(stop + 2 * block_keys, end), PAGE)
             _prefetch_keys(v, stop + block_keys, min(stop + 2 * block_keys, end), PAGE)
         in_place = not walk.is_careful and _has_room_after(k, stop) and _has_room_after(v, stop)
@@ -225,7 +224,7 @@ def _attend(
             source = k[seen], v[seen], optional_view(k_scales, seen), optional_view(v_scales, seen)
             ahead = 0, 0
             if in_place:
-                if prefetches and stop < end:
+                if walk.prefetches and stop < end:
                     ahead = _bytes_ahead(k, head, block_keys), _bytes_ahead(v, head, block_keys)
                 _attend_to_block(work, head, band, options, settings, first + start, *source, ahead, False)
             else:
@@ -285,9 +284,12 @@ def _write(out: np.ndarray, statistics: np.ndarray, work: Work, first_query: int
 
 
 @compiled
-def _decode(task: int, operands: Tree, results: tuple[np.ndarray, np.ndarray], work: Work, settings: Settings) -> None:
+def _decode(
+    task: int, operands: Tree, results: tuple[np.ndarray, np.ndarray], work: Work, plan: tuple[Settings, bool]
+) -> None:
     """The results have each part's queries in turn."""
     x, options, cache = operands
+    settings, prefetches = plan
     out, statistics = results
     queries = len(x.q)
     first_head, part = divmod(task, len(out) // queries)
@@ -300,7 +302,7 @@ def _decode(task: int, operands: Tree, results: tuple[np.ndarray, np.ndarray], w
     part_keys = -(-max(0, high - low) // (len(out) // queries))
     start = low + part * part_keys
     for attempt in range(2):
-        walk = Walk(first_head, start, min(start + part_keys, high), attempt > 0)
+        walk = Walk(first_head, start, min(start + part_keys, high), bool(prefetches), attempt > 0)
         _reset(work)
         _attend_to_cache(work, walk, x.band, cache, settings)
         _attend(work, walk, x.band, options, settings, 0, x.k, x.v, None, None)
@@ -345,9 +347,8 @@ def _cuts_by_head(x: Operands, cache: Cache | None, examples: int, reach: int) -
     return cache is None and heads >= 2 * CORES and heads * reach * _head_bytes(x) <= CORES * L2_BYTES
 
 
-def _block_keys(x: Operands, cache: Cache | None, heads: int) -> int:
+def _block_keys(x: Operands, cache: Cache | None, heads: int, is_in_memory: bool) -> int:
     """Keys in a block, for a task with this many key heads."""
-    is_in_memory = cache is not None or prod(x.k.shape[-3:]) * x.k.dtype.itemsize > L3_BYTES
     fewest = MIN_PREFETCHED_KEYS if is_in_memory else MIN_KEYS
     fitting = BLOCK_BYTES // max(1, heads * _head_bytes(x if cache is None else cache))
     return min(max(fitting - fitting % fewest, fewest), MAX_KEYS)
@@ -369,7 +370,8 @@ def decode(
     else:
         parts = min(ceil(reach / PART_KEYS), ceil(2 * CORES / examples))
         own_heads = kv_heads
-    block_keys = _block_keys(x, cache, own_heads)
+    is_in_memory = cache is not None or prod(x.k.shape[-3:]) * x.k.dtype.itemsize > L3_BYTES
+    block_keys = _block_keys(x, cache, own_heads, is_in_memory)
     work = Work(
         rows=ints(own_heads, 2, rows),
         q=floats(own_heads, rows, padded(dim)),
@@ -395,7 +397,7 @@ def decode(
         operands=(plain, options, cache),
         results=results(parts),
         scratch=work,
-        settings=settings,
+        settings=(settings, is_in_memory and own_heads == kv_heads),
     )
     if parts == 1:
         return partial
