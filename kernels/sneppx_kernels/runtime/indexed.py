@@ -20,11 +20,18 @@ from sneppx_kernels.runtime.target import ISA
 from sneppx_kernels.runtime.vector import Emitter, Memory, Vector, loaded_from, nothing, operation
 
 
+def _expected(emit: Emitter, holds: ir.Value) -> ir.Value:
+    return emit.llvm("expect.i1", holds.type, holds, holds.type(1))
+
+
+likely = operation(lambda holds: types.boolean)(_expected)
+"""A condition, with the code around it laid out for its being true."""
+
+
 @operation(lambda position, size: types.boolean)
 def within(emit: Emitter, position: ir.Value, size: ir.Value) -> ir.Value:
     """`0 <= position < size` in one comparison, laid out for being true. `size` must not be negative."""
-    holds = emit.builder.icmp_unsigned("<", position, size)
-    return emit.llvm("expect.i1", holds.type, holds, holds.type(1))
+    return _expected(emit, emit.builder.icmp_unsigned("<", position, size))
 
 
 @operation(lambda array, index: types.int64 if isinstance(array.dtype, types.Integer) else loaded_from(array, 1).dtype)
@@ -102,7 +109,8 @@ def gather(emit: Emitter, array: Memory, first: ir.Value, positions: Memory, sta
     kind = Vector(lanes, array.dtype).llvm
     origin = array.address([first], kind.element)
     last = builder.sub(builder.sub(array.shape[0], I64(1)), first)
-    last = builder.trunc(emit.llvm("umin.i64", I64, last, I64(2**index_type.width - 1)), I32)
+    is_far_from_end = builder.icmp_unsigned(">=", last, I64(2**index_type.width - 1))
+    last = builder.trunc(last, I32)
 
     def lanes_loaded(in_range: bool) -> list[ir.Value]:
         vector = kind(None)
@@ -112,10 +120,16 @@ def gather(emit: Emitter, array: Memory, first: ir.Value, positions: Memory, sta
             vector = builder.insert_element(vector, value, I32(lane))
         return [vector]
 
-    every = builder.load(positions.address([start], ir.VectorType(index_type, lanes)), align=1)
-    outside = builder.icmp_unsigned(">", every, emit.splat(builder.trunc(last, index_type), lanes))
-    bits = builder.bitcast(outside, ir.IntType(lanes))
-    return emit.either(builder.icmp_unsigned("==", bits, bits.type(0)), lanes_loaded)[0]
+    def are_in_range(surely: bool) -> list[ir.Value]:
+        if surely:
+            return [cgutils.true_bit]
+        every = builder.load(positions.address([start], ir.VectorType(index_type, lanes)), align=1)
+        outside = builder.icmp_unsigned(">", every, emit.splat(builder.trunc(last, index_type), lanes))
+        bits = builder.bitcast(outside, ir.IntType(lanes))
+        return [builder.icmp_unsigned("==", bits, bits.type(0))]
+
+    (in_range,) = emit.either(is_far_from_end, are_in_range)
+    return emit.either(in_range, lanes_loaded)[0]
 
 
 @operation(nothing)

@@ -9,6 +9,7 @@ from sneppx_kernels.runtime.indexed import (
     gather,
     item,
     lanes_of,
+    likely,
     load_where,
     prefetch,
     put,
@@ -17,10 +18,21 @@ from sneppx_kernels.runtime.indexed import (
 )
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import Lanes, load, load_within, store, store_within, where, zeros
-from sneppx_kernels.runtime.target import compiled, inlined
+from sneppx_kernels.runtime.target import ISA, compiled, inlined
 from sneppx_kernels.runtime.vector import Emitter, operation
 from sneppx_kernels.spmv.cpu_walks import STREAM_AHEAD, extent, prefetch_entries, sorted_row, span_evenly, span_windows
 from sneppx_kernels.spmv.layouts import SLICE, Diagonals
+
+_EVERY_ROW = (1 << SLICE) - 1
+_MASKS_ARE_FREE = ISA.mask_registers
+
+
+@inlined
+def _present(terms: Lanes, mask_bits: int) -> Lanes:
+    """The terms of the rows that have an entry, and zero elsewhere. Most steps have one in every row."""
+    if not _MASKS_ARE_FREE and likely(mask_bits == _EVERY_ROW):
+        return terms
+    return where(lanes_of(mask_bits, SLICE), terms, 0.0)
 
 
 @inlined
@@ -107,7 +119,7 @@ def slices_multiply(part: int, operands: Tree, y: np.ndarray, _: tuple[()], part
             prefetch_entries(values, a.offsets, entry)
             if within(column, len(x)):
                 terms = load(values, (entry,), SLICE) * gather(x, column, a.offsets, entry, SLICE)
-                sums += where(lanes_of(item(a.masks, (step,)), SLICE), terms, 0.0)
+                sums += _present(terms, item(a.masks, (step,)))
         for lane in range(SLICE):
             row = sorted_row(a, first + lane)
             if row < high:
