@@ -28,17 +28,21 @@ class ShareArguments(griffe.Extension):
     from the `Args:` of its module's docstring, or from `_EVERYWHERE`.
     """
 
+    def on_module(self, *, mod: griffe.Module, **kwargs: object) -> None:
+        _drop_table(mod)
+
     def on_function(self, *, func: griffe.Function, **kwargs: object) -> None:
+        if func.name != "__init__":
+            _inherit_docstring(func)
         owner = func.parent if func.name == "__init__" else func
         if owner is None or owner.docstring is None:
             return
-        known = _EVERYWHERE | descriptions(func.module)
+        known = _EVERYWHERE | _shared(func.module)
         for source in [*_overridden(func), owner, func]:
             known |= descriptions(source)
         rows = [_row(parameter, known[parameter.name]) for parameter in func.parameters if parameter.name in known]
-        for source in (owner, func):
-            if source.docstring:
-                source.docstring.parsed = [x for x in source.docstring.parsed if not _is_table(x)]
+        _drop_table(owner)
+        _drop_table(func)
         if rows:
             sections = owner.docstring.parsed
             is_prose = [isinstance(x, griffe.DocstringSectionText) for x in sections]
@@ -47,8 +51,21 @@ class ShareArguments(griffe.Extension):
 
 def descriptions(obj: griffe.Object) -> dict[str, str]:
     """What the `Args:` of a docstring say, by name."""
-    tables = filter(_is_table, obj.docstring.parsed if obj.docstring else [])
-    return {row.name.lstrip("*"): row.description for table in tables for row in table.value}
+    return _by_name(obj.docstring.parsed if obj.docstring else [])
+
+
+def _shared(module: griffe.Module) -> dict[str, str]:
+    """The module's `Args:`, parsed anew because its own page leaves them out."""
+    return _by_name(module.docstring.parse("google", warnings=False) if module.docstring else [])
+
+
+def _by_name(sections: list[griffe.DocstringSection]) -> dict[str, str]:
+    return {row.name.lstrip("*"): row.description for table in filter(_is_table, sections) for row in table.value}
+
+
+def _drop_table(obj: griffe.Object) -> None:
+    if obj.docstring:
+        obj.docstring.parsed = [section for section in obj.docstring.parsed if not _is_table(section)]
 
 
 def _is_table(section: griffe.DocstringSection) -> bool:
@@ -59,6 +76,15 @@ def _overridden(method: griffe.Function) -> Iterator[griffe.Object]:
     """The methods of this name in the base classes, the most distant first."""
     bases = method.parent.mro() if isinstance(method.parent, griffe.Class) else []
     return (base[method.name] for base in reversed(bases) if method.name in base.members)
+
+
+def _inherit_docstring(method: griffe.Function) -> None:
+    inherited = [base.docstring for base in _overridden(method) if base.docstring]
+    if method.docstring is None and inherited:
+        nearest = inherited[-1]
+        method.docstring = griffe.Docstring(
+            nearest.value, parent=method, parser=nearest.parser, parser_options=nearest.parser_options
+        )
 
 
 def _row(parameter: griffe.Parameter, description: str) -> griffe.DocstringParameter:
