@@ -3,6 +3,12 @@
 A gradient has the structure of its argument, with `None` at each leaf that was not differentiated: those
 that `requires_grad` freezes, and those that are not parameters, such as integers, PRNG keys and running statistics.
 
+Args:
+    requires_grad: Which leaves to differentiate: a bool, a pytree of bools in which one may cover a subtree, or a
+        function from the parameters to either.
+    has_aux: `fn` returns a pair, whose second part is passed on and not differentiated.
+    var: Any pytree of arrays, such as a Flax NNX module.
+
 >>> params = {"w": 3.0, "b": 1.0, "steps": 7}
 >>> grads = grad(lambda p: p["w"] ** 2 + p["b"], requires_grad={"w": True, "b": False, "steps": True})(params)
 >>> print(grads["w"], grads["b"], grads["steps"])
@@ -57,6 +63,9 @@ def value_and_grad(
     """Make `fn(params, ...) -> loss` return `(loss, d loss / d params)`.
 
     With `has_aux`, `fn` returns `(loss, aux)` and the result is `((loss, aux), grads)`.
+
+    Args:
+        fn: A function whose first argument is the parameters, and whose result is a scalar loss.
     """
 
     @functools.wraps(fn)
@@ -69,7 +78,11 @@ def value_and_grad(
 
 
 def grad(fn: Callable[..., Any], *, requires_grad: Mask = True, has_aux: bool = False) -> Callable[..., Any]:
-    """Make `fn(params, ...) -> loss` return d loss / d params, or `(grads, aux)` with `has_aux`."""
+    """Make `fn(params, ...) -> loss` return d loss / d params, or `(grads, aux)` with `has_aux`.
+
+    Args:
+        fn: A function whose first argument is the parameters, and whose result is a scalar loss.
+    """
 
     @functools.wraps(fn)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -85,6 +98,11 @@ def record(
     """Run `fn(params, *args)`, and return its result with a tape that leads back to `params`.
 
     As under `nnx.grad`, the NNX variables of `params` keep what `fn` writes to them, such as running statistics.
+
+    Args:
+        fn: A function whose first argument is the parameters.
+        params: The pytree to differentiate in.
+        *args: Further arguments of `fn`.
 
     >>> y, tape = record(jnp.square, jnp.array([1.0, 2.0]))
     >>> print(y, backward(tape, jnp.array([1.0, 10.0])))
@@ -114,7 +132,12 @@ def record(
 
 
 def backward(tape: Tape, cotangent: PyTree = None) -> PyTree:
-    """The gradient of sum(cotangent * output). A scalar loss needs no cotangent; a tape can be reused."""
+    """The gradient of sum(cotangent * output). A scalar loss needs no cotangent; a tape can be reused.
+
+    Args:
+        tape: From `record`.
+        cotangent: The gradient in the output, with the output's structure.
+    """
     return tape(cotangent)
 
 
@@ -132,6 +155,9 @@ def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
     """Make the results of `fn` constants for differentiation, whatever it takes or closes over.
 
     It wraps a function because a `with` block cannot reach the arrays computed inside it.
+
+    Args:
+        fn: The function to wrap.
 
     >>> print(grad(lambda x: x * no_grad(jnp.square)(x))(3.0))
     9.0
@@ -151,7 +177,11 @@ def no_grad(fn: Callable[P, T] | None = None) -> Callable[P, T]:
 
 
 def global_norm(grads: PyTree) -> Float[Array, ""]:
-    """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better."""
+    """sqrt(sum of |g|^2) over all floating and complex leaves, in float32 or better.
+
+    Args:
+        grads: A pytree of gradients.
+    """
     return _norm([g for g in jax.tree.leaves(grads) if differentiable(g)])
 
 
@@ -163,6 +193,10 @@ def _norm(arrays: list[Array]) -> Array:
 
 def clip_grad_norm(grads: T, max_norm: float | Array) -> T:
     """grads * min(1, max_norm / global_norm(grads)), each leaf in its own dtype.
+
+    Args:
+        grads: A pytree of gradients.
+        max_norm: The largest global norm of the result.
 
     >>> print(clip_grad_norm(jnp.array([6.0, 8.0]), max_norm=5.0))
     [3. 4.]

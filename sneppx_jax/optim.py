@@ -3,6 +3,14 @@
 In the formulas p is a parameter, t counts steps from 1, and m and v start at 0. Except in AdamW and Muon, g is
 the gradient plus weight_decay * p. Any hyperparameter may be traced, and `lr` may also be a schedule.
 
+Args:
+    lr: The learning rate, or a schedule from the step count to it.
+    momentum: The decay of the momentum m.
+    weight_decay: The strength of weight decay.
+    beta1: The decay of the gradient's running mean.
+    beta2: The decay of its running mean square.
+    eps: Added to the denominator, outside the square root.
+
 >>> optimizer = sgd(lr=0.5, momentum=0.5)
 >>> params = jnp.array([4.0])
 >>> state = optimizer.init(params)
@@ -76,7 +84,8 @@ def adamw(
 ) -> optax.GradientTransformation:
     """AdamW (Loshchilov and Hutter, 2019): p -= lr * weight_decay * p, then Adam on the plain gradient.
 
-    `mask` chooses the leaves that decay: a pytree of bools, or a function from the parameters to one.
+    Args:
+        mask: The leaves that decay: a pytree of bools, or a function from the parameters to one. By default all.
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
     return _optimizer(lr, _scale_by_adam(beta1, beta2, eps), optax.add_decayed_weights(weight_decay, mask))
@@ -107,6 +116,7 @@ def muon(
         matrices: The leaves for Muon, by default those with two axes: a pytree of bools, or a function from the
             parameters to one. More axes make a stack of matrices. Embeddings and the output head learn better without.
         mask: The leaves that decay, in the same form.
+        ns_steps: The number of Newton-Schulz steps.
     """
     _check(momentum=momentum, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
     check_int(1, ns_steps=ns_steps)
@@ -136,7 +146,11 @@ def rmsprop(
     momentum: Scalar = 0.0,
     weight_decay: Scalar = 0.0,
 ) -> optax.GradientTransformation:
-    """RMSprop: v = alpha * v + (1 - alpha) * g^2; m = momentum * m + g / (sqrt(v) + eps); p -= lr * m."""
+    """RMSprop: v = alpha * v + (1 - alpha) * g^2; m = momentum * m + g / (sqrt(v) + eps); p -= lr * m.
+
+    Args:
+        alpha: The decay of the gradient's running mean square.
+    """
     _check(alpha=alpha, eps=eps, momentum=momentum, weight_decay=weight_decay)
     return _optimizer(
         lr, optax.add_decayed_weights(weight_decay), _scale_by_root(alpha, 1 - alpha, eps), _momentum(momentum)
@@ -157,6 +171,12 @@ def step(
     """The parameters and state after one update. The first state is `optimizer.init(params)`.
 
     Under any optimizer, only parameters move: running statistics and other NNX variables stay as they are.
+
+    Args:
+        optimizer: Any Optax optimizer.
+        params: The model, or any pytree of parameters.
+        grads: Its gradient. A leaf whose gradient is None does not move.
+        state: The optimizer's state.
     """
     trained = parameters(params)
 
@@ -177,7 +197,13 @@ def step(
 
 
 def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
-    """The schedule lr * gamma^floor(t / step_size), with t = 0 at the first update."""
+    """The schedule lr * gamma^floor(t / step_size), with t = 0 at the first update.
+
+    Args:
+        lr: The first learning rate.
+        gamma: The factor for each drop.
+        step_size: The updates between drops.
+    """
     _check(lr=lr, gamma=gamma)
     check_int(1, **known(step_size=step_size))
     return lambda t: lr * gamma ** (t // step_size)
@@ -185,6 +211,11 @@ def step_lr(lr: Scalar, gamma: Scalar, step_size: int) -> Schedule:
 
 def cosine(min_lr: Scalar, max_lr: Scalar, total_steps: int) -> Schedule:
     """The schedule min_lr + (max_lr - min_lr) * (1 + cos(pi * t / total_steps)) / 2, then min_lr.
+
+    Args:
+        min_lr: The last learning rate.
+        max_lr: The first learning rate.
+        total_steps: The updates from one to the other.
 
     >>> schedule = cosine(min_lr=1.0, max_lr=3.0, total_steps=10)
     >>> print(schedule(jnp.array([0, 5, 10, 99])))
@@ -221,6 +252,16 @@ _FACTORIES: dict[str, Callable[..., Any]] = {f.__name__: f for f in (sgd, adam, 
 class OptimizerConfig:
     """An optimizer as plain data. Each type reads the fields that its function takes as arguments.
 
+    Attributes:
+        type: The update rule.
+        lr: The learning rate.
+        momentum: For SGD and RMSprop.
+        weight_decay: The strength of weight decay.
+        beta1: For Adam and AdamW, the decay of the gradient's running mean.
+        beta2: The decay of their running mean square.
+        alpha: The decay of RMSprop's running mean square.
+        eps: Added to the denominator. None leaves each optimizer its own default.
+
     >>> optimizer = OptimizerConfig(OptimizerType.ADAMW, lr=3e-4).build()
     """
 
@@ -231,7 +272,7 @@ class OptimizerConfig:
     beta1: float = 0.9
     beta2: float = 0.999
     alpha: float = 0.99
-    eps: float | None = None  # None leaves each optimizer its own default.
+    eps: float | None = None
 
     def __post_init__(self) -> None:
         check_choice(list(_FACTORIES), type=self.type)
@@ -239,7 +280,11 @@ class OptimizerConfig:
         _check(**self._hyperparameters())
 
     def build(self, **overrides: Any) -> optax.GradientTransformation:
-        """The optimizer. `overrides` go to its function, for what is not data: `build(lr=schedule)`."""
+        """The optimizer.
+
+        Args:
+            **overrides: Arguments for its function, such as those that are not data: `build(lr=schedule)`.
+        """
         factory = _FACTORIES[self.type]
         accepted = inspect.signature(factory).parameters
         return factory(**{k: v for k, v in self._hyperparameters().items() if k in accepted} | overrides)

@@ -3,6 +3,11 @@
 Tokens are sorted by expert and multiplied by `ops.grouped_matmul`, so none is dropped unless a capacity is set,
 and the cost follows the routed tokens (Shazeer et al. 2017; Gale et al. 2023).
 
+Args:
+    x: Tokens, with their channels last.
+    config: The number and size of the experts, and how tokens are routed.
+    key: Turns on the routing noise.
+
 >>> model = SER(SERConfig(width=8, num_experts=4), rngs=nnx.Rngs(0))
 >>> y, balance_loss = model(jnp.ones((2, 5, 8)))
 >>> y.shape, balance_loss.shape
@@ -40,7 +45,12 @@ Mask = Bool[Array, " *batch"]
 
 @dataclass(frozen=True, kw_only=True)
 class SERConfig(SEROptions):
-    """`SEROptions` with a width and a depth. It has more and larger experts than the SNEPPX model by default."""
+    """`SEROptions` with a width and a depth. It has more and larger experts than the SNEPPX model by default.
+
+    Attributes:
+        width: The channels of the input and the output.
+        num_layers: The layers in the stack.
+    """
 
     num_experts: int = 8
     expansion: int = 4
@@ -72,6 +82,11 @@ class Expert(nnx.Module):
         self.w_out = nnx.Param(init(rngs.params(), (hidden, config.width), jnp.float32))
 
     def __call__(self, x: Tokens, product: Callable[[Array, Array], Array] = jnp.matmul) -> Tokens:
+        """The expert's output for each token.
+
+        Args:
+            product: The matrix product to use.
+        """
         hidden = ACTIVATIONS[self.activation](product(x, self.w_in[...]))
         return product(hidden, self.w_out[...])
 
@@ -82,7 +97,12 @@ class Expert(nnx.Module):
         weights: Float[Array, "tokens active"],
         backend: BackendName | None,
     ) -> Float[Array, "tokens width"]:
-        """For stacked experts, each token's weighted sum over its chosen ones. Their number stands for none."""
+        """For stacked experts, each token's weighted sum over its chosen ones. Their number stands for none.
+
+        Args:
+            chosen: Each token's experts.
+            weights: The weight of each of those.
+        """
         place = self.place
         if place is None:
             return self._mix_own(x, chosen, weights, backend)
@@ -112,6 +132,7 @@ class MLPGater(nnx.Module):
         self.scores = Linear(config.gater_width, config.num_experts, rngs=rngs)
 
     def __call__(self, x: Tokens, backend: BackendName | None = None) -> Float[Array, "*batch experts"]:
+        """Each token's score for each expert."""
         return self.scores(jax.nn.relu(self.hidden(x, backend)), backend)
 
 
@@ -119,6 +140,10 @@ def load_balance_loss(routing: Routing, mask: Mask | None = None) -> Float[Array
     """E * sum over experts of (share of assignments) * (mean probability), as in Fedus et al. 2022.
 
     It is 1 when the load is even. Tokens where `mask` is false do not count.
+
+    Args:
+        routing: From `SERLayer.route`.
+        mask: False for tokens that do not count.
     """
     *tokens, num_experts = routing.probabilities.shape
     real = _real_tokens(mask, tuple(tokens))[:, None]
@@ -146,7 +171,11 @@ class SERLayer(nnx.Module):
 
     @automatically_sharded
     def expert(self, index: int) -> Expert:
-        """One expert, as a module of its own."""
+        """One expert, as a module of its own.
+
+        Args:
+            index: The expert's number, from 0.
+        """
         check_int(0, index=index)
         check_range(0, self.config.num_experts, index=index)
         return jax.tree.map(lambda stacked: stacked[index], self.experts)
@@ -166,7 +195,11 @@ class SERLayer(nnx.Module):
         key: PRNGKeyArray | None = None,
         backend: BackendName | None = None,
     ) -> tuple[Tokens, Float[Array, ""]]:
-        """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through."""
+        """The output, and the balance loss times its coefficient. Tokens where `mask` is false pass through.
+
+        Args:
+            mask: False for padding, which passes through and does not count in the balance loss.
+        """
         real = _real_tokens(mask, check_array("x", x, "*batch width")[:-1])
         without_padding = x if mask is None else jnp.where(mask[..., None], x, 0)
         u = self._normalize(without_padding, backend).reshape(-1, x.shape[-1])
@@ -219,6 +252,11 @@ class SER(nnx.Module):
         key: PRNGKeyArray | None = None,
         backend: BackendName | None = None,
     ) -> tuple[Tokens, Float[Array, ""]]:
+        """The output, and the sum of the layers' balance losses.
+
+        Args:
+            mask: False for padding, which passes through and does not count in the balance loss.
+        """
         losses = []
         for number, layer in enumerate(self.layers):
             x, loss = layer(x, mask=mask, key=subkey(key, number), backend=backend)

@@ -21,6 +21,7 @@ class Batch:
     """JAX or NumPy arrays, as a pytree. Unless it has segments, it unpacks as `inputs, targets, mask`.
 
     Attributes:
+        inputs: Token ids.
         targets: The token after each input.
         mask: True for the targets that count; False for padding and prompts.
         segment_ids: In a row, each run of equal ids is a document, which must not see the others.
@@ -59,6 +60,9 @@ class Batch:
         """The `segment_ids` and `positions` to call a model with, where the batch has them.
 
         A model that takes no `positions` gets none: with rope or a recurrence, only distances matter.
+
+        Args:
+            model: The model, whose signature says what it takes.
 
         Raises:
             TypeError: The batch has segments, and the model takes no `segment_ids`.

@@ -21,7 +21,11 @@ from sneppx_jax.data.windows import Stream, Windows
 
 
 def read_text(path: Path) -> bytes:
-    """A text file's bytes, without a byte-order mark and with "\\n" for every line end."""
+    """A text file's bytes, without a byte-order mark and with "\\n" for every line end.
+
+    Args:
+        path: The file.
+    """
     return b"".join(bytes(piece.content) for piece in Reader([path], "text") if isinstance(piece, Piece))
 
 
@@ -40,6 +44,8 @@ class Corpus:
     """A text to model in windows of `context` tokens. The last tenth of its bytes, up to 256 KiB, is held out.
 
     Attributes:
+        data: The text.
+        context: Tokens in a window.
         encode: Gives the token ids of a text. By default each byte is a token.
         start: A token that takes the place of each window's first input, for models that expect one.
     """
@@ -100,13 +106,22 @@ class Corpus:
     def training_batch(self, seed: int, step: int, batch_size: int, rows: slice = ALL) -> Batch:
         """Each epoch cuts the training text into windows at a new offset, and visits them in a new order.
 
-        On many hosts, each takes only its own `rows` of the batch.
+        Args:
+            seed: Decides the order of the data.
+            step: The number of the training step, from 0.
+            batch_size: The rows in the whole batch.
+            rows: The part of each batch to return, such as one host's.
         """
         _, boundary = self._tokens
         return self._windows(0, boundary).shuffled(seed, step, batch_size, rows)
 
     def held_out_batches(self, batch_size: int, rows: slice = ALL) -> Iterator[Batch]:
-        """Every held-out token once as a target, in batches of one shape."""
+        """Every held-out token once as a target, in batches of one shape.
+
+        Args:
+            batch_size: The rows in the whole batch.
+            rows: The part of each batch to return, such as one host's.
+        """
         tokens, boundary = self._tokens
         return iter(self._windows(boundary, len(tokens)).in_order(batch_size, rows))
 

@@ -1,4 +1,10 @@
-"""Documents as batches: a part to train on and a part to score."""
+"""Documents as batches: a part to train on and a part to score.
+
+Args:
+    batch_size: The rows in the whole batch.
+    rows: The part of each batch to read, such as one host's.
+    documents: The tokenised data, from `tokenize`.
+"""
 
 import functools
 import hashlib
@@ -28,6 +34,7 @@ class Part:
     """Documents in rows of one length, from `batches`.
 
     Attributes:
+        rows: The rows that the documents are cut or packed into.
         too_long: How many conversations were left out because they do not fit a row.
     """
 
@@ -57,7 +64,12 @@ class Part:
 
 
 def batches(documents: Documents, context: int, *, segments: bool = True) -> Part:
-    """All of the documents in rows of `context` tokens, with none held out. `segments` is that of `load`."""
+    """All of the documents in rows of `context` tokens, with none held out.
+
+    Args:
+        context: Tokens in a row.
+        segments: As for `load`.
+    """
     check_int(1, context=context)
     if documents.kind != "conversations":
         return Part(documents, Windows(documents.stream(segments), 0, documents.num_tokens, context))
@@ -83,6 +95,11 @@ def _fitting(documents: Documents, context: int) -> np.ndarray:
 
 class Dataset:
     """Batches to train on and to score, from `load`.
+
+    Args:
+        held_out: The documents to score. None takes them from `documents`.
+        segments: As for `load`.
+        order_by_table: As for `load`.
 
     Attributes:
         context: Tokens in a row.
@@ -110,7 +127,9 @@ class Dataset:
     def training_batch(self, seed: int, step: int, batch_size: int, rows: slice = ALL) -> Batch:
         """It depends on nothing but the arguments and the data. Each epoch visits the rows in a new order.
 
-        On many hosts, each takes only its own `rows` of the batch, and reads no others.
+        Args:
+            seed: Decides the order of the data.
+            step: The number of the training step, from 0.
         """
         check_int(0, seed=seed)
         return self._training.rows.shuffled(seed, step, batch_size, rows)

@@ -31,6 +31,11 @@ class Document(NamedTuple):
 class Documents:
     """A memory-mapped sequence of `Document`s, from `tokenize`.
 
+    Args:
+        folder: Where the tokens are stored.
+        files: The files that they came from.
+        tokenizer: The one that made them. None for bytes, and for ids that came without one.
+
     Attributes:
         kind: "text", "ids" or "conversations".
         start: The token that the model expects before a text. It is not stored.
@@ -74,7 +79,11 @@ class Documents:
         return self.bytes_from(0)
 
     def bytes_from(self, first: int) -> int | None:
-        """`first` is 0, or the place of the first held-out token."""
+        """The bytes of text from a token to the end, for bits per byte.
+
+        Args:
+            first: 0, or the place of the first held-out token.
+        """
         if self.kind != "ids":
             return len(self.held_out_text or b"") if first else self.summary.num_bytes
         if self.tokenizer is None:
@@ -83,11 +92,19 @@ class Documents:
         return sum(len(self.tokenizer.decode(block).encode()) for block in blocks)
 
     def stream(self, segments: bool) -> Stream:
-        """All tokens, end to end."""
+        """All tokens, end to end.
+
+        Args:
+            segments: Keep the places where documents start.
+        """
         return Stream(self._tokens, self._starts if segments and len(self) > 1 else None, self.start, self.end)
 
     def column(self, name: str) -> np.ndarray:
-        """A field of every conversation's `store.NOTE`."""
+        """A field of every conversation's `store.NOTE`.
+
+        Args:
+            name: The field.
+        """
         blocks = (self._notes[first : first + _BLOCK] for first in range(0, len(self), _BLOCK))
         return np.concatenate([block[name].copy() for block in blocks])
 
@@ -97,7 +114,11 @@ class Documents:
         return self.column("inputs")
 
     def place(self, number: int) -> Place:
-        """A conversation's file and line."""
+        """A conversation's file and line.
+
+        Args:
+            number: The conversation's index.
+        """
         (note,) = self._notes[number : number + 1]
         return Place(self._files[note["file"]], int(note["line"]))
 

@@ -38,6 +38,8 @@ def load(
     """Batches of `context` tokens a row from files, folders and glob patterns, which are tokenised only once.
 
     Args:
+        paths: Files, folders and glob patterns: one, or a sequence.
+        context: Tokens in a row.
         tokenizer: None for bytes, "bpe" to learn one from the data, a name on the hub, a folder or a `zoo.Tokenizer`.
         vocab_size: Of the tokenizer that "bpe" learns. By default 2,048.
         chat_template: A Jinja file, or a model whose template takes the place of the tokenizer's.
@@ -85,7 +87,17 @@ def tokenize(
     skip_malformed: bool = False,
     progress: bool = True,
 ) -> Documents:
-    """Each text or conversation as tokens, with nothing held out or left out. The arguments are those of `load`."""
+    """Each text or conversation as tokens, with nothing held out or left out.
+
+    Args:
+        paths: Files, folders and glob patterns: one, or a sequence.
+        tokenizer: As for `load`.
+        chat_template: As for `load`.
+        data_format: As for `load`.
+        text_field: As for `load`.
+        skip_malformed: As for `load`.
+        progress: As for `load`.
+    """
     reader = Reader(find_files(paths), data_format, text_field, skip_malformed)
     store = Cache(progress=progress)
     if tokenizer == "bpe":

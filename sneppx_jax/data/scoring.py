@@ -49,6 +49,7 @@ def score(
     as they are, so their first has no score.
 
     Args:
+        model: Any language model.
         documents: From `tokenize`, with the model's tokenizer.
         context: The most tokens that the model reads at once. By default 2,048, or the model's limit if that is less.
         stride: The tokens from one window to the next. By default half the context.

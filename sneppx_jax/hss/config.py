@@ -8,7 +8,12 @@ from sneppx_jax._settings.stages import HSSOptions
 
 @dataclass(frozen=True, kw_only=True)
 class HSSConfig(HSSOptions):
-    """`HSSOptions` with a width and a depth."""
+    """`HSSOptions` with a width and a depth.
+
+    Attributes:
+        width: The channels of the input and the output.
+        num_layers: The layers in the stack.
+    """
 
     width: int = 512
     num_layers: int = 2

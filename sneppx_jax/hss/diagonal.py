@@ -43,7 +43,11 @@ class HSSState(NamedTuple):
 
 
 class HSSLayer(nnx.Module):
-    """`x + silu(gate(u)) * (C h + D u)`, where `u` is the normalised `x` and `h` joins every level's state."""
+    """`x + silu(gate(u)) * (C h + D u)`, where `u` is the normalised `x` and `h` joins every level's state.
+
+    Args:
+        config: The layer's settings.
+    """
 
     def __init__(self, config: HSSConfig, *, rngs: nnx.Rngs) -> None:
         if config.matrix:
@@ -63,7 +67,11 @@ class HSSLayer(nnx.Module):
         self.dt_bias = nnx.Param(inverse_softplus(dt))  # dt = softplus(dt_bias)
 
     def init_state(self, batch: int) -> HSSState:
-        """The state before the first token."""
+        """The state before the first token.
+
+        Args:
+            batch: The number of sequences.
+        """
         check_int(0, batch=batch)
         levels = len(self.config.windows)
         dtype = jnp.promote_types(self.d.dtype, jnp.float32)
@@ -83,7 +91,13 @@ class HSSLayer(nnx.Module):
         segment_ids: Int[Array, "batch time"] | None = None,
         backend: BackendName | None = None,
     ) -> tuple[Sequences, HSSState]:
-        """Continue from `state`, starting afresh wherever the segment id changes."""
+        """Continue from `state`, starting afresh wherever the segment id changes.
+
+        Args:
+            x: Sequences, as `[batch, time, width]`.
+            state: From `init_state` or an earlier call. None starts afresh.
+            segment_ids: Each token's document, for packed rows.
+        """
         batch, time, _ = check_array("x", x, "batch time width", width=self.config.width)
         state = check_state(state, self.init_state(batch))
         segment_ids = checked_segment_ids(segment_ids, batch, time)

@@ -34,7 +34,11 @@ class MatrixHSSState(NamedTuple):
 
 
 class MatrixHSSLayer(nnx.Module):
-    """`x + out(silu(gate(u)) * norm(y))`, where `y` is what each level recalls by `ops.gated_delta_rule`."""
+    """`x + out(silu(gate(u)) * norm(y))`, where `y` is what each level recalls by `ops.gated_delta_rule`.
+
+    Args:
+        config: The layer's settings.
+    """
 
     def __init__(self, config: HSSConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -51,7 +55,11 @@ class MatrixHSSLayer(nnx.Module):
         self.out = Linear(channels, config.width, rngs=rngs)
 
     def init_state(self, batch: int) -> MatrixHSSState:
-        """The state before the first token."""
+        """The state before the first token.
+
+        Args:
+            batch: The number of sequences.
+        """
         check_int(0, batch=batch)
         size = self.config.state_dim
         dtype = jnp.promote_types(self.dt_bias.dtype, jnp.float32)
@@ -70,7 +78,11 @@ class MatrixHSSLayer(nnx.Module):
     ) -> tuple[Sequences, MatrixHSSState]:
         """Continue from `state`, starting afresh wherever the segment id changes.
 
-        The state that is returned holds the first `counts` tokens of each row, by default all.
+        Args:
+            x: Sequences, as `[batch, time, width]`.
+            state: From `init_state` or an earlier call. None starts afresh.
+            segment_ids: Each token's document, for packed rows.
+            counts: How many of each row's tokens enter the returned state. By default all.
         """
         batch, time, _ = check_array("x", x, "batch time width", width=self.config.width)
         state = check_state(state, self.init_state(batch))

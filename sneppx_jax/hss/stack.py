@@ -27,13 +27,22 @@ def make_layer(config: HSSConfig, *, rngs: nnx.Rngs) -> Layer:
 
 
 class HSS(nnx.Module):
-    """A stack of `HSSLayer`s or `MatrixHSSLayer`s. Its state is a tuple of theirs."""
+    """A stack of `HSSLayer`s or `MatrixHSSLayer`s. Its state is a tuple of theirs.
+
+    Args:
+        config: The settings of the stack and its layers.
+    """
 
     def __init__(self, config: HSSConfig, *, rngs: nnx.Rngs) -> None:
         self.config = config
         self.layers = nnx.List([make_layer(config, rngs=rngs) for _ in range(config.num_layers)])
 
     def init_state(self, batch: int) -> tuple[LayerState, ...]:
+        """The state before the first token.
+
+        Args:
+            batch: The number of sequences.
+        """
         return tuple(layer.init_state(batch) for layer in self.layers)
 
     def __call__(
@@ -44,6 +53,13 @@ class HSS(nnx.Module):
         segment_ids: SegmentIds | None = None,
         backend: BackendName | None = None,
     ) -> tuple[Sequences, tuple[LayerState, ...]]:
+        """The output, and the state after the last token.
+
+        Args:
+            x: Sequences, as `[batch, time, width]`.
+            state: From `init_state` or an earlier call. None starts afresh.
+            segment_ids: Each token's document, for packed rows.
+        """
         batch, _, _ = check_array("x", x, "batch time width")
         state = check_state(state, self.init_state(batch))
         next_states: list[LayerState] = []

@@ -48,10 +48,20 @@ class KVCache(NamedTuple):
         values: bool = True,
         segments: bool = False,
     ) -> Self:
-        """With `dtype` int8, the keys are float16. With `segments`, the cache can tell packed documents apart.
+        """A cache with no tokens. With `dtype` int8, the keys are float16.
 
         An error in a key is multiplied by the query and then exponentiated. Qwen2 has channels of keys and queries in
         the hundreds, for which 8 bits are too few.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most tokens in each.
+            kv_heads: The number of key heads.
+            dim: The channels of a head.
+            dtype: A floating type, or int8.
+            layers: The number of layers that share the arrays.
+            values: False stores only keys, which then serve as the values too.
+            segments: Also store segment ids, so that packed documents do not see each other.
         """
         is_int8 = jnp.dtype(dtype) == jnp.int8
         slots = batch, layers, capacity, kv_heads
@@ -87,9 +97,13 @@ class KVCache(NamedTuple):
         Call `advanced` once every layer has attended. A row that passes the capacity gives NaN.
 
         Args:
+            q: The new tokens' queries, as `[batch, time, heads, dim]`.
+            k: Their keys.
+            v: Their values.
             counts: How many of each row's tokens are real, by default all. The rest are padding, and are not stored.
             layer: It may be traced.
-            scale: As in `ops.attention`, like `window` and `backend`.
+            scale: Multiplies the scores. By default `dim ** -0.5`.
+            window: How many keys a query sees, its own included. By default all.
             ring: Overwrite the oldest tokens. The capacity must equal the window.
             segment_ids: By default, the new tokens continue the latest document.
         """
@@ -122,11 +136,19 @@ class KVCache(NamedTuple):
         return mixed, written
 
     def advanced(self, counts: ArrayLike) -> Self:
-        """The cache with this many more tokens counted in each row."""
+        """The cache with this many more tokens counted in each row.
+
+        Args:
+            counts: A number, or one for each row.
+        """
         return self._replace(length=self.length + jnp.asarray(counts, jnp.int32))
 
     def grown(self, capacity: int) -> Self:
-        """The same tokens in a larger cache. A ring buffer can grow only before it is full."""
+        """The same tokens in a larger cache. A ring buffer can grow only before it is full.
+
+        Args:
+            capacity: The new capacity, in tokens.
+        """
 
         def pad(x: Array, axis: int) -> Array:
             widths = [(0, 0)] * x.ndim

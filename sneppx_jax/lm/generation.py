@@ -1,4 +1,10 @@
-"""Continue prompts of any lengths: check the arguments, read the prompts, and decode."""
+"""Continue prompts of any lengths: check the arguments, read the prompts, and decode.
+
+Args:
+    model: A zoo model, a SNEPPX model or any other `LanguageModel`.
+    prompts: A list of token ids for each prompt.
+    max_new_tokens: The most tokens to add to each.
+"""
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
@@ -239,7 +245,11 @@ def generate(
 def generate_with_log_probs(
     model: LanguageModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, **options: Any
 ) -> tuple[list[list[int]], list[list[float]]]:
-    """What `generate` gives, and each token's log-probability under the model, before any temperature or penalty."""
+    """What `generate` gives, and each token's log-probability under the model, before any temperature or penalty.
+
+    Args:
+        **options: Those of `generate`, with `temperature` and `stop_tokens`.
+    """
     rows = _rows(model, prompts, max_new_tokens, True, options)
     return [[token.id for token in row] for row in rows], [[token.log_prob for token in row] for row in rows]
 
@@ -247,6 +257,10 @@ def generate_with_log_probs(
 def stream(
     model: LanguageModel, prompts: Sequence[Sequence[int]], max_new_tokens: int, **options: Any
 ) -> Iterator[list[int | None]]:
-    """Like `generate`, but yields each step's tokens as they come, with None for the rows that have stopped."""
+    """Like `generate`, but yields each step's tokens as they come, with None for the rows that have stopped.
+
+    Args:
+        **options: Those of `generate`, with `temperature` and `stop_tokens`.
+    """
     steps = _steps(model, prompts, max_new_tokens, False, **options)
     return ([None if token is None else token.id for token in step] for step in steps)

@@ -37,7 +37,13 @@ class PromptCache:
     def lend(
         self, role: str, model: LanguageModel, dtype: np.dtype | None, backend: BackendName | None
     ) -> Iterator[Sequences]:
-        """The sequence that this very model left in this role, or else a new one. Meanwhile no other call gets it."""
+        """The sequence that this very model left in this role, or else a new one. Meanwhile no other call gets it.
+
+        Args:
+            role: What the model does in this call, so that a draft model has a sequence of its own.
+            model: The model that will extend the sequence.
+            dtype: The type of its KV cache.
+        """
         weights, structure = jax.tree.flatten(model)
         settings = structure, str(dtype), backend
         kept = self._kept.pop(role, None)

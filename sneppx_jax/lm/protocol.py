@@ -30,13 +30,28 @@ class LanguageModel(Protocol):
         """The number of different tokens."""
 
     def __call__(self, tokens: Tokens) -> Logits:
-        """The logits after each token."""
+        """The logits after each token.
+
+        Args:
+            tokens: Ids, as `[batch, time]`.
+        """
 
     def init_cache(self, batch: int, capacity: int) -> PyTree:
-        """An empty cache for `capacity` tokens. Padded with zeros to the shapes of a larger one, it must still work."""
+        """An empty cache for `capacity` tokens. Padded with zeros to the shapes of a larger one, it must still work.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most tokens in each.
+        """
 
     def extend(self, tokens: Tokens, cache: PyTree, counts: Counts | None = None) -> tuple[Logits, PyTree]:
-        """The logits of more tokens, and the cache with the first `counts` of each row added, by default all."""
+        """The logits of more tokens, and the cache with the first `counts` of each row added, by default all.
+
+        Args:
+            tokens: Ids, as `[batch, time]`.
+            cache: From `init_cache` or an earlier call.
+            counts: How many of each row's tokens are not padding. A count may be 0.
+        """
 
 
 def check_model(model: object) -> None:

@@ -19,7 +19,23 @@ Rotation = tuple[Float[Array, "#batch time 1 half"], Float[Array, "#batch time 1
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """Hugging Face's scaling parameters, under its names."""
+    """Hugging Face's scaling parameters, under its names.
+
+    Attributes:
+        rope_type: The method.
+        factor: How many times longer the context becomes.
+        original_max_position_embeddings: The context that the model was trained on.
+        low_freq_factor: For Llama 3: a frequency with fewer turns than this in the original context is slowed in full.
+        high_freq_factor: One with more turns than this stays as it is.
+        beta_fast: For YaRN: a frequency with more turns than this in the original context stays as it is.
+        beta_slow: One with fewer turns than this is slowed in full.
+        attention_factor: Multiplies the sines and cosines. By default it follows from `factor`.
+        mscale: For DeepSeek's YaRN, the weight of the correction in the numerator of that default.
+        mscale_all_dim: The weight in its denominator.
+        truncate: Round the ends of YaRN's ramp to whole channels.
+        short_factor: For LongRoPE, the divisor of each frequency within the original context.
+        long_factor: The divisors beyond it.
+    """
 
     rope_type: Literal["linear", "llama3", "yarn", "longrope"]
     factor: float
@@ -59,7 +75,11 @@ class RopeScaling:
         return self.short_factor != self.long_factor
 
     def gain(self, weight: float | None) -> float:
-        """YaRN's correction for the flatter attention of a longer context."""
+        """YaRN's correction for the flatter attention of a longer context.
+
+        Args:
+            weight: Scales the correction. None counts as 0.
+        """
         return 1 + 0.1 * (weight or 0) * math.log(self.factor)
 
     @property
@@ -76,7 +96,12 @@ class RopeScaling:
         return self.gain(1)
 
     def kept(self, plain: np.ndarray, theta: float) -> np.ndarray:
-        """How far each frequency stays as it was, rather than slowed by the factor. Fast ones stay."""
+        """How far each frequency stays as it was, rather than slowed by the factor. Fast ones stay.
+
+        Args:
+            plain: The frequencies without scaling.
+            theta: Their base.
+        """
         if self.rope_type == "linear":
             return np.zeros_like(plain)
         if self.rope_type == "yarn":

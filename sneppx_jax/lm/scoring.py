@@ -74,6 +74,8 @@ def log_probs(
     """The natural logarithm of the probability of each token after the first, given those before it.
 
     Args:
+        model: Any language model.
+        tokens: Ids, as `[batch, time]`. The result is `[batch, time - 1]`.
         context: The most tokens that the model reads at once, by default its limit. Longer rows are read in windows.
         stride: The tokens from one window to the next, by default half the context. Past the first window, a token
             is then predicted from more than `context - stride` others.

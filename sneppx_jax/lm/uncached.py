@@ -56,6 +56,7 @@ def from_logits(
     """Any causal model as a `LanguageModel`, in evaluation mode. It has no KV cache: each new token reads all again.
 
     Args:
+        model: A module, or any pytree of weights.
         logits_fn: `(model, tokens[batch, time]) -> logits[batch, time, vocab_size]`. By default `model(tokens)`.
         context: The most tokens that the model takes.
         source: The folder of its tokenizer. Without one, `sneppx generate` takes its tokens for bytes.

@@ -28,8 +28,15 @@ def generate(
 ) -> Int[Array, "batch max_new_tokens"]:
     """The next tokens: the likeliest at temperature 0, or else sampled with `key`. NaN logits give -1.
 
-    `settings` are the filters and penalties of `sx.lm.generate`. The temperature is by default 0, or 1 beside a filter
-    such as `top_p`. Unlike `sx.lm.generate`, this function works under `jit` and never stops early.
+    Unlike `sx.lm.generate`, this function works under `jit` and never stops early.
+
+    Args:
+        model: Any language model.
+        prompts: Token ids, in rows of one length.
+        max_new_tokens: How many tokens to add to each row.
+        temperature: By default 0, or 1 beside a filter such as `top_p`.
+        key: The random key for sampling.
+        **settings: The filters and penalties of `sx.lm.generate`.
     """
     check_model(model)
     batch, time = check_array("prompts", prompts, "batch time", jnp.integer)
@@ -80,8 +87,15 @@ def continue_text(
 ) -> str:
     """The prompt and `length` more bytes from a model of UTF-8 bytes, safe to print.
 
-    Broken characters, and control characters that a terminal would act on, become U+FFFD. `settings` are the
-    filters and penalties of `sx.lm.generate`. With `temperature=None`, the model's own settings decide.
+    Broken characters, and control characters that a terminal would act on, become U+FFFD.
+
+    Args:
+        model: A language model whose tokens are bytes.
+        prompt: The text to continue.
+        length: How many bytes to add.
+        temperature: None leaves it to the model's own settings.
+        seed: The seed for sampling.
+        **settings: The filters and penalties of `sx.lm.generate`.
     """
     check_model(model)
     if model.vocab_size > 256:

@@ -51,7 +51,12 @@ _INVERSES: dict[str, tuple[int, Callable[[Array], Array]]] = {
 
 
 def leaky_relu(x: Array, slope: float) -> Array:
-    """`x` where it is positive and `slope * x` elsewhere, for a slope in (0, 1)."""
+    """`x` where it is positive and `slope * x` elsewhere, for a slope in (0, 1).
+
+    Args:
+        x: An array of floats.
+        slope: The slope for negative inputs.
+    """
     check_range(0, 1, open_low=True, **known(slope=slope))
     return in_float32(_leaky_relu, x, slope)
 
@@ -63,7 +68,12 @@ def _leaky_relu(x: Array, slope: float) -> Array:
 
 @one_call("axis")
 def glu(x: Array, axis: int = -1) -> Array:
-    """`a * sigmoid(b)`, for the two halves of `x` along `axis` (Dauphin et al. 2017)."""
+    """`a * sigmoid(b)`, for the two halves of `x` along `axis` (Dauphin et al. 2017).
+
+    Args:
+        x: Floats, with an even size along `axis`.
+        axis: The axis to halve.
+    """
     check_kind("x", x, jnp.floating)
     if x.shape[as_axis(x, axis, "axis")] % 2:
         raise ValueError(f"x must have an even size along axis {axis}, got shape {x.shape}")
@@ -73,8 +83,11 @@ def glu(x: Array, axis: int = -1) -> Array:
 def activation_backward(op: Activation | str, dy: Array, primal: Array, slope: float | None = None) -> Array:
     """The gradient in an activation's input.
 
-    `primal` is the forward output for relu, leaky_relu (which needs its `slope`), sigmoid and tanh, and the forward
-    input for gelu and silu.
+    Args:
+        op: The activation, or its name.
+        dy: The gradient in the activation's output.
+        primal: The forward output for relu, leaky_relu, sigmoid and tanh, and the forward input for gelu and silu.
+        slope: For leaky_relu, its slope.
 
     >>> activation_backward("sigmoid", jnp.ones(3), jnp.array([0.0, 0.5, 1.0])).tolist()
     [0.0, 0.25, 0.0]
@@ -102,7 +115,12 @@ def activation_backward(op: Activation | str, dy: Array, primal: Array, slope: f
 
 @one_call("dim", "backend")
 def softmax(a: Array, dim: int = -1, *, backend: BackendName | None = None) -> Array:
-    """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better."""
+    """exp(a) / sum(exp(a)) along `dim`, computed in float32 or better.
+
+    Args:
+        a: Scores, as floats.
+        dim: The axis along which the result sums to 1.
+    """
     check_kind("a", a, jnp.floating)
     dim = as_axis(a, dim)
     along_last_axis = rows.softmax(a.swapaxes(dim, -1), backend=backend)
@@ -111,7 +129,11 @@ def softmax(a: Array, dim: int = -1, *, backend: BackendName | None = None) -> A
 
 @one_call("backend")
 def log_softmax(x: Matrix, *, backend: BackendName | None = None) -> Matrix:
-    """The logarithm of each row's softmax, computed in float32 or better."""
+    """The logarithm of each row's softmax, computed in float32 or better.
+
+    Args:
+        x: Scores, as `[rows, columns]`.
+    """
     check_array("x", x, "rows columns")
     return rows.softmax(widen(x), log=True, backend=backend).astype(x.dtype)
 
@@ -119,7 +141,13 @@ def log_softmax(x: Matrix, *, backend: BackendName | None = None) -> Matrix:
 def dropout(
     a: Float[Array, "*shape"], rate: float | Array, key: PRNGKeyArray, *, backend: BackendName | None = None
 ) -> Float[Array, "*shape"]:
-    """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean."""
+    """Zero each element with probability `rate` and divide the rest by 1 - rate, which keeps the mean.
+
+    Args:
+        a: An array of floats.
+        rate: The probability of a zero, in [0, 1).
+        key: Decides which elements are dropped.
+    """
     check_range(0, 1, **known(rate=rate))
     return _dropout(a, rate, key, backend)
 

@@ -86,6 +86,9 @@ def attention(
     an infinity there reaches no other result and no gradient.
 
     Args:
+        q: The queries.
+        k: The keys. Their number of heads must divide that of the queries.
+        v: The values.
         scale: By default `dim ** -0.5`.
         causal: Hide the keys after a query's position.
         window: Hide keys this many or more positions from the query, on either side.
@@ -249,8 +252,11 @@ def rope(
 ) -> Float[Array, "batch time heads dim"]:
     """Rotary positions (Su et al. 2021): turn channels `i` and `i + dim/2` by `position * theta ** (-2i/dim)`.
 
-    `position_offset` is the position of the first token: a scalar or one for each example, which may be traced.
-    `positions` gives each token its own, as packed or padded sequences need. The offset is added to them.
+    Args:
+        x: Queries or keys, with an even `dim`.
+        theta: The base of the frequencies.
+        position_offset: The position of the first token: a scalar or one for each example, which may be traced.
+        positions: Each token's own position, for packed or padded sequences. The offset is added to it.
     """
     _, _, _, dim = check_array("x", x, "batch time heads dim")
     if dim % 2:

@@ -45,7 +45,19 @@ def dot_product_attention(
     As in JAX, and unlike `attention`, `is_causal` aligns the first query with the first key, and a query that sees no
     key gives the mean of all values. -inf in `bias` hides a key, so a row of it gives that mean too, and not NaN.
 
-    `implementation="xla"` forces that backend. With "cudnn" or None, the library chooses.
+    Args:
+        query: `[batch, queries, heads, dim]`. The batch axis may be left out.
+        key: `[batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        value: In the shape of `key`.
+        bias: Added to the scores, broadcast to `[batch, heads, queries, keys]`.
+        mask: False hides a key from a query. It broadcasts as `bias` does.
+        scale: Multiplies the scores. By default `dim ** -0.5`.
+        is_causal: Hide the keys after a query's position.
+        query_seq_lengths: For each example, how many queries are not padding.
+        key_value_seq_lengths: For each example, how many keys are not padding.
+        local_window_size: How many keys a query sees to its left and to its right: a pair, or one number for both.
+        implementation: "xla" forces that backend. With "cudnn" or None, the library chooses.
+        return_residual: Also return the log-sum-exp of each query's scores.
 
     >>> q, v = jnp.zeros((2, 1, 1)), jnp.array([1.0, 3.0]).reshape(2, 1, 1)
     >>> dot_product_attention(q, q, v, is_causal=True).ravel().tolist()
@@ -169,6 +181,24 @@ def flax_attention(
 
     Flax's own function runs, in quadratic memory, for what a fused kernel cannot do: sowing the weights, Linen's custom
     einsums, and a `precision` on a GPU or a TPU.
+
+    Args:
+        query: The queries.
+        key: The keys.
+        value: The values.
+        bias: Added to the scores, broadcast to `[batch, heads, queries, keys]`.
+        mask: False hides a key from a query. It broadcasts as `bias` does.
+        broadcast_dropout: Use one dropout mask for all examples and heads.
+        dropout_rng: The random key for dropout.
+        dropout_rate: The probability that a weight is dropped.
+        deterministic: Turn dropout off.
+        dtype: The dtype to compute in. By default that of the inputs.
+        precision: The precision of the products on a GPU or TPU.
+        module: The module into which to sow the attention weights.
+        is_causal: Hide the keys after a query's position.
+        force_fp32_for_softmax: Linen's option for a float32 softmax, which the kernels always use.
+        qk_attn_weights_einsum: Linen's replacement for the product of queries and keys.
+        attn_weights_value_einsum: Linen's replacement for the product of weights and values.
 
     >>> from flax import nnx
     >>> layer = nnx.MultiHeadAttention(2, 8, decode=False, attention_fn=flax_attention, rngs=nnx.Rngs(0))

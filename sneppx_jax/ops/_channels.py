@@ -1,4 +1,9 @@
-"""Operations along the channels: layouts, joins, affine maps and batch norm."""
+"""Operations along the channels: layouts, joins, affine maps and batch norm.
+
+Args:
+    x: Images, as `[batch, height, width, channels]`.
+    gamma: The scale of each channel.
+"""
 
 import enum
 from collections.abc import Sequence
@@ -48,7 +53,13 @@ class BatchNormGrads(NamedTuple, Generic[T]):
 
 @one_call("layout", "source")
 def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None = None) -> Array:
-    """Reorder the axes of `x` into `layout`, from `source`, which by default is the other layout."""
+    """Reorder the axes of `x` into `layout`, from `source`, which by default is the other layout.
+
+    Args:
+        x: An array with four axes.
+        layout: The layout of the result.
+        source: The layout of `x`.
+    """
     check_array("x", x, "batch axis1 axis2 axis3", jnp.generic)
     if source is None:
         source = TensorLayout.NCHW if layout == TensorLayout.NHWC else TensorLayout.NHWC
@@ -59,14 +70,23 @@ def layout_convert(x: Array, layout: TensorLayout, source: TensorLayout | None =
 
 @one_call()
 def concat_channels(parts: Sequence[Image]) -> Image:
-    """Join images that differ only in their number of channels."""
+    """Join images that differ only in their number of channels.
+
+    Args:
+        parts: Channel-last images.
+    """
     for number, part in enumerate(parts):
         check_array(f"parts[{number}]", part, IMAGE)
     return concat(parts, -1)
 
 
 def slice_channels(x: Image, offset: int, count: int) -> Image:
-    """Channels `offset` to `offset + count - 1`."""
+    """Channels `offset` to `offset + count - 1`.
+
+    Args:
+        offset: The first channel.
+        count: The number of channels.
+    """
     channels = check_array("x", x, IMAGE)[-1]
     check_int(0, offset=offset, count=count)
     if offset + count > channels:
@@ -83,7 +103,11 @@ def sum_channels(x: Image) -> PerChannel:
 
 @one_call()
 def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
-    """`gamma * x + beta` in each channel, in the dtype of `x`."""
+    """`gamma * x + beta` in each channel, in the dtype of `x`.
+
+    Args:
+        beta: The shift of each channel.
+    """
     _check_channels(x, gamma=gamma, beta=beta)
     ones = jnp.ones(len(gamma), widen(x).dtype)
     identity = Frame(center=0 * ones, scale=ones)
@@ -96,6 +120,10 @@ def batchnorm2d(
     """Standardise each channel over the batch and the pixels, then scale and shift it (Ioffe and Szegedy 2015).
 
     The statistics are computed and returned in float32 or better.
+
+    Args:
+        beta: The shift of each channel.
+        epsilon: Added to the variance, inside the square root.
 
     >>> y, mean, inv_std = batchnorm2d(jnp.array([1.0, 5.0]).reshape(2, 1, 1, 1), jnp.ones(1), jnp.zeros(1), 1e-12)
     >>> y.ravel().tolist(), mean.item(), inv_std.item()
@@ -138,7 +166,13 @@ def _affine(x: Image, frame: Frame, gain: PerChannel, shift: PerChannel, backend
 def batchnorm2d_backward(
     dy: Image, x: Image, gamma: PerChannel, saved_mean: PerChannel, saved_inv_std: PerChannel
 ) -> BatchNormGrads[Array]:
-    """The gradients of `batchnorm2d`, at the epsilon that gave these statistics."""
+    """The gradients of `batchnorm2d`, at the epsilon that gave these statistics.
+
+    Args:
+        dy: The gradient in the output.
+        saved_mean: The mean that `batchnorm2d` returned.
+        saved_inv_std: The inverse standard deviation that it returned.
+    """
     _check_channels(x, gamma=gamma, saved_mean=saved_mean, saved_inv_std=saved_inv_std)
     check_alike(x=x, dy=dy)
     wide = widen(x)

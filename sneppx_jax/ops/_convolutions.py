@@ -1,4 +1,10 @@
-"""Convolutions of channel-last images and sequences."""
+"""Convolutions of channel-last images and sequences.
+
+Args:
+    bias: One for each output channel, or None.
+    groups: Cut the channels and the filters into this many equal groups. A filter reads only its own group. One group
+        for each channel is a depthwise convolution.
+"""
 
 from typing import Literal
 
@@ -53,8 +59,12 @@ def conv2d(
 ) -> Float[Array, "batch out_h out_w out"]:
     """`im2col(x, g) @ weight.reshape(out, -1).T + bias` as an image, without building the columns.
 
-    With `groups`, the channels and the filters are cut into so many equal runs, and each filter reads only its own run
-    of the channels. One group for each channel is a depthwise convolution.
+    Args:
+        x: Images, as `[batch, height, width, channels]`.
+        weight: The filters, as `[out, kernel_h, kernel_w, channels / groups]`.
+        g: The windows' size, stride, dilation and padding.
+        out_h: The height of the result, if the padding at the bottom differs from that at the top.
+        out_w: Its width, likewise.
 
     >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), None, ConvGeometry.square(3, stride=2, pad=1)).shape
     (1, 4, 4, 16)
@@ -81,6 +91,13 @@ def conv_transpose2d(
     """The adjoint of `conv2d` with the same weight, plus a bias: each pixel of `x` is spread over its window.
 
     The result ends where the last window does, less the padding, unless `out_h` and `out_w` give another size.
+
+    Args:
+        x: Images, as `[batch, height, width, channels]`.
+        weight: The filters, as `[channels, kernel_h, kernel_w, out / groups]`.
+        g: The windows' size, stride, dilation and padding.
+        out_h: The height of the result, if the padding at the bottom differs from that at the top.
+        out_w: Its width, likewise.
 
     >>> conv_transpose2d(jnp.ones((1, 4, 4, 16)), jnp.ones((16, 2, 2, 3)), None, ConvGeometry.square(2, stride=2)).shape
     (1, 8, 8, 3)
@@ -117,8 +134,13 @@ def conv1d(
 ) -> Float[Array, "batch out_time out"]:
     """`conv2d` along one axis.
 
-    `padding` is the zeros on either side, a pair for before and after, or "causal": as many before as keep each output
-    from reading a later step.
+    Args:
+        x: Sequences, as `[batch, time, channels]`.
+        weight: The filters, as `[out, kernel, channels / groups]`.
+        stride: The steps from one window to the next.
+        dilation: The steps from one tap to the next.
+        padding: The zeros on either side, a pair for before and after, or "causal", which keeps each output from
+            reading a later step.
 
     >>> conv1d(jnp.arange(4.0).reshape(1, 4, 1), jnp.ones((1, 2, 1)), padding="causal").ravel().tolist()
     [0.0, 1.0, 3.0, 5.0]

@@ -1,4 +1,9 @@
-"""New tensors. A value that the dtype cannot hold is refused."""
+"""New tensors. A value that the dtype cannot hold is refused.
+
+Args:
+    shape: The size of each axis.
+    dtype: A `DType`, its name or a NumPy type.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,12 +29,20 @@ def ones(shape: Shape, dtype: DTypeLike = DType.FLOAT32) -> Array:
 
 
 def full(shape: Shape, dtype: DTypeLike, value: ArrayLike) -> Array:
-    """A tensor filled with `value`, which `dtype` must be able to hold."""
+    """A tensor filled with `value`, which `dtype` must be able to hold.
+
+    Args:
+        value: The value of every element.
+    """
     return jnp.full(as_shape(shape), _convert("value", value, dtype))
 
 
 def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) -> Array:
-    """Standard normal samples."""
+    """Standard normal samples.
+
+    Args:
+        key: The random key.
+    """
     dtype = as_dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise TypeError(f"dtype must be a floating or complex type, got {dtype}")
@@ -41,7 +54,11 @@ def randn(shape: Shape, dtype: DTypeLike = DType.FLOAT32, *, key: PRNGKeyArray) 
 def from_buffer(
     data: ArrayLike | Sequence | bytes | bytearray | memoryview, shape: Shape, dtype: DTypeLike = DType.FLOAT32
 ) -> Array:
-    """Copy `data` in row-major order. Raw bytes are read as `dtype`; arrays and lists are converted to it."""
+    """Copy `data` in row-major order. Raw bytes are read as `dtype`; arrays and lists are converted to it.
+
+    Args:
+        data: An array, a nested list or raw bytes, with as many elements as `shape`.
+    """
     shape = as_shape(shape)
     dtype = as_dtype(dtype)
     size = math.prod(shape)
@@ -58,19 +75,33 @@ def from_buffer(
 
 
 def arange(start: float | Array, step: float | Array, n: int, dtype: DTypeLike = DType.FLOAT32) -> Array:
-    """The `n` values start + i * step. Unlike NumPy's, this takes a count and no end point."""
+    """The `n` values start + i * step. Unlike NumPy's, this takes a count and no end point.
+
+    Args:
+        start: The first value.
+        step: The difference between neighbours.
+        n: The number of values.
+    """
     check_int(0, n=n)
     return _convert("start + i * step", start + np.arange(n) * step, dtype)
 
 
 def identity(n: int, dtype: DTypeLike = DType.FLOAT32) -> Array:
-    """The n x n identity matrix."""
+    """The n x n identity matrix.
+
+    Args:
+        n: The number of rows and of columns.
+    """
     check_int(0, n=n)
     return jnp.identity(n, as_dtype(dtype))
 
 
 def copy(src: ArrayLike) -> Array:
-    """The same values in a new buffer, which survives the donation of `src`."""
+    """The same values in a new buffer, which survives the donation of `src`.
+
+    Args:
+        src: The array to copy.
+    """
     return jnp.copy(src)
 
 

@@ -30,9 +30,12 @@ def gated_delta_rule(
     key head `h // (heads // key_heads)`. These are the conventions of Transformers' `torch_chunk_gated_delta_rule`.
 
     Args:
+        q: The queries, which read the state.
         k: Keys of length 1, with `beta` in [0, 2], keep the state bounded. They are not normalised here.
+        v: The values to store.
         decay: A logarithm, so at most 0. -inf clears the state, as at the start of a packed document.
         beta: How far the value under the key moves to `v`. With `decay` and `beta` 0, a token changes nothing.
+        state: The state after the earlier tokens, as an earlier call returned it.
 
     >>> k, v = jnp.ones((1, 2, 1, 1)), jnp.array([4.0, 8.0]).reshape(1, 2, 1, 1)
     >>> outputs, _ = gated_delta_rule(k, k, v, jnp.zeros((1, 2, 1)), jnp.full((1, 2, 1), 0.5))

@@ -1,4 +1,10 @@
-"""Elementwise operations. Operands agree in shape and dtype: nothing broadcasts or is promoted unasked."""
+"""Elementwise operations. Operands agree in shape and dtype: nothing broadcasts or is promoted unasked.
+
+Args:
+    a: The first operand.
+    b: The second operand, with the shape and dtype of `a`.
+    x: An array of any shape.
+"""
 
 import math
 from collections.abc import Callable
@@ -76,19 +82,31 @@ def less_equal(a: Array, b: Array) -> Array:
 
 @one_call()
 def select(condition: Array, a: Array, b: Array) -> Array:
-    """`a` where `condition`, which has its shape and dtype, is not zero, and `b` elsewhere."""
+    """`a` where `condition`, which has its shape and dtype, is not zero, and `b` elsewhere.
+
+    Args:
+        condition: A mask, such as `less_equal` gives.
+    """
     check_alike(a=a, b=b, condition=condition)
     return jnp.where(condition != 0, a, b)
 
 
 def scale(x: Array, alpha: float) -> Array:
-    """`alpha * x`, in the dtype of `x`."""
+    """`alpha * x`, in the dtype of `x`.
+
+    Args:
+        alpha: A finite number.
+    """
     _check_finite(alpha=alpha)
     return in_float32(jnp.multiply, x, alpha)
 
 
 def scalar_add(x: Array, value: float) -> Array:
-    """`x + value`, in the dtype of `x`."""
+    """`x + value`, in the dtype of `x`.
+
+    Args:
+        value: A finite number.
+    """
     _check_finite(value=value)
     return in_float32(jnp.add, x, value)
 
@@ -106,7 +124,11 @@ def in_float32(function: Callable[..., Array], x: Array, number: float) -> Array
 
 @one_call()
 def dynamic_scale(x: Array, factor: Array) -> Array:
-    """`x` times the one element of `factor`."""
+    """`x` times the one element of `factor`.
+
+    Args:
+        factor: An array of one element, in the dtype of `x`.
+    """
     check_kind("x", x, jnp.number)
     check_kind("factor", factor, jnp.number)
     check_same_dtype(x=x, factor=factor)
@@ -117,7 +139,11 @@ def dynamic_scale(x: Array, factor: Array) -> Array:
 
 @one_call("dtype")
 def cast(x: Array, dtype: DTypeLike) -> Array:
-    """`x` rounded from one real floating type to another."""
+    """`x` rounded from one real floating type to another.
+
+    Args:
+        dtype: The floating type of the result.
+    """
     check_kind("x", x, jnp.floating)
     dtype = as_dtype(dtype)
     if not jnp.issubdtype(dtype, jnp.floating):

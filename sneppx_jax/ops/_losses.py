@@ -17,7 +17,12 @@ from sneppx_kernels.runtime.dispatch import BackendName
 
 @one_call()
 def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
-    """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts."""
+    """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts.
+
+    Args:
+        pred: The predictions.
+        target: The right values.
+    """
     check_shape("target", target, jnp.shape(pred), like="pred")
     return without_overflow(lambda error: jnp.mean(abs_squared(error)), widen(pred) - widen(target), degree=2)
 
@@ -33,6 +38,11 @@ def cross_entropy(
 
     Masked positions may hold anything, and the loss is 0 if all are masked. A label outside [0, classes)
     raises; a traced one cannot, and makes the loss and its gradient NaN instead.
+
+    Args:
+        logits: Unnormalised scores, with the classes last.
+        labels: The right class at each position.
+        mask: True where a position counts. By default all do.
 
     >>> loss = cross_entropy(jnp.zeros((2, 4)), jnp.array([3, -100]), mask=jnp.array([True, False]))
     >>> print(f"{loss:.4f} {np.log(4):.4f}")
@@ -79,6 +89,10 @@ def nll_loss(log_probs: Matrix, one_hot: Matrix) -> Float[Array, ""]:
     """The mean over the rows of `-sum(one_hot * log_probs)`, in float32 or better.
 
     A class whose target is 0 adds nothing, even if its log-probability is minus infinity or NaN.
+
+    Args:
+        log_probs: Log-probabilities, as `[rows, classes]`.
+        one_hot: The target probabilities, in the same shape and dtype.
 
     >>> nll_loss(jnp.array([[-2.0, -jnp.inf]]), jnp.array([[1.0, 0.0]])).item()
     2.0

@@ -25,6 +25,12 @@ def matmul(
 
     Integers narrower than 32 bits give an int32 product.
 
+    Args:
+        a: A matrix, or a batch of them.
+        b: The right operand.
+        transpose_a: Swap the last two axes of `a` first.
+        transpose_b: Swap those of `b` first.
+
     >>> matmul(jnp.full((1, 2), 100, jnp.int8), jnp.full((1, 2), 100, jnp.int8), transpose_b=True).item()
     20000
     """
@@ -52,7 +58,12 @@ def matmul(
 
 @one_call()
 def bias_add(x: Matrix, bias: Float[Array, " columns"]) -> Matrix:
-    """Add `bias` to every row."""
+    """Add `bias` to every row.
+
+    Args:
+        x: A matrix with a row for each example.
+        bias: One number for each column.
+    """
     _, columns = check_array("x", x, "rows columns", jnp.number)
     check_array("bias", bias, "columns", jnp.number, columns=columns)
     check_same_dtype(x=x, bias=bias)
@@ -61,6 +72,10 @@ def bias_add(x: Matrix, bias: Float[Array, " columns"]) -> Matrix:
 
 @one_call()
 def sum_rows(x: Matrix) -> Float[Array, " columns"]:
-    """The sum of the rows, which is the gradient of `bias_add` in its bias."""
+    """The sum of the rows, which is the gradient of `bias_add` in its bias.
+
+    Args:
+        x: A matrix with a row for each example.
+    """
     check_array("x", x, "rows columns", jnp.number)
     return jnp.sum(x, 0)

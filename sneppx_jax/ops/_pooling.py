@@ -1,4 +1,11 @@
-"""Pooling and upsampling of channel-last images. Each backward function is JAX's transpose of its forward one."""
+"""Pooling and upsampling of channel-last images. Each backward function is JAX's transpose of its forward one.
+
+Args:
+    x: Images, as `[batch, height, width, channels]`.
+    g: The windows' size, stride, dilation and padding.
+    dy: The gradient in the forward function's output.
+    input_shape: The shape of the forward function's input.
+"""
 
 import functools
 import operator
@@ -37,6 +44,10 @@ def maxpool2d(
     x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None, *, backend: BackendName | None = None
 ) -> PoolResult[Array]:
     """The maximum of each window, and its index in `x.ravel()`. The first maximum or NaN wins; padding never does.
+
+    Args:
+        out_h: The number of windows down, if the padding at the bottom differs from that at the top.
+        out_w: The number of windows across, likewise.
 
     >>> y, indices = maxpool2d(jnp.array([1.0, 5.0, 5.0]).reshape(1, 1, 3, 1), ConvGeometry(kernel_w=2))
     >>> y.ravel().tolist(), indices.ravel().tolist()
@@ -77,7 +88,11 @@ def _every_window_has_a_pixel(window: Window) -> bool:
 
 
 def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], g: ConvGeometry) -> Image:
-    """Add each entry of `dy` to the input at its index."""
+    """Add each entry of `dy` to the input at its index.
+
+    Args:
+        indices: As `maxpool2d` returned them.
+    """
     shape = check_image_shape("input_shape", input_shape)
     batch, _, _, channels = shape
     _, out_h, out_w, _ = check_array("dy", dy, IMAGE, batch=batch, channels=channels)
@@ -92,7 +107,12 @@ def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], 
 
 @one_call("g", "out_h", "out_w")
 def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Image:
-    """The sum of each window over its full area, in which padding counts as zeros."""
+    """The sum of each window over its full area, in which padding counts as zeros.
+
+    Args:
+        out_h: The number of windows down, if the padding at the bottom differs from that at the top.
+        out_w: The number of windows across, likewise.
+    """
     check_array("x", x, IMAGE)
     rows, columns = windows(g, x.shape, out_h, out_w)
     row_sums = functools.reduce(operator.add, rows.read(widen(x), 1))
@@ -109,7 +129,12 @@ def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -
 
 @one_call("scale_h", "scale_w")
 def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
-    """Repeat each pixel `scale_h` times down and `scale_w` times across."""
+    """Repeat each pixel `scale_h` times down and `scale_w` times across.
+
+    Args:
+        scale_h: The factor for the height.
+        scale_w: The factor for the width.
+    """
     check_array("x", x, IMAGE)
     check_int(1, scale_h=scale_h, scale_w=scale_w)
     taller = jnp.repeat(x, scale_h, axis=1)
@@ -117,7 +142,12 @@ def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
 
 
 def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, scale_w: int) -> Image:
-    """Sum the copies of each pixel."""
+    """Sum the copies of each pixel.
+
+    Args:
+        scale_h: The factor for the height.
+        scale_w: The factor for the width.
+    """
     check_array("dy", dy, IMAGE)
     shape = check_image_shape("input_shape", input_shape)
     return adjoint(lambda x: upsample2d(x, scale_h, scale_w), shape, "dy", dy)

@@ -23,6 +23,11 @@ def linear_scan(
 ) -> Inexact[Array, "batch time width"]:
     """Every `h[t] = a[t] * h[t - 1] + b[t]`, starting from `h0` or zero. The running state is at least float32.
 
+    Args:
+        a: The decay at each step. It broadcasts to the shape of `b`.
+        b: The input at each step.
+        h0: The state before the first step.
+
     >>> linear_scan(jnp.array(0.5), jnp.ones((1, 3, 1)), jnp.array([[4.0]])).ravel().tolist()
     [3.0, 2.5, 2.25]
     """
@@ -51,6 +56,11 @@ def grouped_matmul(
     As in `jax.lax.ragged_dot`, rows after the last group give zeros. The sizes may be traced: a negative one
     counts as 0, and groups stop at the last row.
 
+    Args:
+        x: The rows, sorted by group.
+        w: A matrix for each group.
+        group_sizes: The number of rows in each group.
+
     >>> grouped_matmul(jnp.ones((4, 1)), jnp.array([[[2.0]], [[3.0]]]), jnp.array([1, 2])).ravel().tolist()
     [2.0, 3.0, 3.0, 0.0]
     """
@@ -78,6 +88,12 @@ def linear(
     """`activation(x @ w + bias)`, where "gelu" is the tanh form.
 
     On one CPU device it is one call of `grouped_matmul`'s kernel, and elsewhere XLA's own product.
+
+    Args:
+        x: The input, with its features last.
+        w: The weights, as `[inner, columns]`.
+        bias: One number for each column.
+        activation: Applied last, if given.
 
     >>> linear(jnp.ones(2), jnp.eye(2), jnp.array([1.0, -3.0]), activation="relu").tolist()
     [2.0, 0.0]

@@ -1,4 +1,10 @@
-"""Sums and moments, along one axis or of everything."""
+"""Sums and moments, along one axis or of everything.
+
+Args:
+    a: The array to reduce.
+    dim: The axis to reduce, or None for all.
+    keepdims: Keep each reduced axis, with size 1.
+"""
 
 import jax
 import jax.numpy as jnp

@@ -23,6 +23,12 @@ def layer_norm(
 ) -> Float[Array, "*batch features"]:
     """gamma * (a - mean) / sqrt(variance + eps) + beta over the last axis, computed in float32 or better.
 
+    Args:
+        a: The rows to normalise.
+        gamma: The scale of each feature. By default 1.
+        beta: The shift of each feature. By default 0.
+        eps: Added to the variance.
+
     >>> print(layer_norm(jnp.array([1.0, 3.0]), beta=jnp.array([10.0, 10.0]), eps=0))
     [ 9. 11.]
     """
@@ -33,7 +39,13 @@ def layer_norm(
 def rms_norm(
     x: Float[Array, "*batch channels"], weight: PerChannel, epsilon: float = 1e-5, *, backend: BackendName | None = None
 ) -> Float[Array, "*batch channels"]:
-    """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better."""
+    """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis, computed in float32 or better.
+
+    Args:
+        x: The rows to normalise.
+        weight: The scale of each channel.
+        epsilon: Added to the mean square.
+    """
     check_kind("weight", weight, jnp.floating)
     check_range(0, **known(epsilon=epsilon))
     return _normalize(x, weight, None, epsilon, names=("x", "weight", "bias"), centered=False, backend=backend)

@@ -1,4 +1,9 @@
-"""Operations that move elements without changing them."""
+"""Operations that move elements without changing them.
+
+Args:
+    x: An array of any dtype.
+    axis: An axis, where -1 is the last.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +18,11 @@ from sneppx_kernels.scatter.rows import take_rows
 
 
 def reshape(x: Array, shape: Shape) -> Array:
-    """The same elements in row-major order. Every extent is given: there is no -1."""
+    """The same elements in row-major order. Every extent is given: there is no -1.
+
+    Args:
+        shape: The shape of the result.
+    """
     shape = as_shape(shape)
     if math.prod(shape) != x.size:
         raise ValueError(f"shape must hold the {x.size} elements of x, got {shape}, which holds {math.prod(shape)}")
@@ -21,7 +30,11 @@ def reshape(x: Array, shape: Shape) -> Array:
 
 
 def broadcast(x: Array, shape: Shape) -> Array:
-    """Repeat `x` along new leading axes and along those of size 1, as NumPy does."""
+    """Repeat `x` along new leading axes and along those of size 1, as NumPy does.
+
+    Args:
+        shape: The shape of the result.
+    """
     shape = as_shape(shape)
     return jnp.broadcast_to(check_broadcast("x", x, shape, jnp.generic), shape)
 
@@ -33,7 +46,12 @@ def transpose(x: Array) -> Array:
 
 
 def slice(x: Array, axis: int, start: int, length: int) -> Array:
-    """`length` elements from `start` along `axis`."""
+    """`length` elements from `start` along `axis`.
+
+    Args:
+        start: The first element.
+        length: The number of elements.
+    """
     size = x.shape[as_axis(x, axis, "axis")]
     check_int(0, start=start, length=length)
     if start + length > size:
@@ -42,7 +60,12 @@ def slice(x: Array, axis: int, start: int, length: int) -> Array:
 
 
 def split(x: Array, parts: int = 2, index: int = 0, axis: int = -1) -> Array:
-    """Number `index` of the equal `parts` of `x` along `axis`."""
+    """Number `index` of the equal `parts` of `x` along `axis`.
+
+    Args:
+        parts: The number of parts.
+        index: The part to return, from 0.
+    """
     size = x.shape[as_axis(x, axis, "axis")]
     check_int(1, parts=parts)
     check_int(0, index=index)
@@ -53,7 +76,11 @@ def split(x: Array, parts: int = 2, index: int = 0, axis: int = -1) -> Array:
 
 
 def concat(parts: Sequence[Array], axis: int = 0) -> Array:
-    """Join arrays of one dtype along `axis`."""
+    """Join arrays of one dtype along `axis`.
+
+    Args:
+        parts: Arrays whose shapes differ only along `axis`.
+    """
     if len(parts) == 0:
         raise ValueError("parts must hold at least one array, got none")
     axis = as_axis(parts[0], axis, "axis")
@@ -65,7 +92,12 @@ def concat(parts: Sequence[Array], axis: int = 0) -> Array:
 
 
 def embedding(ids: Array, table: Array) -> Array:
-    """Row `id` of `table` for each id. An id outside the table gives a row of NaN."""
+    """Row `id` of `table` for each id. An id outside the table gives a row of NaN.
+
+    Args:
+        ids: Integers, in any shape.
+        table: A row for each id.
+    """
     check_kind("ids", ids, jnp.integer)
     check_int32("ids", ids)
     check_array("table", table, "rows columns")

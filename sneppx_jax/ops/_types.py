@@ -34,7 +34,11 @@ class DType(enum.StrEnum):
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:
-    """Resolve a `DType`, a name or a type, refusing a 64-bit one that JAX would narrow to 32 bits."""
+    """Resolve a `DType`, a name or a type, refusing a 64-bit one that JAX would narrow to 32 bits.
+
+    Args:
+        dtype: A `DType`, a name such as "float32", or a NumPy or Python type.
+    """
     if dtype is int or dtype is float or dtype is complex:  # These name no width.
         return jax.dtypes.canonicalize_dtype(dtype)
     resolved = _numeric_dtype(dtype)
@@ -63,12 +67,23 @@ def _numeric_dtype(dtype: DTypeLike | None) -> np.dtype | None:
 
 
 def as_shape(sizes: Shape, name: str = "shape") -> tuple[int, ...]:
-    """Resolve one size or a sequence of them, refusing a negative one. Errors call the argument `name`."""
+    """Resolve one size or a sequence of them, refusing a negative one.
+
+    Args:
+        sizes: One size, or one for each axis.
+        name: The argument's name in an error.
+    """
     entries = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
     check_int(0, **{f"{name}[{i}]": size for i, size in enumerate(entries)})
     return tuple(map(int, entries))
 
 
 def as_axis(a: Array, dim: int, name: str = "dim") -> int:
-    """Resolve an axis of `a`, where -1 is the last. Errors call the argument `name`."""
+    """Resolve an axis of `a`, where -1 is the last.
+
+    Args:
+        a: The array.
+        dim: The axis.
+        name: The argument's name in an error.
+    """
     return normalize_axis_index(dim, jnp.ndim(a), name)

@@ -23,6 +23,16 @@ class ConvGeometry:
 
     Tap `i` of window `y` reads row `y * stride_h + i * dilation_h - pad_top`, and columns likewise. The bottom and the
     right are padded as the top and the left are, unless a call gives its own `out_h` and `out_w`.
+
+    Attributes:
+        kernel_h: The taps down a window.
+        kernel_w: The taps across it.
+        stride_h: The rows from one window to the next.
+        stride_w: The columns from one window to the next.
+        dilation_h: The rows from one tap to the next.
+        dilation_w: The columns from one tap to the next.
+        pad_top: The rows of padding above the image.
+        pad_left: The columns of padding to its left.
     """
 
     kernel_h: int = 1
@@ -40,7 +50,14 @@ class ConvGeometry:
 
     @classmethod
     def square(cls, kernel: int, stride: int = 1, dilation: int = 1, pad: int = 0) -> "ConvGeometry":
-        """The same geometry along both axes."""
+        """The same geometry along both axes.
+
+        Args:
+            kernel: The height and width of a window, in taps.
+            stride: The pixels from one window to the next.
+            dilation: The pixels from one tap to the next.
+            pad: The zeros on every side.
+        """
         return cls(kernel, kernel, stride, stride, dilation, dilation, pad, pad)
 
 
@@ -88,6 +105,12 @@ def adjoint(linear: Callable[[Array], Array], shape: tuple[int, ...], name: str,
 def im2col(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Float[Array, "rows taps"]:
     """One row for each window: `[batch * out_h * out_w, kernel_h * kernel_w * channels]`, with zeros for padding.
 
+    Args:
+        x: Images, as `[batch, height, width, channels]`.
+        g: The windows' size, stride, dilation and padding.
+        out_h: The number of windows down, if the padding at the bottom differs from that at the top.
+        out_w: The number of windows across, likewise.
+
     >>> im2col(jnp.arange(3.0).reshape(1, 1, 3, 1), ConvGeometry(kernel_w=2), out_w=3).tolist()
     [[0.0, 1.0], [1.0, 2.0], [2.0, 0.0]]
     """
@@ -106,7 +129,15 @@ def col2im(
     out_h: int | None = None,
     out_w: int | None = None,
 ) -> Image:
-    """The adjoint of `im2col`: add each entry of `cols` to the pixel that it stands for."""
+    """The adjoint of `im2col`: add each entry of `cols` to the pixel that it stands for.
+
+    Args:
+        cols: One row for each window, as from `im2col`.
+        image_shape: The shape of the result, `[batch, height, width, channels]`.
+        g: The windows' size, stride, dilation and padding.
+        out_h: The number of windows down, if the padding at the bottom differs from that at the top.
+        out_w: The number of windows across, likewise.
+    """
     check_array("cols", cols, "rows taps")
     shape = check_image_shape("image_shape", image_shape)
     return adjoint(lambda x: im2col(x, g, out_h, out_w), shape, "cols", cols)

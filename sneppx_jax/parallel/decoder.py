@@ -31,7 +31,13 @@ Result = TypeVar("Result")
 
 
 class ShardedDecoder(BaseDecoder):
-    """A zoo model after `shard`. Its leaves hold the devices' shares in turn; `arrays()` restores their order."""
+    """A zoo model after `shard`. Its leaves hold the devices' shares in turn; `arrays()` restores their order.
+
+    Args:
+        model: The whole model.
+        arrays: Its weights, already divided.
+        place: The mesh, and the axis along which the weights are divided.
+    """
 
     def __init__(self, model: BaseDecoder, arrays: Arrays, place: Place) -> None:
         self.config = model.config
@@ -45,6 +51,12 @@ class ShardedDecoder(BaseDecoder):
 
     @classmethod
     def divide(cls, model: BaseDecoder, place: Place) -> Self:
+        """Divide a model among the devices, as `shard` does.
+
+        Args:
+            model: The whole model.
+            place: The mesh, and the axis along which the weights are divided.
+        """
         return cls(model, _on_devices(model.config.architecture, model.arrays(), place), place)
 
     def gathered(self) -> Decoder:
@@ -64,6 +76,11 @@ class ShardedDecoder(BaseDecoder):
 
     @functools.partial(jax.jit, static_argnames="precision")
     def quantized(self, precision: Precision) -> Self:
+        """The model with integer weights, each share quantised on its own device.
+
+        Args:
+            precision: "int8" or "int4".
+        """
         for cuts in self._cuts():
             for cut in cuts.values():
                 cut.in_blocks()  # It raises if the quantised shares could not be put together again.

@@ -54,6 +54,11 @@ def shard(tree: T, mesh: Mesh, axis: str | None = None) -> T:
 
     A zoo model is divided by heads, hidden units and vocabulary, an SER layer by experts and a matrix by rows. Every
     other array goes whole to each device. The mesh's other axes divide the batch.
+
+    Args:
+        tree: Any pytree.
+        mesh: The devices, as from `jax.make_mesh`.
+        axis: The name of the mesh axis, which may be automatic or explicit.
     """
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a Mesh, as from jax.make_mesh; got a {type(mesh).__name__}")
@@ -77,6 +82,10 @@ def shard(tree: T, mesh: Mesh, axis: str | None = None) -> T:
 
 
 def gather(tree: T) -> T:
-    """Undo `shard`, also for gradients and optimizer states. The arrays come back on the default device."""
+    """Undo `shard`, also for gradients and optimizer states. The arrays come back on the default device.
+
+    Args:
+        tree: A result of `shard`, or a pytree of the same structure.
+    """
     whole = jax.tree.map(_whole, tree, is_leaf=_divisible)
     return jax.tree.map(lambda x: jax.device_put(jax.device_get(x)) if _is_array(x) else x, whole)

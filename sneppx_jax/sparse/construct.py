@@ -1,4 +1,8 @@
-"""Matrices from diagonals and from other matrices, as SciPy's functions of these names make them."""
+"""Matrices from diagonals and from other matrices, as SciPy's functions of these names make them.
+
+Args:
+    blocks: Sparse matrices, ours or SciPy's.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -20,7 +24,14 @@ Block = SparseMatrix | SciPyMatrix
 
 
 def eye(rows: int, columns: int | None = None, *, k: int = 0, dtype: DTypeLike = float) -> CSR:
-    """Ones on diagonal `k`, which is above the main one if `k` is positive."""
+    """Ones on diagonal `k`, which is above the main one if `k` is positive.
+
+    Args:
+        rows: The number of rows.
+        columns: The number of columns. By default the matrix is square.
+        k: The diagonal.
+        dtype: The type of the values.
+    """
     shape = check_shape((rows, rows if columns is None else columns))
     return diags([np.ones(1, tensor.as_dtype(dtype))], [min(max(k, -shape[0]), shape[1])], shape)
 
@@ -28,7 +39,10 @@ def eye(rows: int, columns: int | None = None, *, k: int = 0, dtype: DTypeLike =
 def diags(diagonals: Values | Sequence[Values], offsets: int | Sequence[int] = 0, shape: Shape | None = None) -> CSR:
     """One diagonal at an offset, or one for each of several. A scalar fills its diagonal.
 
-    Without a `shape`, the matrix is the square that the first diagonal fits.
+    Args:
+        diagonals: The values of one diagonal, or a sequence of those.
+        offsets: Each diagonal's distance above the main one.
+        shape: The rows and columns. By default, the square that the first diagonal fits.
 
     >>> diags([-1.0, 2.0], [-1, 0], shape=(2, 2)).todense().tolist()
     [[2.0, 0.0], [-1.0, 2.0]]
@@ -102,7 +116,12 @@ def _joined(blocks: Sequence[Block], axes: tuple[int, ...]) -> CSR:
 
 
 def kron(A: Block, B: Block) -> CSR:
-    """The Kronecker product, in which each entry of `A` becomes a multiple of `B`."""
+    """The Kronecker product, in which each entry of `A` becomes a multiple of `B`.
+
+    Args:
+        A: The matrix that gives the pattern of blocks.
+        B: The matrix in each block.
+    """
     A, B = _matrices("(A, B)", [A, B])
     shape = check_shape((A.shape[0] * B.shape[0], A.shape[1] * B.shape[1]))
     check_result("kron(A, B)", A.nnz * B.nnz, "its product with X.ravel() is (A @ X @ B.T).ravel()")
@@ -118,7 +137,9 @@ def kron(A: Block, B: Block) -> CSR:
 def stack(matrices: Sequence[Block], capacity: int | None = None) -> CSR:
     """A batch for `vmap` or `scan`, in which each array has one more axis.
 
-    The matrices are padded to the largest shape, and to `capacity`, which defaults to the largest `nnz`.
+    Args:
+        matrices: Sparse matrices, which are padded to the largest shape among them.
+        capacity: The entries that each has room for. By default the largest `nnz`.
     """
     batch = _matrices("matrices", matrices)
     shape = max(A.shape[0] for A in batch), max(A.shape[1] for A in batch)

@@ -45,6 +45,12 @@ class CSR(SparseMatrix):
     traced, and in `from_coo` so may the indices. Values take JAX's dtype, so float64 needs x64 mode.
 
     If it is `padded`, its last row ends in padding, with column -1 and value 0.
+
+    Args:
+        values: The entries, row after row.
+        col_indices: The column of each.
+        row_ptrs: Where each row starts, and then the number of entries.
+        shape: The numbers of rows and columns.
     """
 
     _leaves = ("values", "col_indices", "row_ptrs")
@@ -96,6 +102,13 @@ class CSR(SparseMatrix):
         With traced indices or a `capacity` the matrix is padded, by default to `len(rows)`. An index of -1 then marks
         an entry that is left out. Any other index outside the shape raises an error, or if it is traced, is left out
         with a warning. More distinct entries than `capacity` raise an error, under `jit` when the program runs.
+
+        Args:
+            rows: The row of each entry.
+            cols: Its column.
+            values: Its value. Repeated entries add up.
+            shape: The numbers of rows and columns.
+            capacity: The entries to leave room for.
         """
         shape = check_shape(shape)
         i = _checked_coordinates("rows", rows, shape[0], may_be_padded=capacity is not None)
@@ -114,7 +127,11 @@ class CSR(SparseMatrix):
 
     @classmethod
     def from_dense(cls, a: ArrayLike) -> Self:
-        """The entries of a matrix that are not zero."""
+        """The entries of a matrix that are not zero.
+
+        Args:
+            a: A dense matrix, which is not traced.
+        """
         a = on_host("a", a)
         if a.ndim != 2:
             raise ValueError(f"a must be a matrix, got shape {a.shape}")
@@ -123,7 +140,11 @@ class CSR(SparseMatrix):
 
     @classmethod
     def from_scipy(cls, m: SciPyMatrix) -> Self:
-        """From any SciPy sparse matrix or array, which is left as it is."""
+        """From any SciPy sparse matrix or array, which is left as it is.
+
+        Args:
+            m: The matrix to convert.
+        """
         if not scipy.sparse.issparse(m):
             raise TypeError(f"m must be a SciPy sparse matrix, got a {type(m).__name__}")
         rows, columns = check_shape(m.shape)
@@ -137,7 +158,11 @@ class CSR(SparseMatrix):
 
     @classmethod
     def from_jax(cls, m: "BCOO | BCSR") -> Self:
-        """From a `jax.experimental.sparse` BCOO or BCSR matrix without batch or dense axes."""
+        """From a `jax.experimental.sparse` BCOO or BCSR matrix without batch or dense axes.
+
+        Args:
+            m: The matrix to convert.
+        """
         from jax.experimental.sparse import BCOO, BCSR
 
         if not isinstance(m, BCOO | BCSR) or m.n_batch or m.n_dense or m.ndim != 2:
@@ -155,6 +180,10 @@ class CSR(SparseMatrix):
         """The same entries with room for `capacity`, in a `shape` that may have more rows and columns.
 
         All matrices of one capacity, shape and dtype share a compiled program, and can be stacked.
+
+        Args:
+            capacity: The entries to leave room for.
+            shape: The new shape. By default the present one.
         """
         _check_capacity_range(capacity)
         shape = self.shape if shape is None else check_shape(shape)

@@ -34,6 +34,11 @@ class ELL(SparseMatrix):
 
     @classmethod
     def from_csr(cls, A: CSR) -> Self:
+        """The same matrix, with every row padded to the length of the longest.
+
+        Args:
+            A: The matrix to convert.
+        """
         if not isinstance(A, CSR):
             raise TypeError(f"A must be a CSR, got a {type(A).__name__}")
         if A.padded:
@@ -58,18 +63,41 @@ class ELL(SparseMatrix):
 
     @classmethod
     def from_dense(cls, a: ArrayLike) -> Self:
+        """As `CSR.from_dense`.
+
+        Args:
+            a: A dense matrix, which is not traced.
+        """
         return cls.from_csr(CSR.from_dense(a))
 
     @classmethod
     def from_coo(cls, rows: Indices, cols: Indices, values: Values, shape: Sequence[int]) -> Self:
+        """As `CSR.from_coo`.
+
+        Args:
+            rows: The row of each entry.
+            cols: Its column.
+            values: Its value. Repeated entries add up.
+            shape: The numbers of rows and columns.
+        """
         return cls.from_csr(CSR.from_coo(rows, cols, values, shape))
 
     @classmethod
     def from_scipy(cls, m: SciPyMatrix) -> Self:
+        """As `CSR.from_scipy`.
+
+        Args:
+            m: The matrix to convert.
+        """
         return cls.from_csr(CSR.from_scipy(m))
 
     @classmethod
     def from_jax(cls, m: "BCOO | BCSR") -> Self:
+        """As `CSR.from_jax`.
+
+        Args:
+            m: The matrix to convert.
+        """
         return cls.from_csr(CSR.from_jax(m))
 
     @property

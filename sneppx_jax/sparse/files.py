@@ -24,7 +24,12 @@ class _Contents(NamedTuple):
 
 
 def read(path: str | os.PathLike[str], **options: Any) -> CSR:
-    """The matrix in a Matrix Market file, a SciPy .npz or an edge list. `options` are those of `ReadOptions`."""
+    """The matrix in a Matrix Market file, a SciPy .npz or an edge list.
+
+    Args:
+        path: The file. Text may be compressed with gzip, bz2 or xz.
+        **options: The fields of `ReadOptions`, such as `delimiter`, `header` and `weighted`.
+    """
     return _read(Path(path), ReadOptions(**options)).matrix
 
 
@@ -33,6 +38,11 @@ def read_graph(path: str | os.PathLike[str], directed: bool | None = None, **opt
 
     Matrix Market counts from 1 and .npz from 0. An edge list's ids are sorted, as numbers if all are integers.
     Edges lead both ways where the file declares them undirected, unless `directed` says otherwise.
+
+    Args:
+        path: The file. Text may be compressed with gzip, bz2 or xz.
+        directed: False makes every edge lead both ways. By default the file decides, and else edges are directed.
+        **options: The fields of `ReadOptions`, such as `delimiter`, `header` and `weighted`.
     """
     A, ids = _read(Path(path), ReadOptions(directed=directed, **options))
     if A.shape[0] != A.shape[1]:

@@ -34,16 +34,31 @@ Reduction = Literal["sum", "mean", "max", "min"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class MultiHead:
-    """A value for each head at each entry of `matrix`, whose own values are not used."""
+    """A value for each head at each entry of `matrix`, whose own values are not used.
+
+    Attributes:
+        matrix: The structure.
+        values: A row for each entry, in the order of CSR, and a column for each head.
+    """
 
     matrix: CSR
     values: Float[Array, "nnz heads"]
 
     def with_values(self, values: Float[Array, "nnz heads"]) -> "MultiHead":
+        """The same structure with other values.
+
+        Args:
+            values: A row for each entry, in the order of CSR, and a column for each head.
+        """
         check_array("values", values, "nnz heads", nnz=self.matrix.nnz)
         return MultiHead(self.matrix, values)
 
     def head(self, index: int) -> CSR:
+        """One head, as a matrix.
+
+        Args:
+            index: The head's number, from 0.
+        """
         return self.matrix.with_values(self.values[:, index])
 
 
@@ -54,6 +69,12 @@ def sddmm(
 
     For "dot" it is their dot product, so the result is `U @ V.T` at the entries. `U` and `V` are `[nodes, dim]`, or
     `[nodes, heads, dim]` for a `MultiHead`. For "add" it is their sum, as in a GAT, and they have no axis `dim`.
+
+    Args:
+        A: The graph.
+        U: The features of the nodes that receive, one for each row.
+        V: Those of the nodes that send, one for each column.
+        op: "dot" or "add".
     """
     check_matrix(A)
     check_choice(("dot", "add"), op=op)
@@ -77,6 +98,9 @@ def softmax(A: SparseMatrix | MultiHead, *, backend: BackendName | None = None) 
     """The softmax over the entries of each row, for each head. Absent entries take no part.
 
     A value of minus infinity masks its entry, and a row that holds nothing else gets zeros.
+
+    Args:
+        A: A score for each edge.
     """
     check_backend(backend)
     scores = _with_heads(A)
@@ -93,6 +117,11 @@ def aggregate(
 
     `X` is `[columns, ...]`, or `[columns, heads, dim]` for a `MultiHead`. The mean divides by the number of entries.
     Among equal extremes, the one in the first column gets the gradient.
+
+    Args:
+        A: The graph, with the edges' weights.
+        X: The nodes' features.
+        reduction: "sum", "mean", "max" or "min".
     """
     check_choice(get_args(Reduction), reduction=reduction)
     check_backend(backend)

@@ -1,4 +1,9 @@
-"""The algebra of a sparse matrix, with the meanings of `scipy.sparse.csr_array`."""
+"""The algebra of a sparse matrix, with the meanings of `scipy.sparse.csr_array`.
+
+Args:
+    other: A scalar, a dense array or a sparse matrix.
+    axis: 0 for each column, 1 for each row, or None for the whole matrix.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -96,16 +101,28 @@ class SparseMatrix(Stored):
         )
 
     def matvec(self, x: np.ndarray) -> np.ndarray:
-        """`A @ x` for SciPy's solvers: from NumPy to NumPy, in float64 if `x` is."""
+        """`A @ x` for SciPy's solvers: from NumPy to NumPy, in float64 if `x` is.
+
+        Args:
+            x: A NumPy vector.
+        """
         with jax.enable_x64():
             return np.array(matmul(self, x))
 
     def rmatvec(self, x: np.ndarray) -> np.ndarray:
-        """`matvec` of the conjugate transpose."""
+        """`matvec` of the conjugate transpose.
+
+        Args:
+            x: A NumPy vector.
+        """
         return self.T.matvec(x.conj()).conj()
 
     def to_lineax(self, *tags: object) -> "lineax.FunctionLinearOperator":
-        """An operator for Lineax's solvers, with tags such as `lineax.positive_semidefinite_tag`."""
+        """An operator for Lineax's solvers.
+
+        Args:
+            *tags: Properties of the matrix, such as `lineax.positive_semidefinite_tag`.
+        """
         import lineax
 
         vector = jax.ShapeDtypeStruct(self.shape[1:], self.dtype)
@@ -123,7 +140,11 @@ class SparseMatrix(Stored):
         return self.with_values(self.values.conj())
 
     def power(self, exponent: ArrayLike) -> Self:
-        """Each entry to this power. As in SciPy, absent entries stay zero."""
+        """Each entry to this power. As in SciPy, absent entries stay zero.
+
+        Args:
+            exponent: A scalar other than 0.
+        """
         if known(exponent=exponent).get("exponent") == 0:
             raise NotImplementedError("every element of A ** 0 is 1; use jnp.ones(A.shape)")
         is_entry = jnp.minimum(*self._coordinates()) >= 0
@@ -186,9 +207,11 @@ class SparseMatrix(Stored):
         return (-self)._combine(jnp.add, other)
 
     def maximum(self, other: Operand) -> "SparseMatrix | Array":
+        """The larger of each pair of elements."""
         return self._combine(jnp.maximum, other)
 
     def minimum(self, other: Operand) -> "SparseMatrix | Array":
+        """The smaller of each pair of elements."""
         return self._combine(jnp.minimum, other)
 
     def __eq__(self, other: object) -> bool:
@@ -238,13 +261,23 @@ class SparseMatrix(Stored):
         raise TypeError("a sparse matrix is not iterable; use A[i] for a row, or A.entries()")
 
     def diagonal(self, k: int = 0) -> Array:
-        """`A[i, i + k]` for every i."""
+        """`A[i, i + k]` for every i.
+
+        Args:
+            k: The diagonal's distance above the main one.
+        """
         return reductions.diagonal(Entries(*self._coordinates(), self.values), self.shape, k)
 
     def trace(self, offset: int = 0) -> Array:
+        """The sum of a diagonal.
+
+        Args:
+            offset: The diagonal's distance above the main one.
+        """
         return self.diagonal(offset).sum()
 
     def sum(self, axis: int | None = None) -> Array:
+        """The sum of the elements."""
         axis = reductions.check_axis(axis)
         if axis is None:
             return self.values.sum()
@@ -252,21 +285,22 @@ class SparseMatrix(Stored):
         return matmul(A, jnp.ones(A.shape[1], jax.eval_shape(jnp.sum, self.storage()[0]).dtype))
 
     def mean(self, axis: int | None = None) -> Array:
-        """Over all elements, the absent ones too."""
+        """The mean over all elements, the absent ones too."""
         axis = reductions.check_axis(axis)
         count = self.shape[0] * self.shape[1] if axis is None else self.shape[axis]
         mean = self.with_values(widen(self.values)).sum(axis) / float(count)
         return mean.astype(jnp.result_type(self.dtype, 1.0))
 
     def max(self, axis: int | None = None) -> Array:
-        """Over all elements, the absent ones too."""
+        """The maximum over all elements, the absent ones too."""
         return reductions.extreme("max", self.entries(), self.shape, axis)
 
     def min(self, axis: int | None = None) -> Array:
-        """Over all elements, the absent ones too."""
+        """The minimum over all elements, the absent ones too."""
         return reductions.extreme("min", self.entries(), self.shape, axis)
 
     def count_nonzero(self, axis: int | None = None) -> Array:
+        """The number of elements that are not zero."""
         return self.with_values(self.values != 0).sum(axis)
 
 

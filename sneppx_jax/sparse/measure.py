@@ -32,6 +32,10 @@ def benchmark(A: CSR, *, seconds: float = 0.3) -> list[Timing]:
     """Time `A @ x` under `jit` for about `seconds` with each kernel, and after `optimize()`.
 
     ELL is left out if the matrix cannot be converted. A matrix that fits in cache can pass a utilisation of 1.
+
+    Args:
+        A: The matrix.
+        seconds: The time to spend on each kernel.
     """
     if not isinstance(A, CSR):
         raise TypeError(f"A must be a CSR, got a {type(A).__name__}")

@@ -38,6 +38,10 @@ class Multigrid:
 
     It suits scalar diffusion: Poisson problems on any mesh, and graph Laplacians. One that was built for a matrix
     also serves for others near it, as in an inverse problem.
+
+    Attributes:
+        levels: The grids, from the finest down.
+        coarsest_inverse: The dense inverse on the coarsest grid.
     """
 
     levels: tuple[_Level, ...]
@@ -45,7 +49,11 @@ class Multigrid:
 
     @classmethod
     def from_matrix(cls, A: SparseMatrix) -> "Multigrid":
-        """Build the levels on the host, from a real matrix with no zero on its diagonal."""
+        """Build the levels on the host, from a real matrix with no zero on its diagonal.
+
+        Args:
+            A: A square matrix, which is not traced.
+        """
         check_matrix(A)
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A)):
             raise TypeError("A is traced; build Multigrid.from_matrix(A) outside jit and grad, and pass that to solve")

@@ -53,6 +53,13 @@ def pagerank(
 
     The ranks are differentiable in the weights, `damping` and `personalization`. A negative or non-finite
     weight raises; if it is traced, the ranks are NaN and the result is not converged.
+
+    Args:
+        A: A square matrix of weights.
+        damping: The probability of following an edge.
+        tolerance: The L1 change of the ranks at which to stop.
+        max_iterations: The most iterations to take.
+        personalization: A weight for each node, as the target of a jump. Only their ratios matter.
     """
     check_matrix(A)
     nodes = A.shape[0]
@@ -72,7 +79,14 @@ def pagerank(
 
 
 def top_nodes(A: CSR, ids: np.ndarray, top: int = 10, **options: Any) -> list[tuple[int | str, float]]:
-    """The ids and ranks of the `top` nodes by `pagerank(A, **options)`. It raises if that does not converge."""
+    """The ids and ranks of the `top` nodes by `pagerank(A, **options)`. It raises if that does not converge.
+
+    Args:
+        A: The graph, as from `read_graph`.
+        ids: The name of each node.
+        top: How many nodes to return.
+        **options: Keywords of `pagerank`.
+    """
     check_int(1, top=top)
     if np.shape(ids) != A.shape[:1]:
         raise ValueError(f"ids must have shape {A.shape[:1]}, one for each node; got {np.shape(ids)}")

@@ -68,6 +68,8 @@ def solve(
     `ConvergenceWarning` and the best `x` that was checked. Derivatives in `b` and in the values take one more solve.
 
     Args:
+        A: A square matrix.
+        b: The right-hand side, or a column for each of several.
         method: "cg" for a symmetric positive definite matrix; "bicgstab" or "gmres" for any.
         preconditioner: "jacobi", None, a `Multigrid`, or a sparse matrix near the inverse of `A`. "multigrid" builds
             one from `A`, which must then not be traced.

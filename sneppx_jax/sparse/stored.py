@@ -113,7 +113,11 @@ class Stored(abc.ABC):
         """The row and the column of each of `values`, in their shape. Padding has a negative one."""
 
     def with_values(self, values: Values) -> Self:
-        """The same structure with other values, in the shape and order of `values`."""
+        """The same structure with other values, in the shape and order of `values`.
+
+        Args:
+            values: The new values, which may be traced.
+        """
         return self._replace(values=self._checked(values))
 
     def _checked(self, values: Values) -> Array:
@@ -151,6 +155,11 @@ class Stored(abc.ABC):
         return values.dtype
 
     def astype(self, dtype: DTypeLike) -> Self:
+        """The same matrix with values of another type.
+
+        Args:
+            dtype: The new type.
+        """
         return self.with_values(self.values.astype(tensor.as_dtype(dtype)))
 
     def todense(self) -> Array:

@@ -25,6 +25,9 @@ def auto_config(A: CSR | ELL, backend: BackendName | None = None) -> SpMVConfig:
     """The kernel that `A @ x` takes, which was chosen from the rows' lengths when `A` was made.
 
     It is the CPU's, unless `backend` is "triton".
+
+    Args:
+        A: The sparse matrix.
     """
     check_backend(backend)
     if not isinstance(A, CSR | ELL):
@@ -45,6 +48,8 @@ def spmv(
     """`A @ x` for a vector or a dense matrix `x`.
 
     Args:
+        A: The sparse matrix.
+        x: A vector or a dense matrix, with a row for each column of `A`.
         kernel: The strategy for a vector on a CPU or a GPU. "ell" converts a CSR on every call, outside `jit`;
             to time it or compile it, pass `ELL.from_csr(A)`.
         backend: Force a backend. "pallas" likewise converts on every call, unless `A` is from

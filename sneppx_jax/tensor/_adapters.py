@@ -1,4 +1,8 @@
-"""The operations whose arguments or rules in the C API differ from those of `ops`. Each is one call of JAX or `ops`."""
+"""The operations whose arguments or rules in the C API differ from those of `ops`. Each is one call of JAX or `ops`.
+
+Args:
+    a: A tensor.
+"""
 
 from collections.abc import Sequence
 
@@ -22,12 +26,22 @@ unsqueeze = jnp.expand_dims
 
 
 def expand(a: ArrayLike, shape: Shape) -> Array:
-    """Broadcast `a` to `shape`."""
+    """Broadcast `a` to `shape`.
+
+    Args:
+        shape: The shape of the result.
+    """
     return jnp.broadcast_to(a, as_shape(shape))
 
 
 def slice(a: Array, dim: int, start: int, end: int) -> Array:
-    """Elements start, ..., end - 1 along `dim`. Bounds outside the axis raise instead of being clamped."""
+    """Elements start, ..., end - 1 along `dim`. Bounds outside the axis raise instead of being clamped.
+
+    Args:
+        dim: An axis, where -1 is the last.
+        start: The first element.
+        end: The element after the last.
+    """
     dim = as_axis(a, dim)
     check_int(0, start=start, end=end)
     if not start <= end <= a.shape[dim]:
@@ -36,7 +50,12 @@ def slice(a: Array, dim: int, start: int, end: int) -> Array:
 
 
 def pad(a: Array, pad_before: Shape, pad_after: Shape) -> Array:
-    """Add `pad_before[i]` zeros before axis i and `pad_after[i]` after it."""
+    """Add `pad_before[i]` zeros before axis i and `pad_after[i]` after it.
+
+    Args:
+        pad_before: A count for each axis.
+        pad_after: A count for each axis.
+    """
     before = as_shape(pad_before, "pad_before")
     after = as_shape(pad_after, "pad_after")
     if not len(before) == len(after) == a.ndim:
@@ -45,7 +64,12 @@ def pad(a: Array, pad_before: Shape, pad_after: Shape) -> Array:
 
 
 def concat(vars: Sequence[Array], dim: int = 0) -> Array:
-    """Join tensors along the existing axis `dim`."""
+    """Join tensors along the existing axis `dim`.
+
+    Args:
+        vars: Tensors whose shapes differ only along `dim`.
+        dim: An axis, where -1 is the last.
+    """
     if len(vars) == 0:
         raise ValueError("vars must hold at least one tensor, got none")
     return jnp.concatenate(vars, as_axis(vars[0], dim))
@@ -62,7 +86,12 @@ matmul = jnp.matmul
 
 @one_call()
 def batch_matmul(a: Float[Array, "*batch m k"], b: Float[Array, "*batch k n"]) -> Float[Array, "*batch m n"]:
-    """One matrix product per batch entry. Unlike in `matmul`, the batch axes must be equal."""
+    """One matrix product per batch entry. Unlike in `matmul`, the batch axes must be equal.
+
+    Args:
+        a: The left matrices.
+        b: The right matrices.
+    """
     have_same_batch = a.ndim >= 3 and a.shape[:-2] == b.shape[:-2]
     if not have_same_batch or a.shape[-1] != b.shape[-2]:
         raise ValueError(f"a and b must be [*batch, m, k] and [*batch, k, n], got {a.shape} and {b.shape}")
@@ -89,6 +118,12 @@ def conv2d(
     """Channel-last cross-correlation, with `pad` zeros on every side of the image.
 
     out[n, y, x, o] = sum over i, j, c of padded[n, y * stride + i, x * stride + j, c] * kernel[o, i, j, c]
+
+    Args:
+        input: Images, with their channels last.
+        kernel: The filters, which are not flipped.
+        stride: The pixels from one window to the next.
+        pad: The zeros on every side.
 
     >>> conv2d(jnp.ones((1, 8, 8, 3)), jnp.ones((16, 3, 3, 3)), stride=2, pad=1).shape
     (1, 4, 4, 16)

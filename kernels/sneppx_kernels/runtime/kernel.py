@@ -329,7 +329,10 @@ def _sum_to(x: Array, shape: tuple[int, ...]) -> Array:
 def which_backend(function: Callable[..., object], *args: object, platform: str | None = None) -> list[dispatch.Choice]:
     """List the kernel calls in `function(*args)` with the backend that each gets, without running any.
 
-    `platform` is "cpu", "cuda" or "tpu", by default that of JAX's default device.
+    Args:
+        function: Any function that JAX can trace.
+        *args: Its arguments, as arrays or `jax.ShapeDtypeStruct`s.
+        platform: "cpu", "cuda" or "tpu". By default that of JAX's default device.
     """
     platform = platform or dispatch.default_platform()
     calls = kernel_calls(jax.make_jaxpr(function)(*args).jaxpr)

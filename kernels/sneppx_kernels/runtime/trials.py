@@ -67,7 +67,11 @@ class Trial(NamedTuple):
 
     @classmethod
     def from_json(cls, fields: Sequence[Static]) -> "Trial":
-        """Raises ValueError or TypeError for anything that is not a trial."""
+        """Raises ValueError or TypeError for anything that is not a trial.
+
+        Args:
+            fields: A stored trial, as read from JSON.
+        """
         (kernel, kind, shapes), gradient, (backend, blocks), outcome, seconds, detail = fields
         if outcome not in get_args(Outcome):
             raise ValueError(f"{outcome!r} is not an outcome")
