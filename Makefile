@@ -5,7 +5,7 @@ PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 JAXLIB = $$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/[a-z]*.py))) llm wide accelerate
 
-.PHONY: train test test-optimized test-peers test-accelerators test-arm test-notebooks test-install docs lint bench gpu
+.PHONY: train test test-optimized test-peers test-accelerators test-processors test-arm test-notebooks test-install docs lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
@@ -26,6 +26,9 @@ test-peers: $(VENV)/.installed-dev $(VENV)/.installed-peers
 test-accelerators: $(VENV)/.installed-dev $(VENV)/.installed-peers $(VENV)/.installed-cuda-plugin $(VENV)/.installed-xla-gpu
 	$(PYTEST) --dist worksteal -o faulthandler_timeout=300 -o faulthandler_exit_on_timeout=true \
 		-m accelerators tests/accelerators $(ARGS)
+
+test-processors: $(VENV)/.installed-dev
+	$(PYTEST) -m processors tests/kernels/test_processors.py $(ARGS)
 
 test-arm: $(VENV)/.installed-dev
 	$(BIN)/python -m tests.arm $(ARGS)
