@@ -58,7 +58,7 @@ def by_rows(function: Callable[[Array], Tree], x: Array) -> Tree:
 
     With such an axis, JAX 0.10 takes 5 to 30 times as long on a CPU for sums of products, as in a norm.
     """
-    if x.ndim <= 2 or len(x) != 1:
+    if x.ndim <= 2 or x.shape[0] != 1:
         return function(x)
     results = by_rows(function, x.reshape(x.shape[1:]))
     return jax.tree.map(lambda result: result[None], results)

@@ -68,7 +68,7 @@ from sneppx_jax.ops._pooling import (
 from sneppx_jax.ops._products import grouped_matmul, linear, linear_scan
 from sneppx_jax.ops._reductions import mean, sum
 from sneppx_jax.ops._row_norms import layer_norm, rms_norm
-from sneppx_jax.ops._shapes import broadcast, concat, embedding, reshape, slice, split, transpose
+from sneppx_jax.ops._shapes import broadcast, concat, embedding, permute, reshape, slice, split, transpose
 from sneppx_jax.ops._windows import ConvGeometry, col2im, im2col
 from sneppx_kernels.runtime.kernel import which_backend
 
@@ -99,7 +99,8 @@ __all__ = [
     "grouped_matmul", "im2col", "im2col_with_extents", "layer_norm", "layout_convert",
     "leaky_relu", "less_equal", "linear", "linear_cross_entropy", "linear_scan",
     "log", "log_softmax", "matmul", "max", "maximum", "maxpool2d",
-    "maxpool2d_backward", "maxpool2d_with_extents", "mean", "minimum", "mse_loss", "mul", "neg", "nll_loss", "pow",
+    "maxpool2d_backward", "maxpool2d_with_extents", "mean", "minimum", "mse_loss", "mul", "neg", "nll_loss",
+    "permute", "pow",
     "relu", "reshape", "rms_norm", "rope", "scalar_add", "scale", "select", "sigmoid", "silu", "sin", "slice",
     "slice_channels", "softmax", "softplus", "spatial_mean", "spatial_mean_backward", "split", "sqrt", "sub", "sum",
     "sum_channels", "sum_rows", "tanh", "transpose", "upsample2d", "upsample2d_backward", "which_backend", "zeros",

@@ -56,7 +56,7 @@ def maxpool2d(
     check_array("x", x, IMAGE)
     rows, columns = windows(g, x.shape, out_h, out_w)
     index_type = jax.dtypes.canonicalize_dtype(int)
-    if x.size > jnp.iinfo(index_type).max:
+    if not jax.export.is_symbolic_dim(x.size) and x.size > jnp.iinfo(index_type).max:
         raise ValueError(f"x has {x.size} elements, too many for {index_type} indices; split the batch or enable x64")
     if rows.taps * columns.taps > rules.MAX_TAPS:
         raise ValueError(f"a window may have at most {rules.MAX_TAPS} taps, got {rows.taps} x {columns.taps}")

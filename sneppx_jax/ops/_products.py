@@ -40,7 +40,7 @@ def linear_scan(
     if a.weak_type:  # A Python number takes the dtype of `b`.
         a = a.astype(jnp.result_type(a, b))
     check_same_dtype(b=b, a=a, h0=h0)
-    a = jnp.broadcast_to(a, (len(a), time, width))  # The kernel broadcasts along the batch only.
+    a = jnp.broadcast_to(a, (a.shape[0], time, width))  # The kernel broadcasts along the batch only.
     return scan.linear_scan(a, b, h0, backend=backend)
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_int32, check_kind, check_same_dtype
-from sneppx_jax.ops._types import Shape, as_axis, as_shape
+from sneppx_jax.ops._types import Shape, as_axis, as_shape, as_size
 from sneppx_kernels.scatter.rows import take_rows
 
 
@@ -45,6 +45,24 @@ def transpose(x: Array) -> Array:
     return jnp.matrix_transpose(x)
 
 
+def permute(x: Array, axes: Sequence[int]) -> Array:
+    """`x` with its axes in another order.
+
+    Args:
+        x: An array of any rank.
+        axes: For each axis of the result, the axis of `x` that it is. -1 is the last.
+
+    >>> permute(jnp.zeros((2, 3, 4)), (2, 0, 1)).shape
+    (4, 2, 3)
+    """
+    if not isinstance(axes, Sequence):
+        raise TypeError(f"axes must be a sequence of integers, got {axes!r}")
+    order = [as_axis(x, axis, "axes") for axis in axes]
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"axes must name each of the {x.ndim} axes of x once, got {axes}")
+    return jnp.transpose(x, order)
+
+
 def slice(x: Array, axis: int, start: int, length: int) -> Array:
     """`length` elements from `start` along `axis`.
 
@@ -53,7 +71,8 @@ def slice(x: Array, axis: int, start: int, length: int) -> Array:
         length: The number of elements.
     """
     size = x.shape[as_axis(x, axis, "axis")]
-    check_int(0, start=start, length=length)
+    start = as_size(start, "start")
+    length = as_size(length, "length")
     if start + length > size:
         raise ValueError(f"start + length must be at most {size}, the size of axis {axis}; got {start} + {length}")
     return jax.lax.slice_in_dim(x, start, start + length, axis=axis)

@@ -74,8 +74,15 @@ def as_shape(sizes: Shape, name: str = "shape") -> tuple[int, ...]:
         name: The argument's name in an error.
     """
     entries = tuple(sizes) if isinstance(sizes, Sequence | np.ndarray) else (sizes,)
-    check_int(0, **{f"{name}[{i}]": size for i, size in enumerate(entries)})
-    return tuple(map(int, entries))
+    return tuple(as_size(size, f"{name}[{i}]") for i, size in enumerate(entries))
+
+
+def as_size(size: int, name: str) -> int:
+    """Resolve a size that is not negative. It may be symbolic, as under `jax.export`."""
+    if jax.export.is_symbolic_dim(size):
+        return size
+    check_int(0, **{name: size})
+    return int(size)
 
 
 def as_axis(a: Array, dim: int, name: str = "dim") -> int:

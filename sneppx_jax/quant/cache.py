@@ -94,7 +94,7 @@ def _attend(
     window: int | None,
     backend: BackendName | None,
 ) -> Array:
-    length = check_broadcast("cache_len", cache_len, (len(q),), jnp.integer)
+    length = check_broadcast("cache_len", cache_len, q.shape[:1], jnp.integer)
     keys, values, k_scales, v_scales = jax.tree.map(lambda x: x[:, None], stored)  # A cache of one layer.
     cache = KVCache(keys, values, None, length.astype(jnp.int32), k_scales, v_scales)
     mixed = read(cache, q, k, v, 0, scale, window, backend)

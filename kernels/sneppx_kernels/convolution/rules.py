@@ -17,12 +17,12 @@ from sneppx_kernels.runtime.operands import Static
 
 def _like_outputs(x: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:
     down, across = windows
-    return [ShapeDtypeStruct((len(x), down.count, across.count, w.shape[3]), x.dtype)]
+    return [ShapeDtypeStruct((x.shape[0], down.count, across.count, w.shape[3]), x.dtype)]
 
 
 def _like_images(y: ShapeDtypeStruct, w: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:
     down, across = windows
-    return [ShapeDtypeStruct((len(y), down.size, across.size, groups * w.shape[2]), y.dtype)]
+    return [ShapeDtypeStruct((y.shape[0], down.size, across.size, groups * w.shape[2]), y.dtype)]
 
 
 def _like_filters(x: ShapeDtypeStruct, y: ShapeDtypeStruct, *, windows: Windows, groups: int) -> list[ShapeDtypeStruct]:

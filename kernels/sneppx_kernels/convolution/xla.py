@@ -30,7 +30,7 @@ def forward(x: Images, w: Filters, *, windows: Windows, groups: int) -> tuple[Ou
 
 
 def to_images(y: Outputs, w: Filters, *, windows: Windows, groups: int) -> tuple[Images]:
-    x = jnp.zeros_like(y, shape=(len(y), windows[0].size, windows[1].size, groups * w.shape[2]))
+    x = jnp.zeros_like(y, shape=(y.shape[0], windows[0].size, windows[1].size, groups * w.shape[2]))
     _, pullback = jax.vjp(lambda x: forward(x, w, windows=windows, groups=groups), x)
     return pullback((y,))
 

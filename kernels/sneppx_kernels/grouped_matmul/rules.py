@@ -28,6 +28,11 @@ def _tuned(function: str, grouped: bool) -> dict[str, Implementation]:
     return {name: Implementation(f"{folder}.{name}", function, default=name == "ragged") for name in backends}
 
 
+def _like_product(x: ShapeDtypeStruct, w: ShapeDtypeStruct, _: object, *, transposed: bool) -> list[ShapeDtypeStruct]:
+    columns = w.shape[1 if transposed else 2]
+    return [ShapeDtypeStruct((x.shape[0], columns), x.dtype)]
+
+
 def _define(
     name: str,
     xla_product: Callable[..., Sequence[Array]],
@@ -37,7 +42,7 @@ def _define(
     product = Kernel(
         name,
         ranks={"x": 2, "w": 3, "ends": 1},
-        results=lambda x, w, ends, transposed: [ShapeDtypeStruct((len(x), w.shape[1 if transposed else 2]), x.dtype)],
+        results=_like_product,
         xla=xla_product,
         tuned=_tuned("product", grouped=not dense),
         xla_for_gpu=None if dense else xla_gpu.product,
@@ -131,7 +136,7 @@ def _layer(name: str, definition: Callable[..., Sequence[Array]], results: int) 
     return Kernel(
         name,
         ranks={"x": 2, "w": 2, "bias": 1},
-        results=lambda x, w, bias, **_: [ShapeDtypeStruct((len(x), len(bias)), x.dtype)] * results,
+        results=lambda x, w, bias, **_: [ShapeDtypeStruct((x.shape[0], len(bias)), x.dtype)] * results,
         xla=definition,
         tuned={"cpu": Implementation("sneppx_kernels.grouped_matmul.cpu", name)},
         xla_if_partitioned=True,

@@ -24,7 +24,7 @@ def _define(name: str, rank: int) -> Kernel:
     kernel = Kernel(
         name,
         ranks={"x": 2, "values": rank, "scales": rank, "ends": 1, "first": 0},
-        results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns), x.dtype)],
+        results=lambda x, *_, format, columns: [ShapeDtypeStruct((x.shape[0], columns), x.dtype)],
         xla=xla.product,
         tuned={name: Implementation(f"sneppx_kernels.quant_matmul.{name}", "product") for name in ("cpu", "triton")},
         xla_for_gpu=xla_gpu.product,
@@ -42,7 +42,7 @@ _float = _define("stacked_matmul", 3)
 _gated = Kernel(
     "gated_quant_matmul",
     ranks=_integer.signature.ranks,
-    results=lambda x, *_, format, columns: [ShapeDtypeStruct((len(x), columns // 2), x.dtype)],
+    results=lambda x, *_, format, columns: [ShapeDtypeStruct((x.shape[0], columns // 2), x.dtype)],
     xla=lambda *operands, **params: [swiglu(_integer(*operands, **params, backend=None)[0], backend=None)],
     tuned={"cpu": Implementation("sneppx_kernels.quant_matmul.cpu", "gated_product")},
     xla_if_partitioned=True,
@@ -60,7 +60,7 @@ def product(
     backend: str | None,
     gated: bool = False,
 ) -> Array:
-    ends = jnp.full(1, len(x), jnp.int32) if sizes is None else floats.group_ends(sizes, len(x))
+    ends = jnp.full(1, x.shape[0], jnp.int32) if sizes is None else floats.group_ends(sizes, x.shape[0])
     operands = x, values, scales, ends, first
     can_fuse = gated and format is not None and columns % (2 * COLUMNS) == 0
     if can_fuse and backend in (None, "cpu") and is_on_cpu():

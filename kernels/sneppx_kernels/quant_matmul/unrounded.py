@@ -34,7 +34,7 @@ def through_floats(
 ) -> Sequence[Array]:
     """`x @ w.T` if `transposed`, and else `x @ w`, by way of a float copy of the matrices that the call uses."""
     columns, inner = features
-    w = xla.matrices(ShapeDtypeStruct((len(x), inner), x.dtype), values, scales, ends, first, format, columns)
+    w = xla.matrices(ShapeDtypeStruct((x.shape[0], inner), x.dtype), values, scales, ends, first, format, columns)
     if len(ends) == 1:
         dense_backend = None if backend == "triton" else backend  # A GPU's dense products are left to XLA.
         return [floats.linear(x, w[0], transposed=transposed, backend=dense_backend)]
@@ -45,7 +45,7 @@ def _result(
     x: ShapeDtypeStruct, *_: object, features: tuple[int, int], transposed: bool, **__: object
 ) -> list[ShapeDtypeStruct]:
     columns, inner = features
-    return [ShapeDtypeStruct((len(x), columns if transposed else inner), x.dtype)]
+    return [ShapeDtypeStruct((x.shape[0], columns if transposed else inner), x.dtype)]
 
 
 def _define(name: str, rank: int) -> Kernel:

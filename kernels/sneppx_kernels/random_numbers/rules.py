@@ -28,7 +28,8 @@ _uniform = Kernel(
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) -> Float[Array, "*shape"]:
     """`jax.random.uniform` in float32."""
     is_default_key = jax.random.key_impl(key) == "threefry2x32" and jax.config.values["jax_threefry_partitionable"]
-    worth_a_kernel = backend is not None or math.prod(shape) >= SMALL
+    size = math.prod(shape)
+    worth_a_kernel = backend is not None or (not jax.export.is_symbolic_dim(size) and size >= SMALL)
     if is_default_key and worth_a_kernel:
         data = jax.random.key_data(key)
         if data.ndim == 1:

@@ -149,7 +149,7 @@ def choose(
             obstacle: str | None = f"the kernel has only {', '.join(['xla', *tuned])}"
         elif PLATFORMS[name] != platform:
             obstacle = f"it runs on {PLATFORMS[name]}, and the call is compiled for {platform}"
-        elif name != "cpu" and has_symbolic_shape(arrays):
+        elif has_symbolic_shape(arrays):
             obstacle = "it takes no symbolic shapes"
         elif not (name in wanted or name in winners or name == "cpu" or tuned[name].default):
             return not_won(name)

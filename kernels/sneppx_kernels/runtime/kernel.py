@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.core import ShapedArray
 from jax.extend import core
@@ -144,7 +143,7 @@ class Kernel(core.Primitive):
     def batch_shape(self, values: Sequence[Abstract]) -> tuple[int, ...]:
         first_rank = next(iter(self.signature.array_ranks.values()))
         batch_rank = values[0].ndim - first_rank
-        return np.broadcast_shapes(*(x.shape[:batch_rank] for x in values))
+        return jax.lax.broadcast_shapes(*(x.shape[:batch_rank] for x in values))
 
     def choose(
         self, values: Sequence[Abstract], platform: str, backend: str | None, absent: Absent = (), **params: Static
@@ -249,8 +248,8 @@ class Kernel(core.Primitive):
             backend = "xla"
         avals = sharding.shaped(ctx.avals_in)
         chosen = self.choose(avals, platform, backend, **params).backend
-        is_automatic = chosen not in ("xla", "cpu", backend, *dispatch.preferred())
-        if is_automatic and self._suits_only_xla(ctx, params["absent"]):
+        is_automatic = chosen not in ("xla", backend, *dispatch.preferred())
+        if is_automatic and self._suits_only_xla(ctx, chosen, params["absent"]):
             chosen = "xla"
         function = functools.partial(self.run_on, chosen, **params)
         if chosen == "xla" and backend is None and self._follows_another_backend(avals, platform, **params):
@@ -270,10 +269,15 @@ class Kernel(core.Primitive):
         primal_values, primal_absent = self.primal_call(values, absent)
         return self.primal.choose(primal_values, platform, None, primal_absent, **params).backend != "xla"
 
-    def _suits_only_xla(self, ctx: mlir.LoweringRuleContext, absent: Absent) -> bool:
-        """An exported program must run on other cards, and each device would repeat a batch that does not divide."""
+    def _suits_only_xla(self, ctx: mlir.LoweringRuleContext, chosen: str, absent: Absent) -> bool:
+        """An exported program must run on other cards, and in processes that have no CPU kernels.
+
+        Under an accelerator's kernel, each device would repeat a batch that does not divide.
+        """
         if ctx.module_context.lowering_parameters.for_export:
             return True
+        if chosen == "cpu":
+            return False
         primal_values, _ = self.primal_call(sharding.shaped(ctx.avals_in), absent)
         return math.prod(self.primal.batch_shape(primal_values)) % sharding.device_count(ctx) != 0
 

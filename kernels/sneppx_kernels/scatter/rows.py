@@ -35,7 +35,7 @@ def _scatter_in_fixed_point(rows: Array, ids: Array, *, size: int) -> tuple[Arra
 _take = Kernel(
     "take_rows",
     ranks={"table": 2, "ids": 1},
-    results=lambda table, ids: [ShapeDtypeStruct((len(ids), table.shape[1]), table.dtype)],
+    results=lambda table, ids: [ShapeDtypeStruct((ids.shape[0], table.shape[1]), table.dtype)],
     xla=_gather,
     tuned={},
 )
