@@ -15,6 +15,8 @@ Args:
 6.0 None None
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

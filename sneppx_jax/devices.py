@@ -1,5 +1,7 @@
 """What JAX runs on here, how much memory it holds, whether the kernels are right on it, and which are fastest."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator

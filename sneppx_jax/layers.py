@@ -4,6 +4,8 @@ Args:
     x: The input, with the channels last.
 """
 
+from __future__ import annotations
+
 import functools
 
 import jax

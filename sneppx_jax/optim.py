@@ -20,6 +20,8 @@ Args:
 [2.75]
 """
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import inspect

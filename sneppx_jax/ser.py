@@ -14,6 +14,8 @@ Args:
 ((2, 5, 8), ())
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """The shape of a SNEPPX model."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import dataclass, field
 from typing import Literal, get_args, get_type_hints

@@ -1,5 +1,7 @@
 """How each stage of a SNEPPX model works, apart from the model's width."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Literal

@@ -1,5 +1,7 @@
 """Everything that decides a training run."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import reprlib

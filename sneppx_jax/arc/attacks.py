@@ -5,6 +5,8 @@
 [[0.5, -0.5]]
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

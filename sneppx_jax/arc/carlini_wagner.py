@@ -6,6 +6,8 @@
 1.00
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import NamedTuple

@@ -6,6 +6,8 @@
 [False, True]
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import NamedTuple, Self

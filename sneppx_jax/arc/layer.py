@@ -7,6 +7,8 @@
 ((5, 3), 1.0)
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

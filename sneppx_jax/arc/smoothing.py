@@ -9,6 +9,8 @@ probability at least p, no change of L2 norm below sigma * ndtri(p) alters it.
 ([1, -1], True)
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

@@ -6,6 +6,8 @@
 [1.5, 0.5]
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import TypedDict, Unpack
 

@@ -1,5 +1,7 @@
 """What a language model takes in one step."""
 
+from __future__ import annotations
+
 import dataclasses
 import inspect
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """One text in memory, with the batches that `load` gives for a file of it."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import lzma

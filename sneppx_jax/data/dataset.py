@@ -6,6 +6,8 @@ Args:
     documents: The tokenised data, from `tokenize`.
 """
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import logging

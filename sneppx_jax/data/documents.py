@@ -1,5 +1,7 @@
 """Data files as tokens on the disk."""
 
+from __future__ import annotations
+
 import datetime
 import functools
 import hashlib

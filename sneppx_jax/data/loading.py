@@ -1,5 +1,7 @@
 """From paths to documents, a data set or a tokenizer."""
 
+from __future__ import annotations
+
 import copy
 import datetime
 from pathlib import Path

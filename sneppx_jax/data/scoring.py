@@ -1,5 +1,7 @@
 """A model's score for each token of some documents."""
 
+from __future__ import annotations
+
 import collections
 from collections.abc import Iterator
 from typing import NamedTuple

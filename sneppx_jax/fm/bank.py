@@ -6,6 +6,8 @@
 ([[5.0, 6.0], [0.0, 0.0]], [True, False])
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple, Self
 
 import chex

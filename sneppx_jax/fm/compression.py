@@ -4,6 +4,8 @@
 [0.0, -4.0, 0.0, 3.0]
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

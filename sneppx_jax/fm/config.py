@@ -1,5 +1,7 @@
 """The settings of a federated memory."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 

@@ -6,6 +6,8 @@
 [1.0, 0.0]
 """
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field

@@ -8,6 +8,8 @@
 [True, True]
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

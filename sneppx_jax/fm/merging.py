@@ -1,5 +1,7 @@
 """What a sync computes from the nodes' banks. Every array of `banks` has a leading axis of nodes."""
 
+from __future__ import annotations
+
 import math
 
 import chex

@@ -8,6 +8,8 @@ A release with noise multiplier z is mu-GDP for mu = 1 / z, and over rounds the 
 3.7306
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import NamedTuple, Self

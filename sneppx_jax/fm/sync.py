@@ -7,6 +7,8 @@
 3 0.47
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence

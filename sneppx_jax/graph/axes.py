@@ -1,5 +1,7 @@
 """The builder's operations that move, reduce or normalise elements along axes."""
 
+from __future__ import annotations
+
 from jax import Array
 
 from sneppx_jax import ops

@@ -1,5 +1,7 @@
 """The builder, and its `compile`."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Protocol
 

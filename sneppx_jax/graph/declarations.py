@@ -1,5 +1,7 @@
 """The values that a graph starts from, and the operations on where values are kept."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike

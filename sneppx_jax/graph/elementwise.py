@@ -1,5 +1,7 @@
 """The builder's elementwise operations. Nothing broadcasts or is promoted: `broadcast` and `cast` are nodes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 
 from jax import Array

@@ -1,5 +1,7 @@
 """How a node gets into a graph: all is checked first, so a mistake leaves the graph as it was."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any

@@ -1,5 +1,7 @@
 """Run a graph on the data that it has been given, as one compiled function."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, cast

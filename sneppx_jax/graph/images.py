@@ -1,5 +1,7 @@
 """The builder's operations on images, which are `[N, H, W, C]` and must have the layout NHWC."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """What a graph is made of: values, and the nodes that compute them."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field

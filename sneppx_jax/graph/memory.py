@@ -1,5 +1,7 @@
 """The data that an executor holds for a graph's leaves."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
 

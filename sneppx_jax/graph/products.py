@@ -1,5 +1,7 @@
 """The builder's matrix products and transformer operations."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Iterator, Mapping
 

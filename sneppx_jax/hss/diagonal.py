@@ -7,6 +7,8 @@ Level l runs the zero-order-hold recurrence of S4D (Gu et al. 2022) and S5 (Smit
 once for each window of stride ** l tokens that ends. In between it holds its state, so the layer is causal.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import NamedTuple

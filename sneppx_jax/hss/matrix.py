@@ -3,6 +3,8 @@
 A token chooses how much each level forgets, and how far the value under the token's key is replaced by its own.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -9,6 +9,8 @@
 True
 """
 
+from __future__ import annotations
+
 from flax import nnx
 
 from sneppx_jax._core.checks import check_array, check_state

@@ -1,5 +1,7 @@
 """The KV cache: the keys and values of the tokens so far."""
 
+from __future__ import annotations
+
 from typing import NamedTuple, Self
 
 import chex

@@ -6,6 +6,8 @@ Args:
     max_new_tokens: The most tokens to add to each.
 """
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple

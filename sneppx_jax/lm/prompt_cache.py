@@ -1,5 +1,7 @@
 """Keep a KV cache from one call of generation to the next."""
 
+from __future__ import annotations
+
 import contextlib
 import operator
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """Rotary frequencies, and the ways to stretch them over a longer context."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,5 +1,7 @@
 """How likely a model finds a text."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """The language-model protocol for a model that only maps tokens to logits."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -1,5 +1,7 @@
 """Causal self-attention with rotary positions."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

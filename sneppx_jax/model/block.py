@@ -4,6 +4,8 @@ The convolution, attention and HSS look across time, and so have a decoding *sta
 consult a *memory* of earlier training steps, which a call only reads.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple, TypedDict
 

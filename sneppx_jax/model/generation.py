@@ -1,5 +1,7 @@
 """Generation as one array, which can be traced, and as text for a model of bytes."""
 
+from __future__ import annotations
+
 import functools
 from typing import Any
 

@@ -5,6 +5,8 @@
 (1, 5, 256)
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 

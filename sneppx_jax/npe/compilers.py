@@ -1,5 +1,7 @@
 """Ready-made programs."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray

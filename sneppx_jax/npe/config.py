@@ -1,5 +1,7 @@
 """The machine's limits, and the shape of the layer built on it."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from sneppx_jax._core.checks import check_int

@@ -4,6 +4,8 @@ Straight code is traced as it stands. Each block after a BRANCH becomes a `lax.c
 the blocks that a backward branch spans form a loop, and each round of it runs those that control reaches.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable

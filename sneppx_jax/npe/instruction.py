@@ -1,5 +1,7 @@
 """The instruction set. Instructions are hashable, so a program's code is static under `jax.jit`."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass

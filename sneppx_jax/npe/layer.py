@@ -4,6 +4,8 @@
 (2, 5, 8)
 """
 
+from __future__ import annotations
+
 import math
 
 import chex

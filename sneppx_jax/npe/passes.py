@@ -1,5 +1,7 @@
 """Optimisation passes. Each returns a program with the same weights, outputs, gradients and dropout masks."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Mapping
 

@@ -1,5 +1,7 @@
 """A program: static code, and a pytree of weights."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Find a program's mistakes without running it. Every error names its instruction."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Collection, Iterator
 

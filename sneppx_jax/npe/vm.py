@@ -1,5 +1,7 @@
 """The virtual machine: load a program, then run it whole or watch it instruction by instruction."""
 
+from __future__ import annotations
+
 from typing import NamedTuple, Self
 
 import jax

@@ -1,5 +1,7 @@
 """Activations, softmax and dropout."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Callable
 

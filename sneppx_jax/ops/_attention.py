@@ -1,5 +1,7 @@
 """Attention and its rotary positions."""
 
+from __future__ import annotations
+
 from numbers import Real
 from typing import Literal, TypedDict, Unpack, overload
 

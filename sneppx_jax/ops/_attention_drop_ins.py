@@ -1,5 +1,7 @@
 """Attention under the signatures of JAX and of Flax, with their results."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, cast

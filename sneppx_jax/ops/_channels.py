@@ -5,6 +5,8 @@ Args:
     gamma: The scale of each channel.
 """
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar

@@ -6,6 +6,8 @@ Args:
         for each channel is a depthwise convolution.
 """
 
+from __future__ import annotations
+
 from typing import Literal
 
 import jax

@@ -5,6 +5,8 @@ Args:
     dtype: A `DType`, its name or a NumPy type.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

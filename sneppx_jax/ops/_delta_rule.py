@@ -1,5 +1,7 @@
 """The gated delta rule."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 

@@ -6,6 +6,8 @@ Args:
     x: An array of any shape.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

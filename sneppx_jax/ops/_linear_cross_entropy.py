@@ -1,5 +1,7 @@
 """A language model's head and its loss in one step, a chunk of tokens at a time (Hsu et al. 2024, Liger Kernel)."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import NamedTuple, Protocol, runtime_checkable

@@ -1,5 +1,7 @@
 """Losses, each the mean over its examples."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """Operations on matrices whose rows are examples."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Num

@@ -7,6 +7,8 @@ Args:
     input_shape: The shape of the forward function's input.
 """
 
+from __future__ import annotations
+
 import functools
 import operator
 from collections.abc import Sequence

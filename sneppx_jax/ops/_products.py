@@ -1,5 +1,7 @@
 """The linear recurrence and the matrix products."""
 
+from __future__ import annotations
+
 from typing import Literal
 
 import jax.numpy as jnp

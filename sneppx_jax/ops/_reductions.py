@@ -6,6 +6,8 @@ Args:
     keepdims: Keep each reduced axis, with size 1.
 """
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array

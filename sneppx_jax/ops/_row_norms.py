@@ -1,5 +1,7 @@
 """Layer norm and RMS norm, which normalise each row along the last axis."""
 
+from __future__ import annotations
+
 from numbers import Real
 
 import jax.numpy as jnp

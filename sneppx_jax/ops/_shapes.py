@@ -5,6 +5,8 @@ Args:
     axis: An axis, where -1 is the last.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 

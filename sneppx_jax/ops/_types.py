@@ -1,5 +1,7 @@
 """Element types, shapes and axes, as users may spell them."""
 
+from __future__ import annotations
+
 import enum
 from collections.abc import Sequence
 

@@ -1,5 +1,7 @@
 """Windows over channel-last images: their geometry, and `im2col` with its adjoint."""
 
+from __future__ import annotations
+
 import dataclasses
 from collections.abc import Callable, Sequence
 

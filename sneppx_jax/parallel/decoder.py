@@ -1,5 +1,7 @@
 """Tensor parallelism: each device runs the model on its shares, and two all-reduces a layer add up the outputs."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
 from typing import Self, TypeVar

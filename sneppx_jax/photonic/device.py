@@ -1,5 +1,7 @@
 """Profiles of the emulated chip."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections.abc import Sequence

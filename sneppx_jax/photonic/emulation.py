@@ -1,5 +1,7 @@
 """What a device does to a product: ranges, converters, gain and noise around the rounding kernels."""
 
+from __future__ import annotations
+
 import functools
 import math
 from typing import NamedTuple

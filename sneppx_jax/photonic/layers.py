@@ -1,5 +1,7 @@
 """Layers that run on the chip. The device is an argument of each call, so a checkpoint never fixes it."""
 
+from __future__ import annotations
+
 import math
 
 import jax

@@ -3,6 +3,8 @@
 Each takes JAX, NumPy or other DLPack arrays, and neither casts nor broadcasts them.
 """
 
+from __future__ import annotations
+
 import warnings
 from typing import Protocol, cast
 

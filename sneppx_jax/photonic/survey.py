@@ -1,5 +1,7 @@
 """Find the matrix products in a traced function, and decide where each runs."""
 
+from __future__ import annotations
+
 import dataclasses
 import math
 import re

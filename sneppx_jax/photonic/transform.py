@@ -1,5 +1,7 @@
 """`offload`: put the matrix products of any JAX function on the chip."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 

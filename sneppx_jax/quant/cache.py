@@ -1,5 +1,7 @@
 """Keys and values as symmetric INT8, with a float32 scale for each token, head and 32 channels."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

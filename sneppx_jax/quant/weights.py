@@ -1,5 +1,7 @@
 """Weights as symmetric integers, with a scale for each 32 along the input axis."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math

@@ -1,5 +1,7 @@
 """`accelerate`: run anyone's JAX function on our kernels."""
 
+from __future__ import annotations
+
 import collections
 import functools
 import inspect

@@ -4,6 +4,8 @@ Args:
     blocks: Sparse matrices, ours or SciPy's.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import cast
 

@@ -5,6 +5,8 @@
 [2. 4.] [24.] [20.  4.]
 """
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Sequence

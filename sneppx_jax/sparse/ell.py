@@ -1,5 +1,7 @@
 """The ELL format: every row padded to the length of the longest."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Self
 

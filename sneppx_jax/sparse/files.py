@@ -1,5 +1,7 @@
 """Matrices and graphs from Matrix Market files, SciPy's .npz and edge lists."""
 
+from __future__ import annotations
+
 import math
 import os
 import re

@@ -8,6 +8,8 @@ No step holds a number for each edge and feature, and neither do its derivatives
 [[3.0], [0.0]]
 """
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 import math

@@ -5,6 +5,8 @@ Args:
     axis: 0 for each column, 1 for each row, or None for the whole matrix.
 """
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeAlias, overload

@@ -1,5 +1,7 @@
 """Time each kernel on a matrix, on the user's own device."""
 
+from __future__ import annotations
+
 import functools
 import time
 from collections.abc import Callable

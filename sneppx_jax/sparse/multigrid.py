@@ -1,5 +1,7 @@
 """Algebraic multigrid by smoothed aggregation (Vaněk, Mandel and Brezina 1996), as a preconditioner."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import NamedTuple
 

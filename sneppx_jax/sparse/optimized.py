@@ -1,5 +1,7 @@
 """A matrix in the layout that `optimize()` chose for it."""
 
+from __future__ import annotations
+
 import math
 from typing import Self
 

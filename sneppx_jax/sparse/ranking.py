@@ -6,6 +6,8 @@
 [0.05, 0.486, 0.464]
 """
 
+from __future__ import annotations
+
 import functools
 import warnings
 from typing import Any, NamedTuple

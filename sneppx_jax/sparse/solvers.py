@@ -6,6 +6,8 @@
 [1.5, 2.0, 1.5]
 """
 
+from __future__ import annotations
+
 import functools
 import warnings
 from collections.abc import Callable

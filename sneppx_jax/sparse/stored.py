@@ -1,5 +1,7 @@
 """What every kind of sparse matrix is beneath its algebra: a pytree of values and indices, and its conversions."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Self

@@ -1,5 +1,7 @@
 """The product with a chosen kernel or backend, and the choice that `A @ x` makes."""
 
+from __future__ import annotations
+
 from typing import Literal, NamedTuple, cast, get_args
 
 from jax import Array

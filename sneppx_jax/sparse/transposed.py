@@ -1,5 +1,7 @@
 """The transpose of a matrix, which shares its arrays."""
 
+from __future__ import annotations
+
 from typing import Self
 
 from jax import Array

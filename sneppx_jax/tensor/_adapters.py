@@ -4,6 +4,8 @@ Args:
     a: A tensor.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 
 import jax

@@ -8,6 +8,8 @@
 [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
 """
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Mapping
 

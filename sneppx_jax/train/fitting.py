@@ -1,5 +1,7 @@
 """Train one model: the one that a `TrainConfig` describes, or that of any `Recipe`."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import math

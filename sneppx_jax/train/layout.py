@@ -1,5 +1,7 @@
 """Where runs lie on the devices: one run over a mesh, or many side by side. No model or loss knows which."""
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Sequence

@@ -1,5 +1,7 @@
 """Open the model that a run has trained."""
 
+from __future__ import annotations
+
 import dataclasses
 from pathlib import Path
 

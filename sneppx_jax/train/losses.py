@@ -1,5 +1,7 @@
 """What a loss function takes and may return, and the loss of a language model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Models with a memory, such as SNEPPX's with ARC or FM: it learns once a step, from what the whole batch showed."""
 
+from __future__ import annotations
+
 from typing import Protocol, Self, runtime_checkable
 
 from jaxtyping import PRNGKeyArray, PyTree

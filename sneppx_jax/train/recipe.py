@@ -1,5 +1,7 @@
 """How to train one model, whatever the model and the loss."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 

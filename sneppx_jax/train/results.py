@@ -1,5 +1,7 @@
 """What `fit` returns. Each prints as a line, whatever the size of its model and its data."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple

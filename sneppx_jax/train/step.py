@@ -10,6 +10,8 @@
 2.0 5.0
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple, Self
 

@@ -1,5 +1,7 @@
 """Exchange LoRA adapters with PEFT, whose folder has a config and a safetensors file."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import shutil

@@ -1,5 +1,7 @@
 """A decoder's cache."""
 
+from __future__ import annotations
+
 from typing import NamedTuple, Self
 
 import jax.numpy as jnp

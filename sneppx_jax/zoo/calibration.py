@@ -4,6 +4,8 @@ The text runs through two copies of the model, a layer at a time: the *teacher*,
 matrix is rounded so that, for the inputs that it gets in the second, it gives the teacher's outputs.
 """
 
+from __future__ import annotations
+
 import functools
 
 import jax

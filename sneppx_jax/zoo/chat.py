@@ -1,5 +1,7 @@
 """A conversation with a model, which may call tools."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """A model's sizes and options."""
 
+from __future__ import annotations
+
 import dataclasses
 import enum
 import functools

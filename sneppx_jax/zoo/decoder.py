@@ -1,5 +1,7 @@
 """The model: a config and its weights."""
 
+from __future__ import annotations
+
 import abc
 import dataclasses
 import functools

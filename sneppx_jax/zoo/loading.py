@@ -1,5 +1,7 @@
 """Read a Hugging Face folder or a GGUF file. Both hold only data, so nothing in them can run."""
 
+from __future__ import annotations
+
 import dataclasses
 import logging
 from pathlib import Path

@@ -1,5 +1,7 @@
 """Low-rank adapters (Hu et al. 2021)."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from typing import Protocol

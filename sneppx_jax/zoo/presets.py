@@ -1,5 +1,7 @@
 """The publishers' numbers for the base models of each family."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from typing import Any

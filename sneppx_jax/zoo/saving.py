@@ -1,5 +1,7 @@
 """Write a folder that Transformers loads, or one that keeps a model's integers."""
 
+from __future__ import annotations
+
 import contextlib
 import itertools
 import json

@@ -1,5 +1,7 @@
 """From a user's text to a model's answer."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path

@@ -1,5 +1,7 @@
 """A model's tokenizer and chat template, through Transformers' own classes."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import importlib.util

@@ -1,5 +1,7 @@
 """A kernel: one JAX primitive with an XLA definition, tuned backends, and rules written once above them."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import math

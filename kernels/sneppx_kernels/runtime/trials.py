@@ -1,5 +1,7 @@
 """What tuning found out about each backend on each call, and what follows for any other call."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args

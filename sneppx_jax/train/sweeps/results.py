@@ -1,5 +1,7 @@
 """What a sweep found: a ranked table, its CSV and a plot of the curves."""
 
+from __future__ import annotations
+
 import csv
 import io
 import math

@@ -1,5 +1,7 @@
 """Run a sweep: plan its trials, train those that are not done, and rank them."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools

@@ -1,5 +1,7 @@
 """Hugging Face's `config.json`, both ways."""
 
+from __future__ import annotations
+
 import dataclasses
 import json
 from pathlib import Path
