@@ -1,219 +1,138 @@
-"""What a device does to a product: ranges, converters, gain and noise around the rounding kernels."""
+"""What a device does to a product: tiles, converters, cells, gain and noise around the rounding kernels."""
 
 from __future__ import annotations
 
-import functools
 import math
-from typing import NamedTuple
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
-from sneppx_jax._core.numerics import straight_through, subkey
-from sneppx_jax.photonic.device import IDEAL, Device, Integer, Number, Tcos, unit_gain
-from sneppx_kernels.photonic import rules, xla
-from sneppx_kernels.random_numbers import rules as random_numbers
+from sneppx_jax._core.numerics import straight_through
+from sneppx_jax.photonic.chip import Chip, prepare
+from sneppx_jax.photonic.converters import (
+    NO_RANGE,
+    Encoded,
+    clipped,
+    convert_sums,
+    divided,
+    encode,
+    largest_code,
+    largest_magnitude,
+    nonzero,
+    rounded,
+    with_noise,
+)
+from sneppx_jax.photonic.device import IDEAL, Device
+from sneppx_jax.photonic.settings import Integer
+from sneppx_jax.photonic.tcos import Tcos
+from sneppx_jax.photonic.tiles import chip_of_tile, in_tiles, range_of_each_term, tile_terms
+from sneppx_kernels.grouped_matmul import rules as dense
+from sneppx_kernels.photonic import rules
 from sneppx_kernels.runtime.dispatch import BackendName
-from sneppx_kernels.runtime.kernel import Kernel
-
-_NEEDS_KEY = "a device with noise_std above 0 needs a key: pass key=jax.random.key(seed)"
-
-_NO_RANGE = 2.0**-100
-"""An operand below this counts as all zeros, since dividing by its range could overflow."""
 
 
-def rounded(x: Array) -> Array:
-    """The nearest bfloat16, as a float32 whose gradient is not rounded."""
-    x = x.astype(jnp.float32)
-    return straight_through(xla.nearest_bfloat16(lax.stop_gradient(x)), x)
+def _in_adc_steps(x: Encoded, chip: Chip) -> Encoded:
+    """Scale the first operand so that the ADC's steps are the whole numbers, to which the kernel rounds a product."""
+    if chip.adc_bits is None:
+        return x
+    largest_product = 1 if chip.dac_bits is None else largest_code(chip.dac_bits) ** 2
+    steps_per_code = largest_code(chip.adc_bits) / largest_product
+    return Encoded(x.codes * steps_per_code, x.unit / steps_per_code, x.range)
 
 
-class Chip(NamedTuple):
-    """A checked device with its key. An effect that is known to be absent is None, and is left out of the program."""
-
-    dac_bits: Integer | None
-    adc_bits: Integer | None
-    input_range: Number | None
-    weight_range: Number | None
-    gain: Array | None
-    noise_std: Number | None
-    key: Array | None
-
-    @property
-    def is_ideal(self) -> bool:
-        return all(effect is None for effect in self)
-
-    @property
-    def has_converters(self) -> bool:
-        return self.dac_bits is not None or self.adc_bits is not None
-
-    @property
-    def depends_on_ranges(self) -> bool:
-        """Whether the errors grow with the ranges of the operands."""
-        return self.has_converters or self.key is not None
-
-    def fold_in(self, number: int | Array) -> "Chip":
-        """The same chip with independent noise."""
-        return self._replace(key=subkey(self.key, number))
-
-    def with_ranges_swapped(self) -> "Chip":
-        """The same chip for a product whose weights are on the left."""
-        return self._replace(input_range=self.weight_range, weight_range=self.input_range)
+def _with_gain(y: Array, chip: Chip) -> Array:
+    return y if chip.gain is None else y * chip.gain
 
 
-def prepare(device: Device, key: Array | None) -> Chip:
-    """Check one device and its key."""
-    if not isinstance(device, Device):
-        raise TypeError(f"device must be a Device, got {device!r}; for a unit's number, pass Device(npu_id=...)")
-    if np.ndim(device.npu_id):
-        raise ValueError(f"device is a batch of shape {np.shape(device.npu_id)}; map over it with jax.vmap")
-    noise_std = _none_if_zero(device.noise_std)
-    gain_std = _none_if_zero(device.gain_std)
-    if key is None and noise_std is not None:
-        if not isinstance(noise_std, jax.core.Tracer):
-            raise ValueError(_NEEDS_KEY)
-        # The gain depends on the check, so that XLA cannot remove it.
-        gain_std = device.gain_std + _zero_or_raise(noise_std)
-        noise_std = None
-    with jax.ensure_compile_time_eval():
-        gain = None if gain_std is None else unit_gain(jnp.uint32(device.npu_id), gain_std)
-    return Chip(
-        dac_bits=device.dac_bits,
-        adc_bits=device.adc_bits,
-        input_range=device.input_range,
-        weight_range=device.weight_range,
-        gain=gain,
-        noise_std=noise_std,
-        key=None if noise_std is None else key,
+def _tile_operands(x: Array, w: Array, chip: Chip, transposed: bool) -> tuple[Encoded, Encoded]:
+    """One tile's operands as they are multiplied. The ranges and units of `w` come as a row, like its results."""
+    w_axis = 1 if transposed else 0
+    features = encode(x, 1, chip.input_range, chip)
+    weights = encode(w, w_axis, chip.weight_range, chip)
+
+    # The zeros that fill up a short tile use no cells. Their errors vanish against the other operand's zeros.
+    if chip.input_cells is not None:
+        features = features._replace(codes=chip.input_cells.read_back(features.codes, features.full_scale, 1))
+    if chip.weight_cells is not None:
+        weights = weights._replace(codes=chip.weight_cells.read_back(weights.codes, weights.full_scale, w_axis))
+    return _in_adc_steps(features, chip), Encoded(
+        weights.codes, weights.unit.reshape(1, -1), weights.range.reshape(1, -1)
     )
 
 
-def _none_if_zero(level: Number) -> Number | None:
-    is_zero = not isinstance(level, jax.core.Tracer) and level == 0
-    return None if is_zero else level
+def _add_up(features: Encoded, weights: Encoded, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
+    """The sums of the products of the codes."""
+    if chip.output_bits is not None and chip.adc_bits is None:
+        return dense.linear(features.codes, weights.codes, transposed=transposed, backend=backend)
+    integer = chip.adc_bits is not None
+    return rules.linear(features.codes, weights.codes, integer=integer, transposed=transposed, backend=backend)[0]
 
 
-def _zero_or_raise(noise_std: Array) -> Array:
-    """Check at run time that a traced noise level is zero. Python is called only if it is not."""
-    level = lax.stop_gradient(jnp.float32(noise_std))
-    refuse = functools.partial(jax.pure_callback, _refuse_noise, level, vmap_method="expand_dims")
-    return lax.cond(level == 0, lambda level: level, refuse, level)
+def _relative(sums: Array, features: Encoded, weights: Encoded) -> Array:
+    """Sums of products of codes, as multiples of the product of the ranges."""
+    x_code = lax.stop_gradient(features.unit / nonzero(features.range))
+    w_code = lax.stop_gradient(weights.unit / nonzero(weights.range))
+    return sums * x_code * w_code
 
 
-def _refuse_noise(noise_std: np.ndarray) -> np.ndarray:
-    if np.any(noise_std):
-        raise ValueError(_NEEDS_KEY)
-    return noise_std
+def _tile(x: Array, w: Array, terms: Integer, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
+    """One tile's sums in float32. `terms` leaves out the zeros that fill up a short tile."""
+    features, weights = _tile_operands(x, w, chip, transposed)
+    sums = _add_up(features, weights, chip, backend, transposed)
+    if not chip.converts_sums:
+        y = _with_gain(sums * features.unit * weights.unit, chip)
+        return with_noise(y, features.range, weights.range, terms, chip, backend)
+
+    sums = _with_gain(_relative(sums, features, weights), chip)
+    sums = with_noise(sums, features.range > NO_RANGE, weights.range > NO_RANGE, terms, chip, backend)
+    return convert_sums(sums, x.shape[1], chip) * nonzero(features.range) * nonzero(weights.range)
 
 
-def _largest_code(bits: Integer) -> Array:
-    """The largest code of a converter; the smallest is its negative."""
-    codes_per_sign = jnp.left_shift(1, jnp.int32(bits) - 1)
-    return (codes_per_sign - 1).astype(jnp.float32)
+def _all_tiles(x: Array, w: Array, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
+    """The tiles' sums, added digitally and in order."""
+    terms = tile_terms(x.shape[1], chip.tile_size)
+    if len(terms) == 1:
+        return _tile(x, w, x.shape[1], chip_of_tile(chip, 0, 1), backend, transposed)
+
+    def add(total: Array, tile: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
+        x, w, own_terms, number = tile
+        return total + _tile(x, w, own_terms, chip_of_tile(chip, number, len(terms)), backend, transposed), None
+
+    x_tiles = in_tiles(x, 1, chip.tile_size)
+    w_tiles = in_tiles(w, 1 if transposed else 0, chip.tile_size)
+    zeros = jnp.zeros_like(x, jnp.float32, (len(x), w.shape[0 if transposed else 1]))
+    total, _ = lax.scan(add, zeros, (x_tiles, w_tiles, jnp.float32(terms), jnp.arange(len(terms))))
+    return total
 
 
-def _largest_magnitude(x: Array, axis: int) -> Array:
-    """The largest magnitude of `rounded(x)`. Rounding last saves XLA a pass over `x`."""
-    x = x.astype(jnp.float32)
-    magnitudes = jnp.abs(lax.stop_gradient(x))
-    largest = magnitudes.max(axis, keepdims=True, initial=0)
+@one_call("transposed")
+def tile_sums(x: Array, w: Array, chip: Chip, transposed: bool = True) -> Float[Array, "tiles rows columns"]:
+    """What the converter on each tile's sum gets, without the noise, in the units of `output_range`."""
+    x_tiles = in_tiles(x, 1, chip.tile_size)
+    w_tiles = in_tiles(w, 1 if transposed else 0, chip.tile_size)
 
-    # The derivative of JAX's own maximum is NaN if XLA computes `x` again with other roundings, and nothing equals it.
-    is_largest = magnitudes == largest
-    ties = jnp.maximum(is_largest.astype(jnp.float32).sum(axis, keepdims=True), 1)
-    signs = jnp.where(is_largest, jnp.sign(lax.stop_gradient(x)), 0)
-    mean_of_largest = (signs * x).sum(axis, keepdims=True) / ties
-    return straight_through(xla.nearest_bfloat16(largest), mean_of_largest)
+    def of_tile(x: Array, w: Array, number: Array) -> Array:
+        own_chip = chip_of_tile(chip, number, len(x_tiles))
+        features, weights = _tile_operands(x, w, own_chip, transposed)
+        return _with_gain(_relative(_add_up(features, weights, chip, None, transposed), features, weights), chip)
 
-
-def _divided(x: Array, unit: Array) -> Array:
-    """`x / unit`, with a derivative that does not square a tiny or huge `unit`."""
-    fixed_unit = lax.stop_gradient(unit)
-    one = straight_through(jnp.ones_like(unit), -unit / fixed_unit)  # With the derivative of `fixed_unit / unit`.
-    return x / fixed_unit * one
+    return jax.vmap(of_tile)(x_tiles, w_tiles, jnp.arange(len(x_tiles)))
 
 
-def _clipped(x: Array, limit: Number | None) -> Array:
-    if limit is None:
-        return x
-    return jnp.where(jnp.abs(x) > limit, jnp.sign(x) * limit, x)
-
-
-class _Encoded(NamedTuple):
-    """An operand as the chip gets it. It stands for `codes * unit`."""
-
-    codes: Array
-    unit: Array  # The value of the code 1.
-    range: Array  # The largest magnitude that the operand can have.
-
-
-def _encode(x: Array, axis: int, fixed_range: Number | None, chip: Chip) -> _Encoded:
-    """Clip an operand and pass it through the DAC. Without a fixed range, it has one for each vector along `axis`.
-
-    The range has a gradient, so that training sees that noise and rounding errors grow with it.
-    """
-    clipped = _clipped(rounded(x), fixed_range)
-    if fixed_range is None:
-        x_range = _largest_magnitude(x, axis)
-        unrounded = x.astype(jnp.float32)  # The derivative needs no rounded copy of `x`.
-    else:
-        x_range = jnp.full((1,) * x.ndim, fixed_range, jnp.float32)
-        unrounded = clipped
-    if not chip.has_converters:
-        return _Encoded(clipped, jnp.ones_like(x_range), x_range)
-
-    unit = jnp.where(x_range > _NO_RANGE, x_range, 1)
-    if chip.dac_bits is None:
-        codes = clipped / unit
-    else:
-        unit = unit / _largest_code(chip.dac_bits)
-        codes = jnp.rint(clipped / unit)
-    codes = straight_through(lax.stop_gradient(codes), _divided(unrounded, unit))
-    return _Encoded(codes, unit, x_range)
-
-
-def _in_adc_steps(x: _Encoded, dac_bits: Integer | None, adc_bits: Integer) -> _Encoded:
-    """Scale the first operand so that the ADC's steps are the whole numbers, to which the kernel rounds a product."""
-    largest_product = 1 if dac_bits is None else _largest_code(dac_bits) ** 2
-    steps_per_code = _largest_code(adc_bits) / largest_product
-    return _Encoded(x.codes * steps_per_code, x.unit / steps_per_code, x.range)
-
-
-def _with_noise(y: Array, x_range: Array, w_range: Array, terms: int, chip: Chip, backend: BackendName | None) -> Array:
-    """Add the errors of `terms` products. A sum of independent Gaussian errors is one Gaussian error."""
-    if chip.key is None or chip.noise_std is None:
-        return y
-    errors = random_numbers.normal(chip.key, y.shape, backend=backend) * x_range * w_range
-    noisy = y + chip.noise_std * math.sqrt(terms) * errors
-    return jnp.where(chip.noise_std == 0, y, noisy)
-
-
-def _emulate(kernel: Kernel, x: Array, w: Array, chip: Chip, backend: BackendName | None, **params: bool) -> Array:
-    """Run `rules.linear` or `rules.multiply` on the chip. The result has bfloat16 values in the dtype of `x`."""
+@one_call("backend", "transposed")
+def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transposed: bool = True) -> Array:
+    """`x @ w.T`, or `x @ w`, for matrices. The result has bfloat16 values in the dtype of `x`."""
+    chex.assert_rank([x, w], 2)
     if chip.is_ideal and x.dtype == w.dtype == jnp.bfloat16:
-        (y,) = kernel(x, w, integer=False, backend=backend, **params)
-        return y
-
-    is_matrix_product = kernel is rules.linear
-    terms = x.shape[1] if is_matrix_product else 1
-    per_column = (1, -1) if is_matrix_product else (1,)
-    w_inner_axis = 1 if params.get("transposed") else 0
-
-    features = _encode(x, -1, chip.input_range, chip)
-    weights = _encode(w, w_inner_axis, chip.weight_range, chip)
-    if chip.adc_bits is not None:
-        features = _in_adc_steps(features, chip.dac_bits, chip.adc_bits)
-    (y,) = kernel(features.codes, weights.codes, integer=chip.adc_bits is not None, backend=backend, **params)
-    y = y * features.unit * weights.unit.reshape(per_column)
-    if chip.gain is not None:
-        y *= chip.gain
-    y = _with_noise(y, features.range, weights.range.reshape(per_column), terms, chip, backend)
+        return rules.linear(x, w, integer=False, transposed=transposed, backend=backend)[0]
+    y = _all_tiles(x, w, chip, backend, transposed)
+    if chip.compensation is not None:
+        y *= chip.compensation
     return rounded(y).astype(x.dtype)
 
 
@@ -223,21 +142,25 @@ def attend(
 ) -> Float[Array, "rows width"]:
     """`weights @ values`, in which a token with a weight of 0 has no effect, not even through a range.
 
-    Each token's values are scaled to the range 1, and its attention weights by the inverse.
+    Each token's values are scaled to the range 1, and its attention weights by the inverse. The cells hold the values.
     """
     tokens = len(values)
     chex.assert_shape(weights, (None, tokens))
-    token_ranges = _largest_magnitude(values, 1)
-    clipped_weights = _clipped(rounded(weights), chip.input_range)
+    token_ranges = largest_magnitude(values, 1)
+    clipped_weights = clipped(rounded(weights), range_of_each_term(chip.input_range, tokens, chip.tile_size))
     scaled_weights = clipped_weights * token_ranges.T
 
-    if not chip.has_converters:  # Only the noise depends on the scaling.
-        y = linear(weights, values, chip._replace(key=None), None, transposed=False).astype(jnp.float32)
-        y = _with_noise(y, _largest_magnitude(scaled_weights, 1), jnp.float32(1), tokens, chip, None)
+    if not chip.has_converters and chip.tile_size is None and chip.compensation is None:
+        # Only the errors depend on the scaling, so a device without any gives the bits of an ordinary product.
+        if chip.weight_cells is not None:
+            values = chip.weight_cells.block(0).read_back(rounded(values), token_ranges, 0)
+        exact_chip = chip._replace(key=None, weight_cells=None)
+        y = linear(weights, values, exact_chip, None, transposed=False).astype(jnp.float32)
+        y = with_noise(y, largest_magnitude(scaled_weights, 1), jnp.float32(1), tokens, chip, None)
         return rounded(y).astype(weights.dtype)
 
-    is_zero = token_ranges < _NO_RANGE
-    scaled_values = _divided(rounded(values), jnp.where(is_zero, 1, token_ranges))
+    is_zero = token_ranges < NO_RANGE
+    scaled_values = divided(rounded(values), jnp.where(is_zero, 1, token_ranges))
     y = linear(scaled_weights, scaled_values, chip._replace(input_range=None, weight_range=1.0), None, transposed=False)
 
     # A token whose values are all zero has its weights scaled to zero, so its gradient has to go around the chip.
@@ -246,18 +169,19 @@ def attend(
     return y.astype(weights.dtype)
 
 
-@one_call("backend", "transposed")
-def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transposed: bool = True) -> Array:
-    """`x @ w.T`, or `x @ w`, for matrices."""
-    chex.assert_rank([x, w], 2)
-    return _emulate(rules.linear, x, w, chip, backend, transposed=transposed)
-
-
 @one_call("backend")
 def multiply(u: Array, v: Array, chip: Chip, backend: BackendName | None) -> Array:
-    """`u * v` for vectors."""
+    """`u * v` for vectors. The result has bfloat16 values in the dtype of `u`."""
     chex.assert_equal_shape([u, v])
-    return _emulate(rules.multiply, u, v, chip, backend)
+    chip = chip.elementwise()
+    if chip.is_ideal and u.dtype == v.dtype == jnp.bfloat16:
+        return rules.multiply(u, v, integer=False, backend=backend)[0]
+    first = _in_adc_steps(encode(u, 0, chip.input_range, chip), chip)
+    second = encode(v, 0, chip.weight_range, chip)
+    (y,) = rules.multiply(first.codes, second.codes, integer=chip.adc_bits is not None, backend=backend)
+    y = _with_gain(y * first.unit * second.unit, chip)
+    y = with_noise(y, first.range, second.range, 1, chip, backend)
+    return rounded(y).astype(u.dtype)
 
 
 @one_call("backend")
@@ -281,6 +205,13 @@ def matmul(
     """`x @ weights.T` on the chip, for any floating dtypes: `linear_fprop` of both rounded to bfloat16.
 
     The result has the dtype of `x`, and gradients are not rounded to bfloat16.
+
+    Args:
+        x: The features.
+        weights: One row for each column of the result.
+        device: The chip.
+        key: For the noise, if the device has any.
+        backend: The kernels to use. By default, the fastest.
     """
     *batch, inner = check_array("x", x, "*batch inner")
     columns, _ = check_array("weights", weights, "columns inner", inner=inner)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax.photonic import emulation
+from sneppx_jax.photonic.chip import prepare
 from sneppx_jax.photonic.device import IDEAL, Device
 
 
@@ -53,7 +54,7 @@ class FourierLayer(nnx.Module):
     ) -> Float[Array, "*batch out"]:
         out_features, in_features, grid_size = self.phases.shape
         *batch, _ = check_array("x", x, "*batch in", jnp.floating, **{"in": in_features})
-        chip = emulation.prepare(device, key)
+        chip = prepare(device, key)
 
         # The axes of the terms are [row, out, in, order].
         orders = jnp.arange(1, grid_size + 1, dtype=jnp.float32).reshape(1, 1, 1, -1)

@@ -1,4 +1,4 @@
-"""The five calls of the vendor's native API. R stands for rounding to bfloat16, ties to even.
+"""The calls of the vendor's native API. R stands for rounding to bfloat16, ties to even.
 
 Each takes JAX, NumPy or other DLPack arrays, and neither casts nor broadcasts them.
 """
@@ -16,8 +16,10 @@ from jaxtyping import Array, BFloat16, Float32, Int16
 from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
 from sneppx_jax.photonic import emulation
+from sneppx_jax.photonic.chip import Chip, prepare
+from sneppx_jax.photonic.converters import rounded
 from sneppx_jax.photonic.device import IDEAL, Device
-from sneppx_jax.photonic.emulation import Chip, prepare, rounded
+from sneppx_jax.photonic.fourier import transform
 from sneppx_kernels.runtime.dispatch import BackendName
 
 _FIXED_POINT_ONE = 1000
@@ -136,3 +138,25 @@ def calc_scaled_periodic_nl_fprop(
     phases = _operand("features", features, "length", jnp.bfloat16)
     amplitudes = _operand("weights", weights, "length", jnp.bfloat16, length=len(phases))
     return emulation.periodic(phases, amplitudes, device.tcos, chip, backend)
+
+
+def dft(
+    x: DLPackArray,
+    *,
+    device: Device = IDEAL,
+    key: Array | None = None,
+    backend: BackendName | None = None,
+) -> BFloat16[Array, "batch size 2"]:
+    """The discrete Fourier transform of each signal: R(sum over n of x[n] exp(-2 pi i k n / size)).
+
+    Args:
+        x: bfloat16, [batch, size, 2], with the real and the imaginary part on the last axis.
+        device: The chip. Its input range, DAC, gain, noise and converter on sums apply.
+        key: For the noise, if the device has any.
+        backend: The kernels to use. By default, the fastest.
+
+    >>> dft(jnp.bfloat16([[[0, 0], [1, 0], [0, 0], [0, 0]]])).astype(int).tolist()
+    [[[1, 0], [0, -1], [-1, 0], [0, 1]]]
+    """
+    signals = _operand("x", x, "batch size parts", jnp.bfloat16, parts=2)
+    return transform(signals, prepare(device, key), backend)

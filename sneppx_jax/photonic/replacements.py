@@ -9,7 +9,7 @@ from jax import Array
 from jax.extend import core
 
 from sneppx_jax.photonic import emulation, origins, products
-from sneppx_jax.photonic.emulation import Chip
+from sneppx_jax.photonic.chip import Chip
 from sneppx_jax.photonic.origins import Origin, Side
 from sneppx_jax.rewrite.evaluation import Replacement
 from sneppx_jax.rewrite.programs import result_type
@@ -40,7 +40,8 @@ def _dot_general(equation: core.JaxprEqn, operands: Sequence[Origin], chip: Chip
     # The chip gives `input_range` to the operand that it gets first, and attention weights always go first.
     first = Side.LEFT if attention is None else attention.weights_side
     if origins.features_side(equation, operands) != first:
-        chip = chip.with_ranges_swapped()
+        # Errors on stored attention weights would give hidden tokens a weight, so the cells hold the values.
+        chip = chip.with_weights_first() if attention is None else chip.with_ranges_swapped()
 
     values_range_matters = chip.depends_on_ranges and chip.weight_range is None
     if attention is not None and values_range_matters:

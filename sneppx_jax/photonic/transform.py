@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import PyTree
 
 from sneppx_jax.photonic import survey
+from sneppx_jax.photonic.chip import prepare
 from sneppx_jax.photonic.device import IDEAL, Device
-from sneppx_jax.photonic.emulation import prepare
 from sneppx_jax.photonic.origins import operand_origins
 from sneppx_jax.photonic.replacements import on_chip
 from sneppx_jax.photonic.survey import Filter, Report

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 from sneppx_jax import photonic
-from sneppx_jax.photonic import Device, Tcos
+from sneppx_jax.photonic import Device, Drift, PerTile, Tcos
 
 KEY = jax.random.key(0)
 X, W = np.random.default_rng(0).uniform(-1, 1, (2, 64, 48)).astype(jnp.bfloat16)
@@ -155,6 +155,18 @@ def test_the_gradient_sees_that_noise_grows_with_the_ranges(device):
         {"gain_std": 1.0},
         {"input_range": 0},
         {"weight_range": float("inf")},
+        {"tile_size": 0},
+        {"tile_size": np.array([4, 8])},
+        {"output_bits": 1},
+        {"output_range": 0},
+        {"output_range": PerTile(np.array([1.0, -1.0]))},
+        {"input_range": PerTile([1.0, 2.0])},
+        {"weight_noise_std": -0.1},
+        {"layer": -1},
+        {"drift": 3600},
+        {"drift": Drift(-1.0)},
+        {"drift": Drift(1.0, t0=0.0)},
+        {"drift": Drift(1.0, compensated="no")},
         {"tcos": (1.0,)},
         {"tcos": Tcos((2.5,), offset=2.5)},
         {"tcos": Tcos((float("nan"),))},
