@@ -50,6 +50,16 @@ plugins:
             show_source: false
 
 nav:
+  - Home: index.md
+  - tutorial.md
+  - How to:
+      - how-to/speed-up.md
+      - how-to/train.md
+      - how-to/fine-tune.md
+      - how-to/sweep.md
+      - how-to/gpu.md
+      - how-to/solve-and-rank.md
+      - how-to/npu.md
   - Topics:
       - Your own model:
           - accelerate.md

@@ -9,7 +9,7 @@ import pytest
 import sneppx_jax as sx
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MENTION = re.compile(r"`sx((?:\.\w+)+)(?:\.\{([\w, ]+)\}|\(([^`()]*)\))?")
 
 
@@ -38,7 +38,7 @@ def missing(text):
     return [name for name, keywords in mentions(text) if not exists(name, keywords)]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_names_exist(page):
     assert missing(page.read_text(encoding="utf-8")) == []
 

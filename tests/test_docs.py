@@ -1,25 +1,46 @@
-"""Every Python example in the README and the manual runs."""
+"""The Python in the README and the manual runs, and their commands are ones that `sneppx` accepts."""
 
+import importlib
 import re
+import shlex
 from pathlib import Path
 
 import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
-EXAMPLES = {
-    f"{page.name}-{number}": code
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    for number, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+PAGES = {
+    page.relative_to(ROOT).as_posix(): page.read_text(encoding="utf-8")
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
 
 
-def marked(name):
-    """An example that downloads a model runs with the other tests that do."""
-    return pytest.param(name, marks=[pytest.mark.peers] * ("HuggingFaceTB/" in EXAMPLES[name]))
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page], re.DOTALL)
 
 
-@pytest.mark.parametrize("name", [marked(name) for name in EXAMPLES])
-def test_example_runs(name):
+def marked(page):
+    """A page that downloads a model runs with the other tests that do."""
+    downloads = any("HuggingFaceTB/" in code for code in blocks(page, "python"))
+    return pytest.param(page, marks=[pytest.mark.peers] * downloads)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page, "python")])
+def test_python_runs(page, tmp_path, monkeypatch):
+    """A page's blocks run in order, as one script. A block that is marked `py` is only a sketch."""
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
     with jax.numpy_rank_promotion("allow"):
-        exec(compile(EXAMPLES[name], name, "exec"), {})
+        for number, code in enumerate(blocks(page, "python"), start=1):
+            exec(compile(code, f"{page}, block {number}", "exec"), namespace)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if re.match(r"sneppx \w", line)]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands_parse(page):
+    for command, *arguments in commands(page):
+        assert callable(importlib.import_module(f"sneppx_jax.cli.{command}").parse(arguments))
