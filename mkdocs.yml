@@ -40,7 +40,7 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             extensions: [docs/docstrings.py]
-            filters: ["!^_", "^__call__$", "!^[A-Z]$"]
+            filters: ["!^_", "^__call__$", "!^[A-Z]$", "!^tree_(un)?flatten"]
             inherited_members: true
             merge_init_into_class: true
             preload_modules: [sneppx_kernels]

@@ -37,9 +37,10 @@ class ShareArguments(griffe.Extension):
         owner = func.parent if func.name == "__init__" else func
         if owner is None or owner.docstring is None:
             return
-        known = _EVERYWHERE | _shared(func.module)
-        for source in [*_overridden(func), owner, func]:
-            known |= descriptions(source)
+        known = dict(_EVERYWHERE)
+        for source in [*_overridden(func), owner]:
+            known |= _shared(source.module) | descriptions(source)
+        known |= descriptions(func)
         rows = [_row(parameter, known[parameter.name]) for parameter in func.parameters if parameter.name in known]
         _drop_table(owner)
         _drop_table(func)

@@ -66,9 +66,12 @@ def cuda_available() -> bool:
 
 
 def memory(device: "jax.Device | None" = None) -> Memory:
-    """The bytes in use on a device, by default the first, and the most that JAX may take there.
+    """The bytes in use on a device, and the most that JAX may take there.
 
     A CPU has no allocator to ask, so these are the bytes of its live arrays and of the machine's memory.
+
+    Args:
+        device: By default the first local one.
     """
     if device is None:
         device = jax.local_devices()[0]
@@ -86,7 +89,11 @@ def memory(device: "jax.Device | None" = None) -> Memory:
 
 
 def free(tree: PyTree) -> None:
-    """Give back the memory of every JAX array in a pytree now. Any later use of one raises."""
+    """Give back the memory of every JAX array in a pytree now. Any later use of one raises.
+
+    Args:
+        tree: Any pytree. Leaves that are not JAX arrays are left alone.
+    """
     arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)]
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         raise TypeError("free takes concrete arrays; to reuse memory under jit, pass donate_argnums")
@@ -107,8 +114,9 @@ def tune(
     cannot open it, this says so and changes nothing. The same call again returns at once, as does any on a CPU.
 
     Args:
-        function: Tune the kernel calls of `function(*args)`, which is only traced. `args` may be
-            `jax.ShapeDtypeStruct`s. By default, typical calls of every kernel are tuned.
+        function: Tune the kernel calls of `function(*args)`, which is only traced. By default, typical calls of every
+            kernel are tuned.
+        *args: Its arguments, as arrays or `jax.ShapeDtypeStruct`s.
         seconds: No trial starts later than this. By default `SNEPPX_TUNE_SECONDS`, or 60.
         again: Forget the earlier results for these kinds of call, failures included.
         progress: Show a progress bar on standard error.
@@ -136,8 +144,9 @@ def tune(
 def check_kernels(run: bool = True) -> Iterator[KernelReport]:
     """For each kernel, the backend that it gets on the default device, and why.
 
-    With `run`, every tuned backend for that device, automatic or not, makes one small call. Its values and gradients
-    are compared with the XLA definition's.
+    Args:
+        run: Also make one small call on every tuned backend for that device, and compare its values and gradients with
+            the XLA definition's.
     """
     platform = dispatch.default_platform()
     for kernel, probe in probes(platform).items():

@@ -52,6 +52,8 @@ class SERConfig(SEROptions):
     Attributes:
         width: The channels of the input and the output.
         num_layers: The layers in the stack.
+        num_experts: Experts in a layer.
+        expansion: Hidden units of an expert as a multiple of the width, unless `expert_width` is given.
     """
 
     num_experts: int = 8

@@ -43,12 +43,19 @@ class SneppxConfig(Options):
     embedding_gain: float = 8.0
     """Embeddings are stored divided by this, so Adam moves them this many times as fast as other weights."""
     ngrams: NgramOptions = field(default_factory=NgramOptions)
+    """The hashed n-gram embeddings."""
     attention: AttentionOptions = field(default_factory=AttentionOptions)
+    """The attention stage."""
     hss: HSSOptions = field(default_factory=HSSOptions)
+    """The state-space stage."""
     ser: SEROptions = field(default_factory=SEROptions)
+    """The mixture of experts."""
     arc: ARCOptions = field(default_factory=ARCOptions)
+    """The robustness stage."""
     npe: NPEOptions = field(default_factory=NPEOptions)
+    """The neural program executor."""
     fm: FMOptions = field(default_factory=FMOptions)
+    """The federated memory."""
 
     def __post_init__(self) -> None:
         check_int(1, vocab_size=self.vocab_size, width=self.width, num_layers=self.num_layers)

@@ -65,6 +65,11 @@ class AttentionOptions(Options):
         return self.num_heads if self.num_kv_heads is None else self.num_kv_heads
 
     def head_dim(self, width: int) -> int:
+        """The channels of one head.
+
+        Args:
+            width: The model's width.
+        """
         if width % (2 * self.num_heads):
             raise ValueError(f"width must be a multiple of 2 * num_heads = {2 * self.num_heads}, got {width}")
         return width // self.num_heads

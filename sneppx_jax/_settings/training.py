@@ -114,6 +114,7 @@ class TrainConfig(Options):
     eval_every: int = 250
     """Steps between evaluations on the held-out text."""
     model: SneppxConfig = field(default_factory=SneppxConfig)
+    """The shape of a new model."""
 
     def __post_init__(self) -> None:
         for name in PATHS:
@@ -183,7 +184,11 @@ class TrainConfig(Options):
         return dataclasses.replace(self, **defaults | self._unless_none(*DERIVED))
 
     def continuing(self, stored: Self | None) -> Self:
-        """With `stored`'s value for each setting that this config was not given."""
+        """With `stored`'s value for each setting that this config was not given.
+
+        Args:
+            stored: The config of the run in the folder, if there is one.
+        """
         if stored is None:
             return self
         given = given_settings(self)
@@ -214,7 +219,11 @@ class TrainConfig(Options):
 
     @classmethod
     def from_identity(cls, identity: dict[str, Any]) -> Self:
-        """The inverse of `identity`, and of `options`."""
+        """The inverse of `identity`, and of `options`.
+
+        Args:
+            identity: Settings as JSON data.
+        """
         config = _build(cls, identity)
         if "model" not in identity:
             return config

@@ -1,5 +1,14 @@
 """The memory bank: a fixed number of key-value entries, queried and written in batches.
 
+Args:
+    capacity: The number of slots.
+    dim: The size of a key.
+    value_dim: The size of a value. By default `dim`.
+    keys: One key, or a batch of them.
+    values: A value for each key.
+    mask: False for the rows to skip.
+    match: The result of `query`.
+
 >>> bank = MemoryBank.create(capacity=8, dim=2).write(jnp.array([[1.0, 0.0]]), jnp.array([[5.0, 6.0]]))
 >>> match = bank.query(jnp.array([[1.0, 0.0], [9.0, 9.0]]))
 >>> match.value.tolist(), match.hit.tolist()

@@ -1,5 +1,10 @@
 """Top-k gradient compression, with the error feedback of Stich et al. (2018).
 
+Args:
+    grad: A pytree of gradients.
+    residual: What earlier steps did not send, in the structure of `grad`. It starts as zeros.
+    compression_ratio: The share of each array to keep.
+
 >>> compress_gradients(jnp.array([1.0, -4.0, 2.0, 3.0]), 0.5).tolist()
 [0.0, -4.0, 0.0, 3.0]
 """

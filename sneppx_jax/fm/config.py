@@ -14,10 +14,16 @@ from sneppx_jax.fm.compression import check_ratio, top_k_compression
 
 @dataclass(frozen=True, kw_only=True)
 class FMConfig(FMOptions):
-    """`FMOptions` with the sizes of keys and values, and the share of a gradient that compression keeps."""
+    """`FMOptions` with the sizes of keys and values, and the share of a gradient that compression keeps.
+
+    Attributes:
+        dim: The size of a key.
+        value_dim: The size of a value. None means `dim`.
+        compression_ratio: The share of a gradient that `compressor` keeps.
+    """
 
     dim: int = 512
-    value_dim: int | None = None  # None means `dim`.
+    value_dim: int | None = None
     compression_ratio: float = 0.1
 
     def __post_init__(self) -> None:

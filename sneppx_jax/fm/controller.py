@@ -1,5 +1,17 @@
 """Nodes, and the controller that holds them with the bank they share and the privacy budget.
 
+Args:
+    node_id: The node's number, from 0.
+    capacity: The number of slots in its bank.
+    dim: The size of a key.
+    value_dim: The size of a value. By default `dim`.
+    keys: One key, or a batch of them.
+    values: A value for each key.
+    mask: False for the rows to skip.
+    match: The result of `query`.
+    x: The inputs, which serve as keys.
+    nodes: One for each id.
+
 >>> controller = Controller.create(FMConfig(dim=2, capacity=4))
 >>> controller = controller.write(0, jnp.zeros((1, 2)), jnp.full((1, 2), 10.0))
 >>> [round(float(controller.forward(node, jnp.zeros(2))[0]), 3) for node in (0, 1)]
@@ -37,20 +49,31 @@ class Node(NamedTuple):
 
     @classmethod
     def create(cls, node_id: int, capacity: int, dim: int, value_dim: int | None = None) -> Self:
+        """A node with an empty bank."""
         check_int(0, node_id=node_id)
         return cls(node_id, MemoryBank.create(capacity, dim, value_dim))
 
     def write(self, keys: Keys, values: Float[Array, "*batch value_dim"], mask: Mask | None = None) -> Self:
+        """`MemoryBank.write` on the node's bank."""
         return self._replace(bank=self.bank.write(keys, values, mask))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Controller:
-    """The whole state of a federated memory. A sync fills `shared` and never changes a node's own bank."""
+    """The whole state of a federated memory. A sync fills `shared` and never changes a node's own bank.
+
+    Attributes:
+        config: The settings.
+        banks: The nodes' own banks. Every array has a leading axis of nodes.
+        shared: The bank that the last sync built.
+        anchors: The public keys under which a private sync shares values.
+        budget: The privacy budget, and what has been spent of it.
+        step: How many steps `tick` has counted.
+    """
 
     config: FMConfig = field(metadata={"static": True})
-    banks: MemoryBank  # Every array has a leading axis of nodes.
+    banks: MemoryBank
     shared: MemoryBank
     anchors: Float[Array, "anchors dim"]
     budget: Budget
@@ -58,11 +81,15 @@ class Controller:
 
     @classmethod
     def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Self:
-        """Empty nodes and a whole budget, or one of its `shares` if that many controllers see the same data.
+        """Empty nodes and an unspent privacy budget.
 
-        `anchors` are the keys under which a private sync shares values. They are published as they are, so they must
-        not derive from private entries, and they are found again only if they lie near the real keys. By default they
-        are random unit vectors, which sort keys coarsely by direction and which keys with an RMS up to 1 can hit.
+        Args:
+            config: The sizes, and the budget for all syncs.
+            anchors: The keys under which a private sync shares values. They are published as they are, so they must not
+                derive from private entries, and they are found again only if they lie near the real keys. By default
+                they are random unit vectors, which sort keys coarsely by direction and which keys with an RMS up to 1
+                can hit.
+            shares: How many controllers see the same data. Each gets that share of the budget.
         """
         if anchors is None:
             anchors = _random_unit_vectors(min(config.num_anchors, config.capacity), config.dim)

@@ -1,5 +1,17 @@
 """The FM layer, as the SNEPPX model uses it.
 
+Args:
+    config: The settings of the memory. Keys and values must have one size.
+    anchors: As for `Controller.create`.
+    shares: As for `Controller.create`.
+    x: The input, with its channels last.
+    controller: The memory, from `init_state` or `remember`.
+    node_id: The node that reads and writes.
+    reads: What a call on `[batch, time, dim]` returned beside its output.
+    mask: False for padding.
+    segment_ids: Each token's document, for packed rows.
+    key: Makes the privacy noise repeatable.
+
 >>> layer = FM(FMConfig(dim=4, capacity=8), rngs=nnx.Rngs(0))
 >>> x, controller = jnp.arange(12.0).reshape(1, 3, 4) % 5, layer.init_state()
 >>> y, reads = layer(x, controller)
@@ -45,6 +57,7 @@ class FM(nnx.Module):
         self.out = Linear(config.dim, config.dim, rngs=rngs)
 
     def init_state(self, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Controller:
+        """A controller with empty banks."""
         return Controller.create(self.config, anchors, shares=shares)
 
     @automatically_sharded

@@ -1,4 +1,10 @@
-"""What a sync computes from the nodes' banks. Every array of `banks` has a leading axis of nodes."""
+"""What a sync computes from the nodes' banks. Every array of `banks` has a leading axis of nodes.
+
+Args:
+    banks: The nodes' own banks.
+    anchors: The public keys.
+    config: The settings, which give the clipping norm.
+"""
 
 from __future__ import annotations
 

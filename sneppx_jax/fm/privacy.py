@@ -4,6 +4,13 @@ A release with noise multiplier z is mu-GDP for mu = 1 / z, and over rounds the 
 
     delta(epsilon) = Phi(mu / 2 - epsilon / mu) - exp(epsilon) * Phi(-mu / 2 - epsilon / mu)
 
+Args:
+    epsilon: The privacy budget for all rounds together.
+    delta: The probability with which that bound may fail.
+    rounds: The number of releases.
+    shares: How many budgets cover the same data.
+    cost: A part of the budget, in the units of `Budget.used`.
+
 >>> print(f"{noise_multiplier(1.0, 1e-5):.4f}")
 3.7306
 """
@@ -114,6 +121,12 @@ def gaussian_mechanism(
 
     Without a `key`, the noise comes from the operating system. It is independent for each call, each step of a loop,
     each lane of a `vmap` and each device of a `shard_map`. With one, it is a function of the key alone.
+
+    Args:
+        total: A sum over private data.
+        sensitivity: How far one entry can move `total`, in L2 norm.
+        multiplier: The noise in sensitivities, as from `noise_multiplier`.
+        key: Makes the noise repeatable. Whoever knows it can subtract the noise.
     """
     check_array("total", total, "*batch", jnp.number)
     if jnp.iscomplexobj(total):

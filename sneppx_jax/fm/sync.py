@@ -1,5 +1,12 @@
 """Syncing the nodes, on one device or as a collective over a mesh axis. Both give the same shared bank.
 
+Args:
+    controller: The memory to sync.
+    axis_name: The mesh axis along which the nodes are divided.
+    private: As for `sync_all_reduce`.
+    privacy_epsilon: As for `sync_all_reduce`.
+    key: As for `sync_all_reduce`.
+
 >>> from sneppx_jax.fm import FMConfig
 >>> controller = Controller.create(FMConfig(dim=2, capacity=4, rounds=4))
 >>> controller = sync_all_reduce(controller)
@@ -76,7 +83,9 @@ def sync_nccl(
 ) -> Controller:
     """`sync_all_reduce` with the nodes divided along a mesh axis. A private sync is one all-reduce of the sums.
 
-    Give the `mesh`, or call this inside a `jax.shard_map` that takes the controller with `partition_specs`.
+    Args:
+        mesh: The devices. Without it, call this inside a `jax.shard_map` that takes the controller with
+            `partition_specs`.
     """
     settings = _check_settings(controller.config, private, privacy_epsilon, backend)
     if mesh is None:

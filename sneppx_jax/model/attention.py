@@ -1,4 +1,15 @@
-"""Causal self-attention with rotary positions."""
+"""Causal self-attention with rotary positions.
+
+Args:
+    width: The channels of the input and the output.
+    options: The heads, the window and the rotary positions.
+    batch: The number of sequences.
+    max_length: The most tokens in each.
+    x: Sequences, as `[batch, time, width]`.
+    cache: From `init_state` or an earlier call.
+    segment_ids: Each token's document, for packed rows.
+    counts: How many of each row's tokens are not padding. By default all.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,18 @@
 
 The convolution, attention and HSS look across time, and so have a decoding *state*. ARC and FM work token by token, but
 consult a *memory* of earlier training steps, which a call only reads.
+
+Args:
+    config: The model's settings.
+    batch: The number of sequences.
+    max_length: The most tokens in each.
+    x: Sequences, as `[batch, time, width]`.
+    state: The decoding state of each stage. An empty dict starts afresh.
+    memory: The memory of each stage that has one.
+    seen: What a call gave for those stages.
+    segment_ids: Each token's document, for packed rows.
+    mask: False for padding.
+    key: The random key for dropout and noise.
 """
 
 from __future__ import annotations
@@ -129,6 +141,7 @@ class Block(nnx.Module):
         return {name: layer for name, layer in (("arc", self.arc), ("fm", self.fm)) if layer}
 
     def init_state(self, batch: int, max_length: int | None) -> BlockState:
+        """The decoding state before the first token."""
         state: BlockState = {}
         if self.conv:
             state["conv"] = self.conv.layer.init_state(batch)
@@ -201,6 +214,7 @@ class Block(nnx.Module):
         key: Array | None,
         backend: BackendName | None,
     ) -> BlockMemory:
+        """The memory after a training step."""
         after: BlockMemory = {}
         if self.arc:
             after["arc"] = memory["arc"].update(seen["arc"], self.arc.layer.config.false_positive_rate, mask, backend)

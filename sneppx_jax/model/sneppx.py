@@ -1,5 +1,21 @@
 """The SNEPPX model: embeddings, blocks of attention, HSS, SER, ARC, NPE and FM, and an output head.
 
+Args:
+    config: The model's shape.
+    tokens: Ids, as `[batch, time]`.
+    state: As for `forward`.
+    segment_ids: As for `forward`.
+    mask: As for `forward`.
+    key: As for `forward`.
+    options: The keywords of `forward`.
+    batch: The number of sequences.
+    max_length: The most tokens in each.
+    capacity: The most tokens in each.
+    cache: From `init_cache` or an earlier call.
+    counts: How many of each row's tokens are not padding.
+    memory: From `init_memory` or `remember`.
+    deterministic: True turns dropout and routing noise off.
+
 >>> model = Sneppx(SneppxConfig(width=16, num_layers=1), rngs=nnx.Rngs(0))
 >>> model(jnp.array([list(b"hello")])).shape
 (1, 5, 256)
@@ -49,7 +65,14 @@ class Output(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Seen:
-    """What ARC and FM met in a call, for `Sneppx.remember`. Every array starts with the batch axis."""
+    """What ARC and FM met in a call, for `Sneppx.remember`. Every array starts with the batch axis.
+
+    Attributes:
+        blocks: What each block's stages met.
+        segment_ids: Those of the call.
+        mask: That of the call.
+        backend: That of the call.
+    """
 
     blocks: tuple[BlockSeen, ...]
     segment_ids: Int[Array, "batch time"] | None
@@ -212,7 +235,12 @@ class Sneppx(nnx.Module):
 
     @automatically_sharded
     def remember(self, seen: Seen, *, key: PRNGKeyArray | None = None) -> Memory:
-        """The memory after a training step on what `observe` has seen. A `key` makes FM's privacy noise repeatable."""
+        """The memory after a training step.
+
+        Args:
+            seen: From `observe`.
+            key: Makes FM's privacy noise repeatable.
+        """
         if self.memory is None:
             raise ValueError("the model has no memory; give it one with model.with_memory(model.init_memory())")
         after = []

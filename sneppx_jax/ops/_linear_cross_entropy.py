@@ -1,4 +1,12 @@
-"""A language model's head and its loss in one step, a chunk of tokens at a time (Hsu et al. 2024, Liger Kernel)."""
+"""A language model's head and its loss in one step, a chunk of tokens at a time (Hsu et al. 2024, Liger Kernel).
+
+Args:
+    x: The last hidden state of each token.
+    weights: The head, as `[classes, width]`.
+    labels: The right class for each token.
+    mask: True where a token counts. By default all do.
+    softcap: Bounds the logits.
+"""
 
 from __future__ import annotations
 

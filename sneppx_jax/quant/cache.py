@@ -1,4 +1,10 @@
-"""Keys and values as symmetric INT8, with a float32 scale for each token, head and 32 channels."""
+"""Keys and values as symmetric INT8, with a float32 scale for each token, head and 32 channels.
+
+Args:
+    x: Keys or values, with their channels last.
+    integers: From `quantize_cache`.
+    scales: Their scales.
+"""
 
 from __future__ import annotations
 
@@ -57,9 +63,18 @@ def attention_int8_hybrid(
 ) -> Float[Array, "batch new heads value_dim"]:
     """Causal attention over the first `cache_len` cached tokens, followed by the new, unquantised ones.
 
-    `cache_len` is a scalar or one for each example, and by default the capacity. If it is traced and lies outside
-    the cache, the result is NaN. `scale` and `window` are as in `ops.attention`. With `k_scales=None`, the cached
-    keys are floats.
+    Args:
+        query: The new tokens' queries.
+        key_new: Their keys.
+        value_new: Their values.
+        cached_keys: Integers from `quantize_cache`, or floats. Slots past the length or before the window may hold NaN.
+        cached_values: Integers from `quantize_cache`.
+        k_scales: The scales of the keys, or None if they are floats.
+        v_scales: The scales of the values.
+        cache_len: A scalar or one for each example, and by default the capacity. If it is traced and lies outside the
+            cache, the result is NaN.
+        scale: Multiplies the scores. By default `dim ** -0.5`.
+        window: How many keys a query sees, its own included. By default all.
     """
     batch, new, heads, dim = check_array("query", query, "batch new heads dim")
     kv_heads = check_array("key_new", key_new, "batch new kv_heads dim", batch=batch, new=new, dim=dim)[2]

@@ -1,4 +1,14 @@
-"""Weights as symmetric integers, with a scale for each 32 along the input axis."""
+"""Weights as symmetric integers, with a scale for each 32 along the input axis.
+
+Args:
+    x: The input, with its features last.
+    weights: A matrix `[out, in]`, or a stack of them.
+    precision: "int8", or "int4", for which each scale is searched for the least squared error.
+    integers: The quantised weights, as `[out, in]` or a stack.
+    scales: One for each row and each 32 inputs.
+    bits: 8 or 4.
+    rows: The numbers of the rows.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +35,14 @@ Precision = Literal["int8", "int4"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class QuantizedWeights:
-    """A matrix [out, in], or a stack of them, packed for the integer kernel. It is a pytree."""
+    """A matrix [out, in], or a stack of them, packed for the integer kernel. It is a pytree.
+
+    Attributes:
+        values: The packed integers.
+        scales: Their scales, in the same tiles.
+        features: The numbers of outputs and inputs.
+        format: The bits, the size of a group and the packing.
+    """
 
     values: UInt8[Array, "*stack tiles groups bytes"]
     scales: Float[Array, "*stack tiles groups 32"]

@@ -1,4 +1,9 @@
-"""`accelerate`: run anyone's JAX function on our kernels."""
+"""`accelerate`: run anyone's JAX function on our kernels.
+
+Args:
+    args: The arguments of the wrapped function.
+    kwargs: Its keyword arguments.
+"""
 
 from __future__ import annotations
 
@@ -48,6 +53,7 @@ class Accelerated:
         self._compilations: collections.Counter[Hashable] = collections.Counter()
 
     def __call__(self, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """Call the function on the kernels."""
         is_staged = _is_staged()
         shapes = None if is_staged else _shapes_of((args, kwargs))
         if shapes in self._runs_unchanged:

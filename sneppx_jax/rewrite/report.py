@@ -16,7 +16,12 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True)
 class Report:
-    """The findings for one call. Printed, it has a line for each that differs, with their number."""
+    """The findings for one call. Printed, it has a line for each that differs, with their number.
+
+    Attributes:
+        replaced: The computations that run on a kernel.
+        left: Those that were recognised and left alone, each with its `reason`.
+    """
 
     replaced: tuple[Finding, ...]
     left: tuple[Finding, ...]
