@@ -70,7 +70,7 @@ def probes(platform: str) -> dict[str, Probe]:
         "random_numbers": Probe(_dropout, ((40, 70),)),
         "grouped_matmul": Probe(_grouped_matmul, ((40, 20), (3, 20, 33))),
         "lstm": Probe(_lstm, ((5, 7, 80), (20, 80), (80,), (7, 20))),
-        "maxpool": Probe(_maxpool, (_IMAGE_SHAPE,)),
+        "pooling": Probe(_pooling, (_IMAGE_SHAPE,)),
         "nearest": Probe(_nearest, ((9, 16), (50, 16)), differentiable=False),
         "photonic": Probe(photonic.linear_fprop, ((5, 40), (33, 40)), "bfloat16", differentiable=False),
         "pointwise": Probe(swiglu, ((130, 510),)),  # A smaller one is left to XLA.
@@ -118,8 +118,9 @@ def _lstm(drive: Array, weights: Array, bias: Array, state: Array, backend: Back
     return hidden
 
 
-def _maxpool(x: Array, backend: Backend) -> Array:
-    return ops.maxpool2d(x, _WINDOW, backend=backend).output
+def _pooling(x: Array, backend: Backend) -> Array:
+    maxima = ops.maxpool2d(x, _WINDOW, backend=backend).output
+    return ops.avgpool2d(maxima, _WINDOW, backend=backend)
 
 
 def _nearest(queries: Array, keys: Array, backend: Backend) -> Array:

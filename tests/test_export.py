@@ -22,14 +22,15 @@ def classifier(ids, table):
 
 
 def images(x, w):
-    features = ops.maxpool2d(ops.conv2d(x, w, None, WINDOW), WINDOW).output
+    features = ops.maxpool2d(ops.conv2d(x, w, w[0, 0, 0], WINDOW), WINDOW).output
+    features = ops.upsample2d(ops.avgpool2d(features, WINDOW), 2, 2)
     return ops.batchnorm2d(features, w[0, 0, 0], w[0, 0, 1]).output
 
 
 CASES = {
     "dense": (dense, (BATCH, 3, 4), (4, 400)),
     "classifier": (classifier, (BATCH, 3), (2, 400)),
-    "images": (images, (BATCH, 4, 4, 3), (3, 2, 2, 3)),
+    "images": (images, (BATCH, 8, 8, 3), (3, 2, 2, 3)),
     "attention": (lambda q: ops.attention(ops.rope(q), q, q, causal=True), (BATCH, 5, 2, 8)),
     "scan": (ops.linear_scan, (BATCH, 5, 4), (BATCH, 5, 4)),
     "quantised": (lambda x, w: quant.matmul(x, quant.quantize(jax.lax.stop_gradient(w), "int8")), (BATCH, 32), (8, 32)),

@@ -20,9 +20,16 @@ def normal(*shape, seed=0):
 @both_backends
 def test_the_first_maximum_or_nan_wins_and_padding_never(backend):
     x = np.float32([[-np.inf, -np.inf, -3, -3], [1, np.nan, np.nan, 2]]).reshape(2, 1, 4, 1)
-    y, indices = jax.jit(lambda x: ops.maxpool2d(x, ConvGeometry(kernel_w=2, pad_left=1), backend=backend))(x)
+
+    def pool(x):
+        return ops.maxpool2d(x, ConvGeometry(kernel_w=2, pad_left=1), backend=backend)
+
+    y, indices = jax.jit(pool)(x)
     assert indices.reshape(2, 5).tolist() == [[0, 0, 2, 2, 3], [4, 5, 5, 6, 7]]
     np.testing.assert_array_equal(y, x.ravel()[indices])
+    without_indices = jax.jit(lambda x: pool(x).output)
+    np.testing.assert_array_equal(without_indices(x), y)
+    assert ("sneppx_pooling_reduce_windows" in without_indices.lower(x).as_text()) == (backend == "cpu")
 
 
 def test_a_window_of_nothing_but_padding_has_no_maximum():

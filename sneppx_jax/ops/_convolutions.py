@@ -39,12 +39,15 @@ def _kernel_filters(x: Array, weight: Array, layout: str, groups: int, **sizes: 
     return jnp.moveaxis(weight, 0, -1)
 
 
+def _check_bias(x: Array, bias: Array | None, outputs: int) -> None:
+    if bias is not None:
+        check_array("bias", bias, "out", out=outputs)
+        check_same_dtype(x=x, bias=bias)
+
+
 def _add_bias(y: Array, bias: Array | None) -> Array:
-    if bias is None:
-        return y
-    check_array("bias", bias, "out", out=y.shape[-1])
-    check_same_dtype(x=y, bias=bias)
-    return y + jax.lax.broadcast_to_rank(bias, y.ndim)
+    _check_bias(y, bias, y.shape[-1])
+    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
 
 @one_call("g", "out_h", "out_w", "groups", "backend")
@@ -75,7 +78,8 @@ def conv2d(
     places = windows(g, x.shape, out_h, out_w)
     sizes = {"kernel_h": g.kernel_h, "kernel_w": g.kernel_w, "channels": channels}
     w = _kernel_filters(x, weight, "out kernel_h kernel_w channels", groups, **sizes)
-    return _add_bias(rules.convolve(jnp.asarray(x), w, places, groups, backend=backend), bias)
+    _check_bias(x, bias, len(weight))
+    return rules.convolve(jnp.asarray(x), w, bias, places, groups, backend=backend)
 
 
 @one_call("g", "out_h", "out_w", "groups", "backend")

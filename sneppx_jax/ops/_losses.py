@@ -9,16 +9,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._core.checks import check_array, check_shape
 from sneppx_jax._core.eager import one_call
-from sneppx_jax._core.norms import without_overflow
-from sneppx_jax._core.numerics import abs_squared, widen
+from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._elementwise import check_alike
 from sneppx_jax.ops._matrices import Matrix
 from sneppx_kernels.rows import rules as rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
-@one_call()
-def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Float[Array, ""]:
+@one_call("backend")
+def mse_loss(
+    pred: Float[Array, "*shape"], target: Float[Array, "*shape"], *, backend: BackendName | None = None
+) -> Float[Array, ""]:
     """mean(|pred - target|^2), in float32 or better. The shapes must be equal: nothing broadcasts.
 
     Args:
@@ -26,7 +27,10 @@ def mse_loss(pred: Float[Array, "*shape"], target: Float[Array, "*shape"]) -> Fl
         target: The right values.
     """
     check_shape("target", target, jnp.shape(pred), like="pred")
-    return without_overflow(lambda error: jnp.mean(abs_squared(error)), widen(pred) - widen(target), degree=2)
+    dtype = jnp.result_type(pred)
+    if dtype != jnp.result_type(target) or not jnp.issubdtype(dtype, jnp.floating):
+        dtype = jnp.result_type(widen(pred), widen(target))
+    return rows.squared_error(jnp.asarray(pred, dtype), jnp.asarray(target, dtype), backend=backend)
 
 
 def cross_entropy(

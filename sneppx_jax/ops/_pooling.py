@@ -9,8 +9,6 @@ Args:
 
 from __future__ import annotations
 
-import functools
-import operator
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -23,10 +21,9 @@ from jaxtyping import Array, Float, Int
 from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.norms import without_overflow
-from sneppx_jax._core.numerics import widen
 from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, adjoint, check_image_shape, windows
 from sneppx_kernels.convolution.windows import Window
-from sneppx_kernels.maxpool import rules
+from sneppx_kernels.pooling import rules
 from sneppx_kernels.runtime.dispatch import BackendName
 from sneppx_kernels.scatter.rows import take_rows
 
@@ -107,8 +104,10 @@ def maxpool2d_backward(dy: Image, indices: Indices, input_shape: Sequence[int], 
     return adjoint(gather_maxima, shape, "dy", dy)
 
 
-@one_call("g", "out_h", "out_w")
-def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None) -> Image:
+@one_call("g", "out_h", "out_w", "backend")
+def avgpool2d(
+    x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | None = None, *, backend: BackendName | None = None
+) -> Image:
     """The sum of each window over its full area, in which padding counts as zeros.
 
     Args:
@@ -116,10 +115,7 @@ def avgpool2d(x: Image, g: ConvGeometry, out_h: int | None = None, out_w: int | 
         out_w: The number of windows across, likewise.
     """
     check_array("x", x, IMAGE)
-    rows, columns = windows(g, x.shape, out_h, out_w)
-    row_sums = functools.reduce(operator.add, rows.read(widen(x), 1))
-    total = functools.reduce(operator.add, columns.read(row_sums, 2))
-    return (total / (g.kernel_h * g.kernel_w)).astype(jnp.result_type(x))
+    return rules.window_sums(x, windows(g, x.shape, out_h, out_w), 1 / (g.kernel_h * g.kernel_w), backend=backend)
 
 
 def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -> Image:
@@ -129,18 +125,17 @@ def avgpool2d_backward(dy: Image, input_shape: Sequence[int], g: ConvGeometry) -
     return adjoint(lambda x: avgpool2d(x, g, out_h, out_w), shape, "dy", dy)
 
 
-@one_call("scale_h", "scale_w")
-def upsample2d(x: Image, scale_h: int, scale_w: int) -> Image:
+@one_call("scale_h", "scale_w", "backend")
+def upsample2d(x: Image, scale_h: int, scale_w: int, *, backend: BackendName | None = None) -> Image:
     """Repeat each pixel `scale_h` times down and `scale_w` times across.
 
     Args:
         scale_h: The factor for the height.
         scale_w: The factor for the width.
     """
-    check_array("x", x, IMAGE)
+    _, height, width, _ = check_array("x", x, IMAGE)
     check_int(1, scale_h=scale_h, scale_w=scale_w)
-    taller = jnp.repeat(x, scale_h, axis=1)
-    return jnp.repeat(taller, scale_w, axis=2)
+    return rules.spread(x, (Window.tiling(height, scale_h), Window.tiling(width, scale_w)), backend=backend)
 
 
 def upsample2d_backward(dy: Image, input_shape: Sequence[int], scale_h: int, scale_w: int) -> Image:

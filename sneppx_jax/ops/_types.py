@@ -82,7 +82,7 @@ def as_shape(sizes: Shape, name: str = "shape") -> tuple[int, ...]:
 def as_size(size: int, name: str) -> int:
     """Resolve a size that is not negative. It may be symbolic, as under `jax.export`."""
     if jax.export.is_symbolic_dim(size):
-        return size
+        return size  # type: ignore[return-value]
     check_int(0, **{name: size})
     return int(size)
 

@@ -173,9 +173,9 @@ def test_a_write_to_the_cache_that_fails_leaves_nothing(tmp_path, monkeypatch):
     ("edited", "stale"),
     [
         ("scan/xla.py", {"scan"}),
-        ("convolution/cpu_tasks.py", {"convolution", "maxpool"}),
-        ("runtime/simd.py", {"scan", "convolution", "maxpool"}),
-        ("runtime/codegen.py", {"scan", "convolution", "maxpool"}),
+        ("convolution/cpu_tasks.py", {"convolution", "pooling"}),
+        ("runtime/simd.py", {"scan", "convolution", "pooling"}),
+        ("runtime/codegen.py", {"scan", "convolution", "pooling"}),
         ("runtime/handler.py", set()),
         ("runtime/dispatch.py", set()),
         ("spmv/xla.py", set()),
@@ -186,7 +186,7 @@ def test_an_edit_recompiles_only_the_kernels_that_can_depend_on_it(edited, stale
     monkeypatch.setattr(cache, "_PACKAGE", copy)
 
     def keys():
-        return {name: cache._key.__wrapped__(copy / name / "cpu.py") for name in ("scan", "convolution", "maxpool")}
+        return {name: cache._key.__wrapped__(copy / name / "cpu.py") for name in ("scan", "convolution", "pooling")}
 
     before = keys()
     with (copy / edited).open("a") as file:

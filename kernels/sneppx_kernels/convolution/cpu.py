@@ -12,6 +12,7 @@ from sneppx_kernels.convolution import cpu_narrow, cpu_tasks
 from sneppx_kernels.convolution.cpu_bands import Axis, Bands
 from sneppx_kernels.convolution.cpu_tasks import Blocks, Scratch
 from sneppx_kernels.convolution.windows import Window, Windows
+from sneppx_kernels.convolution.xla import plus_bias
 from sneppx_kernels.grouped_matmul import cpu as products
 from sneppx_kernels.runtime.bridge import floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import PANEL, padded
@@ -75,21 +76,24 @@ def _scratch(bands: Bands, channels: int, taps: int, packed: int, sums: tuple[in
     return Scratch._make((*buffers, floats(rows, padded(columns))))
 
 
-def _convolve(x: Array, w: Array, windows: Windows, groups: int, transposed: bool, batch: tuple[int, ...]) -> Array:
-    """The convolution or its transpose, in float32 or in the dtype of `x`."""
+def _convolve(
+    x: Array, w: Array, bias: Array | None, windows: Windows, groups: int, transposed: bool, batch: tuple[int, ...]
+) -> Array:
+    """The convolution or its transpose."""
     images, height, width, inputs = x.shape[-4:]
     outputs = groups * w.shape[-2] if transposed else w.shape[-1]
     down, across = (Axis.of(window, transposed) for window in windows)
     shape = images, down.outputs, across.outputs, outputs
     if 0 in (*shape, height, width, inputs):
-        return jnp.zeros((*batch, *shape), jnp.float32)
+        return plus_bias(jnp.zeros((*batch, *shape), x.dtype), bias)
     if _is_pointwise(windows, groups):
-        return products.product(x, w.squeeze(-4), _one_group(x), transposed=transposed, batch=batch)[0]
+        (y,) = products.product(x, w.squeeze(-4), _one_group(x), transposed=transposed, batch=batch)
+        return plus_bias(y, bias)
     if groups == 1 and cpu_narrow.pays(inputs, outputs, down, across):
         by_tap = jax.lax.collapse(w if transposed else w.mT, w.ndim - 4, w.ndim - 1)[..., None, None, :, :]
         every_pixel = Window.fitting(height, 1, 1, 1, 0), Window.fitting(width, 1, 1, 1, 0)
-        terms = _convolve(x.astype(jnp.float32), by_tap.astype(jnp.float32), every_pixel, 1, True, batch)
-        return cpu_narrow.add_taps(terms, down, across)
+        terms = _convolve(x.astype(jnp.float32), by_tap.astype(jnp.float32), None, every_pixel, 1, True, batch)
+        return plus_bias(cpu_narrow.add_taps(terms, down, across).astype(x.dtype), bias)
 
     count = images * down.windows * across.windows
     taps = down.taps * across.taps
@@ -105,26 +109,30 @@ def _convolve(x: Array, w: Array, windows: Windows, groups: int, transposed: boo
         blocks = Blocks(groups, inputs // groups, filters)
     bands = Bands.of(images, down, across, band_windows)
     depth = taps if depthwise else DEPTH
-    sums = prod(bands.box) if down.phases * across.phases > 1 else 0, blocks.outputs
+    in_place = x.dtype == jnp.float32
+    sums = 0 if in_place and down.phases * across.phases == 1 else prod(bands.box), blocks.outputs
+    no_bias = jnp.zeros((1,) * len(batch) + (0,), x.dtype)
     return launch(
-        cpu_tasks.CONVOLVE[depthwise],
+        cpu_tasks.convolution(depthwise, in_place),
         variant=depthwise,
         batch=batch,
         tasks=bands.total * blocks.groups * ceil(outputs / (blocks.groups * blocks.outputs)),
         cost=cost,
-        operands=(x, w),
-        results=floats(*shape),
+        operands=(x, w, no_bias if bias is None else bias),
+        results=ShapeDtypeStruct(shape, x.dtype),
         scratch=_scratch(bands, blocks.inputs, depth, depth * blocks.outputs, sums),
         settings=(bands, blocks, transposed),
     )
 
 
-def forward(x: Array, w: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
-    return [_convolve(x, w, windows, groups, False, batch).astype(x.dtype)]
+def forward(
+    x: Array, w: Array, bias: Array | None, *, windows: Windows, groups: int, batch: tuple[int, ...]
+) -> Sequence[Array]:
+    return [_convolve(x, w, bias, windows, groups, False, batch)]
 
 
 def to_images(y: Array, w: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
-    return [_convolve(y, w, windows, groups, True, batch).astype(y.dtype)]
+    return [_convolve(y, w, None, windows, groups, True, batch)]
 
 
 def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tuple[int, ...]) -> Sequence[Array]:
@@ -158,7 +166,7 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
     shares = min(bands.total, ceil(tasks / block_tasks))
     rows = taps * min(blocks.inputs, inputs // groups)
     parts = launch(
-        cpu_tasks.TO_FILTERS[depthwise],
+        cpu_tasks.filters_gradient(depthwise),
         variant=depthwise,
         batch=batch,
         tasks=shares * block_tasks,

@@ -4,6 +4,7 @@ Each takes a block of the channels and of the filters of one group. A depthwise 
 lanes do not mix.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -159,13 +160,23 @@ def _group(group: int, size: int, groups: int) -> slice:
     return slice(group * size // groups, (group + 1) * size // groups)
 
 
-def _convolution(depthwise: bool) -> Callable[..., None]:
+@compiled
+def _add_bias(sums: np.ndarray, bias: np.ndarray) -> None:
+    for i in range(len(sums)):
+        for j in range(0, len(bias), LANES):
+            store_within(sums, (i, j), load_within(sums, (i, j), LANES) + load_within(bias, (j,), LANES))
+
+
+@functools.cache
+def convolution(depthwise: bool, in_place: bool) -> Callable[..., None]:
+    """The task. `in_place` is for a float32 result, in which a convolution with one phase can add up its sums."""
+
     @compiled
     def convolve(
         task: int, operands: Arrays, y: np.ndarray, scratch: Scratch, settings: tuple[Bands, Blocks, int]
     ) -> None:
-        """One band of the outputs, for one block of their channels."""
-        x, filters = operands
+        """One band of the outputs, for one block of their channels. An absent bias has a length of 0."""
+        x, filters, bias = operands
         bands, blocks, transposed = settings
         block_count = blocks.groups * -(-y.shape[3] // (blocks.groups * blocks.outputs))
         number, block = divmod(task, block_count)
@@ -178,17 +189,19 @@ def _convolution(depthwise: bool) -> Callable[..., None]:
         w = reshaped(filters, (filters.shape[0] * filters.shape[1], filters.shape[2], filters.shape[3]))
         w = w[:, in_group, inputs] if transposed and not depthwise else w[:, :, outputs]
         phases = bands.down.phases * bands.across.phases
-        if phases == 1:
-            sums = reshaped(y, (y.size // y.shape[3], y.shape[3]))[band.start : band.stop, outputs]
-        else:
-            sums = scratch.sums[: band.stop - band.start, : outputs.stop - outputs.start]
+        sums = scratch.sums[: band.stop - band.start, : outputs.stop - outputs.start]
+        if in_place:  # noqa: SIM102 (Numba drops a branch only where its condition is a constant.)
+            if phases == 1:
+                sums = reshaped(y, (y.size // y.shape[3], y.shape[3]))[band.start : band.stop, outputs]
         for phase_number in range(phases):
             phase = divmod(phase_number, bands.across.phases)
             if depthwise:
                 _depthwise_phase(sums, w, phase, scratch, bands)
             else:
                 _dense_phase(sums, w, transposed, phase, scratch, bands)
-            if phases > 1:
+            if len(bias):
+                _add_bias(sums, bias[outputs])
+            if phases > 1 or not in_place:
                 _interleave(y[:, :, :, outputs], sums, phase, band, bands)
 
     return convolve
@@ -212,7 +225,8 @@ def _add_depthwise(sums: np.ndarray, y: np.ndarray, scratch: Scratch) -> None:
         _multiply_lanewise(sums, transposed, y[start : start + LANEWISE_DEPTH], True)
 
 
-def _filters_gradient(depthwise: bool) -> Callable[..., None]:
+@functools.cache
+def filters_gradient(depthwise: bool) -> Callable[..., None]:
     add = _add_depthwise if depthwise else _add_dense
 
     @compiled
@@ -247,7 +261,3 @@ def _filters_gradient(depthwise: bool) -> Callable[..., None]:
             copy(shares[share, tap, in_group, outputs], sums[tap * rows :])
 
     return to_filters
-
-
-CONVOLVE = {depthwise: _convolution(depthwise) for depthwise in (False, True)}
-TO_FILTERS = {depthwise: _filters_gradient(depthwise) for depthwise in (False, True)}

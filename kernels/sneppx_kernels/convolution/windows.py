@@ -30,6 +30,11 @@ class Window:
         count = max((before + size + after - dilation * (taps - 1) - 1) // stride + 1, 0)
         return cls(*map(int, (size, count, taps, stride, dilation, before)))
 
+    @classmethod
+    def tiling(cls, count: int, taps: int) -> "Window":
+        """So many windows side by side, which cover the image once."""
+        return cls.fitting(count * taps, taps, stride=taps, dilation=1, pad=0)
+
     @property
     def span(self) -> int:
         """Pixels from the first window's start to the last one's, inclusive."""

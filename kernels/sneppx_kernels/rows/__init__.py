@@ -1,1 +1,1 @@
-"""Operations that treat each row of the last axis alone: softmax, normalisation and cross entropy."""
+"""Operations that treat each row of the last axis alone: softmax and normalisation, and the losses."""

@@ -1,4 +1,8 @@
-"""What the row kernels share on a CPU. A task takes a run of rows, and passes over each while it is in cache."""
+"""What the row kernels share on a CPU. A task takes a run of rows, and passes over each while it is in cache.
+
+Each pass waits for a sum or a maximum from the one before. So short rows go through a pass as a block, and the
+processor works on the next row during that wait.
+"""
 
 import math
 import sys
@@ -17,6 +21,8 @@ MAX_WIDTH, PART_ROWS = 1 << 18, 4096
 """The most terms in a sum along a row, and in one down the rows, which bounds the rounding errors."""
 COST = 40
 """The time that an element takes, in a product's floating-point operations."""
+BLOCK_ROWS, BLOCK_ELEMENTS = 16, 2048
+"""The most rows in a block, and the most elements in one of several rows, which keeps it in the L1 cache."""
 
 
 def uncovered(x: Array, *_: object, **__: object) -> str | None:
@@ -69,6 +75,18 @@ class Runs:
 @inlined
 def run_of(task: int, count: int, x: np.ndarray) -> range:
     return range(len(x) * task // count, len(x) * (task + 1) // count)
+
+
+@inlined
+def blocks_of(task: int, count: int, x: np.ndarray) -> range:
+    """The first row of each block in a task's run."""
+    run = run_of(task, count, x)
+    return range(run.start, run.stop, max(1, min(BLOCK_ROWS, BLOCK_ELEMENTS // max(x.shape[1], 1))))
+
+
+@inlined
+def block_at(first: int, blocks: range) -> slice:
+    return slice(first, min(first + blocks.step, blocks.stop))
 
 
 @inlined

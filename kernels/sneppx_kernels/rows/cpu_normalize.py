@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sneppx_kernels.rows.cpu import Runs, run_of, uncovered
+from sneppx_kernels.rows.cpu import BLOCK_ROWS, Runs, block_at, blocks_of, uncovered
 from sneppx_kernels.runtime.bridge import floats, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import copy, fill, padded
@@ -17,8 +17,13 @@ from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
+Arrays = tuple[np.ndarray, ...]
 Settings = tuple[int, int, float]
 GAIN, BIAS = range(2)
+
+_TABLE = floats(BLOCK_ROWS, 7)
+"""These numbers for each row of a block."""
+MEAN, SCALE, FACTOR, SHIFT, VARIANCE, MEAN_PRODUCT, MEAN_DUNIT = range(7)
 
 FEW_RUNS = 8
 FEWEST_ROWS = 32
@@ -58,23 +63,37 @@ def _wide_statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> St
 
 
 @inlined
-def _statistics(x: np.ndarray, i: int, centered: int, epsilon: float) -> Statistics:
+def _find_statistics(x: np.ndarray, centered: int, epsilon: float, table: np.ndarray) -> None:
+    """Write those of each row of a block to its row of the table."""
     width = np.float32(x.shape[1])
-    sums = splat(0.0, LANES)
-    squares = splat(0.0, LANES)
-    mean = np.float32(0)
-    if centered:
+    for i in range(len(x)):
+        sums = splat(0.0, LANES)
+        if centered:
+            for j in range(0, x.shape[1], LANES):
+                sums += load_within(x, (i, j), LANES)
+        table[i, MEAN] = total(sums) / width if centered else 0
+    for i in range(len(x)):
+        mean = table[i, MEAN]
+        squares = splat(0.0, LANES)
         for j in range(0, x.shape[1], LANES):
-            sums += load_within(x, (i, j), LANES)
-        mean = total(sums) / width
-    for j in range(0, x.shape[1], LANES):
-        offset = load_padded(x, (i, j), mean, LANES) - mean
-        squares += offset * offset
-    variance = total(squares) / width
-    denominator = variance + np.float32(epsilon)
-    if SMALLEST_VARIANCE < denominator < np.inf and mean * mean <= np.float32(LARGEST_MEAN**2) * variance < np.inf:
-        return Statistics(mean, np.float32(1), np.float32(1) / np.sqrt(denominator), np.float32(0))
-    return _wide_statistics(x, i, centered, epsilon)
+            offset = load_padded(x, (i, j), mean, LANES) - mean
+            squares += offset * offset
+        table[i, VARIANCE] = total(squares) / width
+    for i in range(len(x)):
+        mean = table[i, MEAN]
+        variance = table[i, VARIANCE]
+        denominator = variance + np.float32(epsilon)
+        is_in_range = SMALLEST_VARIANCE < denominator < np.inf
+        if is_in_range and mean * mean <= np.float32(LARGEST_MEAN**2) * variance < np.inf:
+            row = Statistics(mean, np.float32(1), np.float32(1) / np.sqrt(denominator), np.float32(0))
+        else:
+            row = _wide_statistics(x, i, centered, epsilon)
+        table[i, MEAN], table[i, SCALE], table[i, FACTOR], table[i, SHIFT] = row
+
+
+@inlined
+def _statistics(table: np.ndarray, i: int) -> Statistics:
+    return Statistics(table[i, MEAN], table[i, SCALE], table[i, FACTOR], table[i, SHIFT])
 
 
 @inlined
@@ -83,28 +102,29 @@ def _unit(values: Lanes, row: Statistics) -> Lanes:
 
 
 @compiled
-def _forward(task: int, operands: tuple[np.ndarray, ...], y: np.ndarray, _: tuple[()], settings: Settings) -> None:
-    x, gain, bias = operands
+def _forward(task: int, operands: Arrays, y: np.ndarray, table: np.ndarray, settings: Settings) -> None:
+    all_rows, gain, bias = operands
     count, centered, epsilon = settings
-    for i in run_of(task, count, x):
-        row = _statistics(x, i, centered, epsilon)
-        for j in range(0, x.shape[1], LANES):
-            unit = _unit(load_within(x, (i, j), LANES), row)
-            store_within(y, (i, j), unit * load_within(gain, (j,), LANES) + load_within(bias, (j,), LANES))
+    blocks = blocks_of(task, count, all_rows)
+    for first in blocks:
+        x = all_rows[block_at(first, blocks)]
+        _find_statistics(x, centered, epsilon, table)
+        for i in range(len(x)):
+            row = _statistics(table, i)
+            for j in range(0, x.shape[1], LANES):
+                unit = _unit(load_within(x, (i, j), LANES), row)
+                store_within(y, (first + i, j), unit * load_within(gain, (j,), LANES) + load_within(bias, (j,), LANES))
 
 
-@compiled
-def _backward(
-    task: int, operands: tuple[np.ndarray, ...], results: tuple[np.ndarray, ...], sums: np.ndarray, settings: Settings
+@inlined
+def _block_gradient(
+    x: np.ndarray, gain: np.ndarray, dy: np.ndarray, dx: np.ndarray, centered: int, scratch: Arrays
 ) -> None:
     """dx = factor * (dunit - mean(dunit) - unit * mean(dunit * unit)), without the second term for RMS norm."""
-    x, gain, dy = operands
-    dx, parts = results
-    count, centered, epsilon = settings
+    table, sums = scratch
     width = np.float32(x.shape[1])
-    fill(sums, 0.0)
-    for i in run_of(task, count, x):
-        row = _statistics(x, i, centered, epsilon)
+    for i in range(len(x)):
+        row = _statistics(table, i)
         products = dunit_sums = splat(0.0, LANES)
         for j in range(0, x.shape[1], LANES):
             unit = _unit(load_padded(x, (i, j), row.mean, LANES), row)
@@ -114,13 +134,31 @@ def _backward(
             dunit = part * load_within(gain, (j,), LANES)
             products += dunit * unit
             dunit_sums += dunit
-        slope = total(products) / width
-        shift = total(dunit_sums) / width if centered else np.float32(0)
+        table[i, MEAN_PRODUCT] = total(products) / width
+        table[i, MEAN_DUNIT] = total(dunit_sums) / width if centered else 0
+    for i in range(len(x)):
+        row = _statistics(table, i)
         factor = row.scale * row.factor
+        mean_product = table[i, MEAN_PRODUCT]
+        mean_dunit = table[i, MEAN_DUNIT]
         for j in range(0, x.shape[1], LANES):
             unit = _unit(load_within(x, (i, j), LANES), row)
             dunit = load_within(dy, (i, j), LANES) * load_within(gain, (j,), LANES)
-            store_within(dx, (i, j), factor * (dunit - shift - slope * unit))
+            store_within(dx, (i, j), factor * (dunit - mean_dunit - mean_product * unit))
+
+
+@compiled
+def _backward(task: int, operands: Arrays, results: Arrays, scratch: Arrays, settings: Settings) -> None:
+    all_rows, gain, dy = operands
+    dx, parts = results
+    table, sums = scratch
+    count, centered, epsilon = settings
+    fill(sums, 0.0)
+    blocks = blocks_of(task, count, all_rows)
+    for first in blocks:
+        x = all_rows[block_at(first, blocks)]
+        _find_statistics(x, centered, epsilon, table)
+        _block_gradient(x, gain, dy[first:], dx[first:], centered, scratch)
     copy(parts[task], sums)
 
 
@@ -128,7 +166,8 @@ def forward(
     x: Array, gain: Array, bias: Array, *, centered: bool, epsilon: float, batch: tuple[int, ...]
 ) -> Sequence[Array]:
     runs = Runs(x, batch)
-    return [runs.whole(runs.launch(_forward, (runs.flat(x), gain, bias), runs.like(x), centered, float(epsilon)))]
+    y = runs.launch(_forward, (runs.flat(x), gain, bias), runs.like(x), centered, float(epsilon), scratch=_TABLE)
+    return [runs.whole(y)]
 
 
 def backward(
@@ -137,7 +176,6 @@ def backward(
     runs = Runs(x, batch, most_runs=max(FEW_RUNS, math.prod(x.shape[len(batch) : -1]) // FEWEST_ROWS))
     operands = runs.flat(x), gain, runs.flat(dy)
     results = runs.like(x), floats(runs.count, 2, runs.width)
-    dx, parts = runs.launch(
-        _backward, operands, results, centered, float(epsilon), scratch=floats(2, padded(runs.width))
-    )
+    scratch = _TABLE, floats(2, padded(runs.width))
+    dx, parts = runs.launch(_backward, operands, results, centered, float(epsilon), scratch=scratch)
     return [runs.whole(dx), *jnp.unstack(runs.total(parts), axis=-2)]

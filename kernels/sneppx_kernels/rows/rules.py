@@ -5,18 +5,20 @@ from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import ShapeDtypeStruct
+from jax.interpreters import ad
 from jaxtyping import Array, Bool, Float, Integer
 
 from sneppx_kernels.rows import xla
 from sneppx_kernels.rows.xla import PerColumn, Rows
 from sneppx_kernels.runtime import sharding
-from sneppx_kernels.runtime.derivatives import define_derivatives
+from sneppx_kernels.runtime.derivatives import Arrays, define_derivatives
 from sneppx_kernels.runtime.dispatch import ADVICE, Implementation
-from sneppx_kernels.runtime.kernel import Kernel
+from sneppx_kernels.runtime.kernel import Kernel, WithTangents
 from sneppx_kernels.runtime.operands import Ranks, Static
 
-SMALL = 512
-"""Fewer elements than this gain nothing that would pay for compiling a kernel."""
+SMALL = 64
+"""Fewer elements than this are left to XLA. With more, a norm's definition is large enough that JAX hands the program
+to another thread, which takes ten times as long as the kernel."""
 
 
 def _like_x(x: ShapeDtypeStruct, *_: object, **__: object) -> list[ShapeDtypeStruct]:
@@ -115,3 +117,27 @@ def _row_losses_kernel(row_rank: int) -> Kernel:
 def row_losses(logits: Rows, labels: Integer[Array, " *rows"], *, backend: str | None) -> Float[Array, " *rows"]:
     """Each row's cross entropy: its log-sum-exp, less the logit of its int32 label if that lies in the row."""
     return _first_result(_row_losses_kernel(labels.ndim), [logits, labels], backend)
+
+
+@functools.cache
+def _squared_error_kernel(rank: int) -> Kernel:
+    def results(pred: ShapeDtypeStruct, target: ShapeDtypeStruct) -> list[ShapeDtypeStruct]:
+        return [ShapeDtypeStruct((), jnp.finfo(xla.wide_type(pred)).dtype)]
+
+    kernel = _kernel("squared_error", {"pred": rank, "target": rank}, results)
+
+    @kernel.define_jvp
+    def jvp(arrays: Arrays, tangents: Arrays, **params: Static) -> WithTangents:
+        """In plain JAX, so that XLA fuses the gradient into what reads it."""
+        wide = xla.wide_type(arrays["pred"])
+        error = arrays["pred"].astype(wide) - arrays["target"].astype(wide)
+        dpred, dtarget = (ad.instantiate_zeros(tangents[name]).astype(wide) for name in ("pred", "target"))
+        change = 2 * jnp.mean((error.conj() * (dpred - dtarget)).real, tuple(range(-rank, 0)))
+        return kernel.call_by_name(arrays, **params), [change]
+
+    return kernel
+
+
+def squared_error(pred: Array, target: Array, *, backend: str | None) -> Float[Array, ""]:
+    """The mean of `|pred - target| ** 2`, for arrays of one shape and one inexact dtype."""
+    return _first_result(_squared_error_kernel(pred.ndim), [pred, target], backend)

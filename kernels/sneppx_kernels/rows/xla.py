@@ -89,3 +89,12 @@ def row_losses(
     chosen = jnp.where(is_label, logits, 0).sum(-1)
     sums = jnp.exp(logits - top).sum(-1)
     return jnp.log(sums) - (chosen - top[..., 0]), top[..., 0], sums
+
+
+def squared_error(pred: Array, target: Array) -> tuple[Float[Array, ""]]:
+    """The mean of `|pred - target| ** 2`. Huge errors are scaled down first, so that only a huge mean overflows."""
+    error = _wide(pred) - _wide(target)
+    largest = jnp.abs(jax.lax.stop_gradient(error)).max(initial=0)
+    unit = jnp.where(largest > 2.0**32, 2.0**32, jnp.ones_like(largest))
+    scaled = error * (1 / unit).astype(error.dtype)
+    return (jnp.mean((scaled * scaled.conj()).real) * unit * unit,)

@@ -8,9 +8,8 @@ from jax import Array, lax
 from sneppx_jax.rewrite.graph import Node
 from sneppx_jax.rewrite.matching import Match, require, require_floats
 from sneppx_jax.rewrite.views import Values, View, leaves
-from sneppx_kernels.convolution import rules as convolution
 from sneppx_kernels.convolution.windows import Window
-from sneppx_kernels.maxpool import rules as maxpool
+from sneppx_kernels.pooling import rules as pooling
 
 MOST_TAPS = 256
 
@@ -49,9 +48,8 @@ def match(node: Node) -> Match:
 
     def pool(x: Array) -> Array:
         if node.op != "reduce_window_sum":
-            return maxpool.maxpool2d(x, geometry, backend=None)[0]
-        taps, strides, padding = zip(*((x.taps, x.stride, x.padding) for x in geometry), strict=True)
-        return convolution.window_sums(x, taps, strides=strides, padding=padding)
+            return pooling.maxpool2d(x, geometry, backend=None)[0]
+        return pooling.window_sums(x, geometry, backend=None)
 
     def compute(values: Values) -> list[Array]:
         source, target = View.whole(image), View.whole(pooled)

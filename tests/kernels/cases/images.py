@@ -37,12 +37,14 @@ def convolution(name, shape, out, extents, *geometry, groups=1, dtypes=Case.dtyp
     g = sx.ops.ConvGeometry(*geometry)
     filter_shape = *geometry[:2], shape[-1] // groups
 
-    def function(x, w, backend=None):
-        return sx.ops.conv2d(x, w, None, g, *extents, groups=groups, backend=backend)
+    def function(x, w, bias, backend=None):
+        return sx.ops.conv2d(x, w, bias, g, *extents, groups=groups, backend=backend)
 
-    reference = functools.partial(_grouped_windows, g=g, extents=extents, groups=groups)
-    scales = 1.0, max(np.prod(filter_shape), 1) ** -0.5
-    return Case(f"conv2d-{name}", function, reference, (shape, (out, *filter_shape)), scales, dtypes)
+    def reference(x, w, bias):
+        return _grouped_windows(x, w, g, extents, groups) + bias
+
+    scales = 1.0, max(np.prod(filter_shape), 1) ** -0.5, 1.0
+    return Case(f"conv2d-{name}", function, reference, (shape, (out, *filter_shape), (out,)), scales, dtypes)
 
 
 def general_convolution(name, shape, filters, strides, padding, dilation=None, input_dilation=None, groups=1):
@@ -68,6 +70,32 @@ def maxpool(name, shape, extents, *geometry):
         return sx.ops.maxpool2d(x, g, *extents, backend=backend).output
 
     return Case(f"maxpool2d-{name}", function, reference, (shape,))
+
+
+def avgpool(name, shape, extents, *geometry):
+    g = sx.ops.ConvGeometry(*geometry)
+
+    def function(x, backend=None):
+        return sx.ops.avgpool2d(x, g, *extents, backend=backend)
+
+    return Case(f"avgpool2d-{name}", function, lambda x: _patches(x, g, extents, 0).mean(3), (shape,))
+
+
+def upsample(name, shape, down, across):
+    function = functools.partial(sx.ops.upsample2d, scale_h=down, scale_w=across)
+    return Case(f"upsample2d-{name}", function, lambda x: x.repeat(down, 1).repeat(across, 2), (shape,))
+
+
+def in_turn(name, *cases):
+    """Several kernels for the compile time of one case."""
+
+    def function(x, backend=None):
+        return functools.reduce(lambda x, case: case.function(x, backend=backend), cases, x)
+
+    def reference(x):
+        return functools.reduce(lambda x, case: case.reference(x), cases, x)
+
+    return Case(name, function, reference, cases[0].shapes)
 
 
 def group_norm(name, pixels, channels, groups):
@@ -99,8 +127,8 @@ def batchnorm(name, *shape):
 
 
 SMALL = [
-    convolution("small", (2, 4, 3, 2), 3, (3, 2), 2, 2),
-    with_gain(maxpool("small", (2, 4, 3, 2), (3, 2), 2, 2)),
+    convolution("small", (2, 3, 2, 2), 3, (2, 1), 2, 2),
+    with_gain(in_turn("pooling-small", maxpool("", (2, 4, 3, 2), (3, 2), 2, 2), avgpool("", (), (2, 2), 2, 1))),
     batchnorm("small", 2, 3, 2, 3),
 ]
 
@@ -108,6 +136,7 @@ TYPICAL = [
     convolution("ragged", (3, 13, 11, 19), 70, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     convolution("depthwise", (3, 13, 11, 19), 19, (7, 9), 3, 2, 2, 1, 1, 3, 1, 0, groups=19, dtypes=Case.dtypes[:2]),
     maxpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
+    avgpool("ragged", (3, 13, 11, 19), (7, 9), 3, 2, 2, 1, 1, 3, 1, 0),
     batchnorm("ragged", 3, 13, 11, 19),
     group_norm("ragged", 4201, 21, groups=3),
 ]
@@ -132,14 +161,10 @@ EDGES = [
     general_convolution("depthwise-sequence", (2, 1301, 20), (4, 1, 20), (2,), [(3, 0)], groups=20),
     general_convolution("cropped", (2, 9, 8, 3), (2, 3, 3, 5), (1, 2), [(-2, 1), (0, -1)]),
     general_convolution("transposed", (2, 5, 6, 6), (3, 2, 3, 10), (1, 2), [(2, 1), (0, 3)], (1, 2), (2, 3), 2),
-    Case(
-        "window-sums",
-        functools.partial(convolution_rules.window_sums, window_shape=(3, 2), strides=(2, 1), padding=[(1, 0), (0, 1)]),
-        lambda x: jax.lax.reduce_window(
-            x, 0.0, jax.lax.add, (1, 3, 2, 1), (1, 2, 1, 1), [(0, 0), (1, 0), (0, 1), (0, 0)]
-        ),
-        ((2, 7, 6, 5),),
-    ),
+    avgpool("runs-of-rows", (1, 91, 60, 40), (46, 30), 3, 3, 2, 2, 1, 1, 1, 1),
+    avgpool("only-padding", (2, 3, 3, 2), (9, 9), 2, 1, 2, 2, 1, 1, 6, 7),
+    upsample("runs-of-rows", (1, 31, 30, 40), 3, 2),
+    upsample("no-rows", (2, 0, 3, 2), 2, 2),
     maxpool("runs-of-rows", (1, 61, 60, 40), (31, 30), 3, 3, 2, 2, 1, 1, 1, 1),
     maxpool("dilated-padding", (2, 7, 7, 1), (4, 3), 3, 3, 2, 3, 3, 2, 4, 3),
     maxpool("no-channels", (2, 3, 3, 0), (2, 2), 2, 2),

@@ -61,6 +61,16 @@ def row_losses(name, *shape):
     return Case(f"row_losses-{name}", function, reference, (shape,), (3.0,))
 
 
+def mse_loss(name, *shape):
+    def function(pred, target, backend=None):
+        return sx.ops.mse_loss(pred, target, backend=backend).astype(pred.dtype)
+
+    def reference(pred, target):
+        return ((pred - target) ** 2).mean()
+
+    return Case(f"mse_loss-{name}", function, reference, (shape, shape), dtypes=Case.dtypes[:2])
+
+
 def dropout(name, *shape):
     def reference(x):
         return x * (jax.random.uniform(jax.random.key(5), shape, jnp.float32) >= 0.25) / 0.75
@@ -92,6 +102,7 @@ def pointwise(name, batch, time, dim):
 SMALL = [
     layer_norm("small", 2, 3, 5),
     cross_entropy("small", 2, 3, 5),
+    mse_loss("small", 2, 3),
     with_gain(softmax("small", 2, 3, 5)),
     with_gain(dropout("small", 3, 4)),
     with_gain(pointwise("small", 2, 3, 2)),
@@ -101,6 +112,7 @@ TYPICAL = [
     softmax("ragged", 3, 401, 77),
     layer_norm("ragged", 3, 401, 77),
     cross_entropy("ragged", 3, 401, 77),
+    mse_loss("ragged", 3, 1001, 77),
     dropout("ragged", 3, 401, 77),
     pointwise("ragged", 2, 301, 38),
 ]

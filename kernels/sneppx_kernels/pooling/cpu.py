@@ -8,6 +8,7 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.convolution.cpu_bands import Axis
 from sneppx_kernels.convolution.windows import Windows
+from sneppx_kernels.rows.cpu import run_of
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import wanted_tasks
@@ -117,29 +118,24 @@ _picked = _sweep(_load_winner, _pick, _store_value)
 _scattered = _sweep(_load_both, _scatter, _store_nothing)
 
 
-@inlined
-def _run(task: int, tasks: int, rows: int) -> range:
-    return range(rows * task // tasks, rows * (task + 1) // tasks)
-
-
 @compiled
 def _forward(task: int, x: np.ndarray, results: Arrays, _: tuple[()], settings: Settings) -> None:
     tasks, down, across = settings
-    _maxima(x, results, _run(task, tasks, down.outputs), range(len(x)), down, across)
+    _maxima(x, results, run_of(task, tasks, results[0]), range(len(x)), down, across)
 
 
 @compiled
 def _tangent(task: int, operands: Arrays, dy: np.ndarray, _: tuple[()], settings: Settings) -> None:
     dx, taps = operands
     tasks, down, across = settings
-    _picked(dx, (dy, taps), _run(task, tasks, down.outputs), range(len(dx)), down, across)
+    _picked(dx, (dy, taps), run_of(task, tasks, dy), range(len(dx)), down, across)
 
 
 @compiled
 def _backward(task: int, operands: Arrays, dx: np.ndarray, _: tuple[()], settings: Settings) -> None:
     """Windows may overlap, so a task takes rows of the image and not of the windows."""
     tasks, down, across = settings
-    own_rows = _run(task, tasks, len(dx))
+    own_rows = run_of(task, tasks, dx)
     for row in own_rows:
         fill(dx[row], 0.0)
     _scattered(dx, operands, range(down.outputs), own_rows, down, across)
