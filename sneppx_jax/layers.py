@@ -17,12 +17,13 @@ from jaxtyping import Array, Float, Int
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_int, check_state
 from sneppx_jax._core.history import History, SegmentIds, checked_segment_ids
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import per_column
 from sneppx_kernels.rows.xla import Rows
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
-class Linear(nnx.Module):
+class Linear(Module):
     """`x @ kernel`, in the dtype of `x`, through `ops.linear`.
 
     Args:
@@ -41,7 +42,7 @@ class Linear(nnx.Module):
         return ops.linear(x, self.kernel[...].astype(x.dtype), backend=backend)
 
 
-class RMSNorm(nnx.Module):
+class RMSNorm(Module):
     """`ops.rms_norm` with a learned gain, in the wider of the two dtypes.
 
     Args:
@@ -58,7 +59,7 @@ class RMSNorm(nnx.Module):
         return ops.rms_norm(x, scale, epsilon=1e-6, backend=backend)
 
 
-class ShortConvolution(nnx.Module):
+class ShortConvolution(Module):
     """A causal convolution of each channel by itself, over a token and the `size - 1` before it in its segment.
 
     Args:

@@ -28,6 +28,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_int, check_range
 from sneppx_jax._core.eager import one_call
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import subkey, widen
 from sneppx_jax._core.sharding import Place, automatically_sharded
 from sneppx_jax._settings.stages import SEROptions
@@ -74,7 +75,7 @@ class Routing(NamedTuple):
     weights: Float[Array, "*batch active"]  # Their probabilities, renormalised.
 
 
-class Expert(nnx.Module):
+class Expert(Module):
     """`activation(x @ w_in) @ w_out`. A layer keeps its experts as one, stacked along a leading axis."""
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
@@ -128,7 +129,7 @@ class Expert(nnx.Module):
         return dispatch.mix(run, self.w_in.shape[0], x, chosen, weights)
 
 
-class MLPGater(nnx.Module):
+class MLPGater(Module):
     """Scores the experts with a two-layer ReLU network."""
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
@@ -159,7 +160,7 @@ def load_balance_loss(routing: Routing, mask: Mask | None = None) -> Float[Array
     return num_experts * (mean_over_tokens(chosen) * mean_over_tokens(routing.probabilities)).sum()
 
 
-class SERLayer(nnx.Module):
+class SERLayer(Module):
     """`x` plus the weighted outputs of its experts on the normalised `x`."""
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:
@@ -241,7 +242,7 @@ class SERLayer(nnx.Module):
         return jnp.where(positions < capacity, parts, no_expert).reshape(experts.shape)
 
 
-class SER(nnx.Module):
+class SER(Module):
     """A stack of `SERLayer`s. It returns the output and the sum of their losses."""
 
     def __init__(self, config: SERConfig, *, rngs: nnx.Rngs) -> None:

@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_range, known
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.norms import row_norms
 from sneppx_jax._core.numerics import widen
 from sneppx_kernels.runtime.dispatch import BackendName
@@ -49,6 +50,8 @@ class Guard(NamedTuple):
     covariance: Float[Array, "dim dim"]
     whitener: Float[Array, "dim dim"]  # `(x - mean) @ whitener` has unit covariance.
     threshold: Float[Array, ""]
+
+    __repr__ = brief_repr
 
     @classmethod
     def calibrate(cls, clean: Rows, false_positive_rate: float = 0.01) -> Self:

@@ -21,6 +21,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.norms import scaled_norm
 from sneppx_jax._core.numerics import widen
 from sneppx_jax._core.sharding import automatically_sharded
@@ -67,7 +68,7 @@ class Metrics(NamedTuple):
     output_rms: Float[Array, ""]
 
 
-class ARC(nnx.Module):
+class ARC(Module):
     """`gelu(guarded @ w1) @ w2`, row by row. The guard is state: get it from `calibrate` and pass it to each call."""
 
     def __init__(self, config: ARCConfig, *, rngs: nnx.Rngs) -> None:

@@ -14,6 +14,7 @@ from pydoc_data.topics import topics
 import numpy as np
 
 from sneppx_jax._core.checks import check_int
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.data.batch import Batch
 from sneppx_jax.data.holding_out import character_start, check_long_enough, held_out_size
 from sneppx_jax.data.reader import Reader
@@ -56,6 +57,8 @@ class Corpus:
     context: int
     encode: Callable[[str], Sequence[int]] | None = None
     start: int | None = None
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _as_bytes(self.data))

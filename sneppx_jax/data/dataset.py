@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sneppx_jax._core.checks import check_int
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.data.batch import Batch
 from sneppx_jax.data.conversations import ConversationRows
 from sneppx_jax.data.corpus import xz_bits_per_byte
@@ -43,6 +44,8 @@ class Part:
     documents: Documents
     rows: Windows | ConversationRows
     too_long: int = 0
+
+    __repr__ = brief_repr
 
     def in_order(self, batch_size: int, rows: slice = ALL) -> Sequence[Batch]:
         """Every target once, in batches of one shape, each of which is read when it is asked for."""

@@ -24,6 +24,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._core.checks import check_array, check_broadcast, check_int, check_range
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_kernels.nearest.rules import MAX_KEYS, nearest
@@ -58,6 +59,8 @@ class MemoryBank(NamedTuple):
     values: Float[Array, "capacity value_dim"]
     hits: Int[Array, " capacity"]
     age: Int[Array, " capacity"]  # Writes to the bank since the entry came, its own included. 0 marks a free slot.
+
+    __repr__ = brief_repr
 
     @classmethod
     def create(cls, capacity: int, dim: int, value_dim: int | None = None) -> Self:

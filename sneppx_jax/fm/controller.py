@@ -31,6 +31,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._core.checks import check_array, check_int, check_range, known
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.fm.bank import Match, MemoryBank
 from sneppx_jax.fm.config import FMConfig
 from sneppx_jax.fm.privacy import Budget
@@ -78,6 +79,8 @@ class Controller:
     anchors: Float[Array, "anchors dim"]
     budget: Budget
     step: Int[Array, ""]
+
+    __repr__ = brief_repr
 
     @classmethod
     def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Self:

@@ -30,6 +30,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array
+from sneppx_jax._core.display import brief_repr
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.fm.bank import Match
 from sneppx_jax.fm.config import FMConfig
@@ -45,8 +47,10 @@ class Reads(NamedTuple):
     keys: Float[Array, "*batch dim"]
     match: Match
 
+    __repr__ = brief_repr
 
-class FM(nnx.Module):
+
+class FM(Module):
     """`x + out(controller.forward(node_id, norm(x)))`. A call only reads; `remember` writes."""
 
     def __init__(self, config: FMConfig, *, rngs: nnx.Rngs) -> None:

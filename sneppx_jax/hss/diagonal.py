@@ -21,8 +21,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_int, check_state
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.history import SegmentIds, checked_segment_ids
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import by_rows, per_column, widen
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.hss.config import HSSConfig
@@ -43,8 +45,10 @@ class HSSState(NamedTuple):
     position: Int[Array, " batch"]  # Tokens into the segment, modulo the longest window.
     segment: Int[Array, " batch"]
 
+    __repr__ = brief_repr
 
-class HSSLayer(nnx.Module):
+
+class HSSLayer(Module):
     """`x + silu(gate(u)) * (C h + D u)`, where `u` is the normalised `x` and `h` joins every level's state.
 
     Args:

@@ -15,7 +15,9 @@ from jaxtyping import Array, Float
 
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_int, check_state
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.history import History, SegmentIds, checked_segment_ids
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import per_column, widen
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.hss.config import HSSConfig
@@ -34,8 +36,10 @@ class MatrixHSSState(NamedTuple):
     h: Float[Array, "batch levels state state"]
     history: History  # Of the convolution.
 
+    __repr__ = brief_repr
 
-class MatrixHSSLayer(nnx.Module):
+
+class MatrixHSSLayer(Module):
     """`x + out(silu(gate(u)) * norm(y))`, where `y` is what each level recalls by `ops.gated_delta_rule`.
 
     Args:

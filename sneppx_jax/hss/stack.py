@@ -15,6 +15,7 @@ from flax import nnx
 
 from sneppx_jax._core.checks import check_array, check_state
 from sneppx_jax._core.history import SegmentIds
+from sneppx_jax._core.module import Module
 from sneppx_jax.hss.config import HSSConfig
 from sneppx_jax.hss.diagonal import HSSLayer, HSSState, Sequences
 from sneppx_jax.hss.matrix import MatrixHSSLayer, MatrixHSSState
@@ -28,7 +29,7 @@ def make_layer(config: HSSConfig, *, rngs: nnx.Rngs) -> Layer:
     return MatrixHSSLayer(config, rngs=rngs) if config.matrix else HSSLayer(config, rngs=rngs)
 
 
-class HSS(nnx.Module):
+class HSS(Module):
     """A stack of `HSSLayer`s or `MatrixHSSLayer`s. Its state is a tuple of theirs.
 
     Args:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from sneppx_jax import ops
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.lm.protocol import Counts
 from sneppx_kernels.attention.cached import codes, rules
 from sneppx_kernels.attention.operands import Cache
@@ -36,6 +37,8 @@ class KVCache(NamedTuple):
     length: Int[Array, " batch"]  # Each row's tokens so far, including those that have left a ring buffer.
     k_scales: Scales | None = None  # Only beside INT8.
     v_scales: Scales | None = None
+
+    __repr__ = brief_repr
 
     @classmethod
     def empty(

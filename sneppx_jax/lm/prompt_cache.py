@@ -35,6 +35,9 @@ class PromptCache:
         self.reused = 0
         self._kept: dict[str, _Kept] = {}
 
+    def __repr__(self) -> str:
+        return f"PromptCache(reused={self.reused})"
+
     @contextlib.contextmanager
     def lend(
         self, role: str, model: LanguageModel, dtype: np.dtype | None, backend: BackendName | None

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PyTree
 
 from sneppx_jax._core.checks import check_int
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.traceable import Traceable
 from sneppx_jax.lm.protocol import Counts, LanguageModel, Logits, Tokens, checked_counts
 
@@ -34,6 +35,8 @@ class _Uncached:
     vocab_size: int = field(metadata={"static": True})
     context: int = field(metadata={"static": True})
     source: str | None = field(metadata={"static": True})
+
+    __repr__ = brief_repr
 
     def __call__(self, tokens: Tokens) -> Logits:
         return self.logits_fn(self.model.original(), tokens)

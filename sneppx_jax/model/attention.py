@@ -22,6 +22,7 @@ from jaxtyping import Array, Float, Int
 from sneppx_jax import ops
 from sneppx_jax._core.checks import check_array, check_int
 from sneppx_jax._core.history import checked_segment_ids
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax._settings.stages import AttentionOptions
 from sneppx_jax.layers import Linear, RMSNorm
@@ -30,7 +31,7 @@ from sneppx_jax.lm.protocol import Counts
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
-class AttentionLayer(nnx.Module):
+class AttentionLayer(Module):
     """`x` plus self-attention on the normalised `x`."""
 
     def __init__(self, width: int, options: AttentionOptions, *, rngs: nnx.Rngs) -> None:

@@ -27,6 +27,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from sneppx_jax._core.history import History
+from sneppx_jax._core.module import Module
 from sneppx_jax._settings.model import SneppxConfig
 from sneppx_jax.arc import ARC, ARCConfig, Guard
 from sneppx_jax.fm import FM, Controller, FMConfig
@@ -67,7 +68,7 @@ class BlockOutput(NamedTuple):
     seen: BlockSeen  # What `remember` needs.
 
 
-class ConvolutionStage(nnx.Module):
+class ConvolutionStage(Module):
     """`x` plus a short convolution of the normalised `x`."""
 
     def __init__(self, width: int, size: int, *, rngs: nnx.Rngs) -> None:
@@ -86,7 +87,7 @@ class ConvolutionStage(nnx.Module):
         return x + y, history
 
 
-class ARCStage(nnx.Module):
+class ARCStage(Module):
     """`x` plus an ARC layer on the normalised `x`."""
 
     def __init__(self, config: ARCConfig, *, rngs: nnx.Rngs) -> None:
@@ -106,7 +107,7 @@ class ARCStage(nnx.Module):
         return x + y, jax.lax.stop_gradient(u)
 
 
-class Block(nnx.Module):
+class Block(Module):
     """The enabled stages, each pre-norm and residual."""
 
     def __init__(self, config: SneppxConfig, *, rngs: nnx.Rngs) -> None:

@@ -8,12 +8,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int, UInt32
 
 from sneppx_jax._core.history import History, SegmentIds
+from sneppx_jax._core.module import Module
 from sneppx_jax._settings.stages import NgramOptions
 from sneppx_jax.lm.protocol import Counts, Tokens
 from sneppx_kernels.scatter.rows import take_rows
 
 
-class NgramEmbedding(nnx.Module):
+class NgramEmbedding(Module):
     """Each order fills its share of the width from a table of its own (Svenstrup et al. 2017; Huang et al. 2025)."""
 
     def __init__(self, width: int, options: NgramOptions, std: float, *, rngs: nnx.Rngs) -> None:

@@ -33,7 +33,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax import tensor
 from sneppx_jax._core.checks import check_array, check_int, check_int32, check_state
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.history import History, checked_segment_ids
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import subkey
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax._settings.model import SneppxConfig
@@ -53,6 +55,8 @@ class State(NamedTuple):
     blocks: tuple[BlockState, ...]
     ngrams: History | None
 
+    __repr__ = brief_repr
+
 
 class Output(NamedTuple):
     """What `Sneppx.forward` gives."""
@@ -60,6 +64,8 @@ class Output(NamedTuple):
     logits: Float[Array, "batch time vocab"]
     aux_loss: Float[Array, ""]  # To add to the training loss: SER's weighted balance losses.
     state: State | None
+
+    __repr__ = brief_repr
 
 
 @jax.tree_util.register_dataclass
@@ -79,12 +85,15 @@ class Seen:
     mask: Bool[Array, "batch time"] | None
     backend: BackendName | None = field(metadata={"static": True})
 
+    __repr__ = brief_repr
 
-class Sneppx(nnx.Module):
+
+class Sneppx(Module):
     """A causal language model, with the members of `sx.lm.LanguageModel`.
 
     Its `memory` holds ARC's guards and FM's banks and budgets. A new model has None, and so only weights as leaves;
-    it flags nothing and recalls nothing. A memory is no `nnx.Param`, so it does not train.
+    it flags nothing and recalls nothing. A memory is no `nnx.Param`, so it does not train. `nnx.tabulate` takes
+    only variables, so give it `model.with_memory(None)`.
     """
 
     def __init__(self, config: SneppxConfig, *, rngs: nnx.Rngs) -> None:

@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array, check_kind
+from sneppx_jax._core.module import Module
 from sneppx_jax._core.numerics import subkey
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax.layers import RMSNorm
@@ -32,7 +33,7 @@ BRANCHING_RUNS = 64
 """Runs of a branching program that go side by side. Inside a branch, `vmap` gives each its own copy of the weights."""
 
 
-class NPELayer(nnx.Module):
+class NPELayer(Module):
     """`x` plus a program's output on the normalised `x`. The program is `compile_mlp` unless one is given.
 
     It runs on each token alone, or each sequence if `config.scope` says so, whatever its instructions are.
@@ -92,7 +93,7 @@ class NPELayer(nnx.Module):
         return x + checked_output(result, self.config).reshape(x.shape).astype(x.dtype)
 
 
-class NPE(nnx.Module):
+class NPE(Module):
     """A stack of `NPELayer`s. With a `program`, each starts from its weights."""
 
     def __init__(self, config: NPEConfig, program: Program | None = None, *, rngs: nnx.Rngs) -> None:

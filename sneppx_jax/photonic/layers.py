@@ -10,12 +10,13 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from sneppx_jax._core.checks import check_array, check_int
+from sneppx_jax._core.module import Module
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.chip import prepare
 from sneppx_jax.photonic.device import IDEAL, Device
 
 
-class PhotonicLinear(nnx.Module):
+class PhotonicLinear(Module):
     """`x @ weights.T` on the chip, plus a digital bias."""
 
     def __init__(self, in_features: int, out_features: int, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
@@ -35,7 +36,7 @@ class PhotonicLinear(nnx.Module):
         return y + jnp.broadcast_to(self.bias[...], y.shape).astype(y.dtype)
 
 
-class FourierLayer(nnx.Module):
+class FourierLayer(Module):
     """A Kolmogorov-Arnold layer: `y[j] = b[j] + sum of a[j, i, k] tcos(k x[i] + phi[j, i, k])` over i and k = 1..G.
 
     Each term comes from the chip's periodic nonlinearity; the phases and the sum are digital.

@@ -23,6 +23,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, UInt8
 
 from sneppx_jax._core.checks import check_array, check_choice, check_range, known
+from sneppx_jax._core.display import size_of
 from sneppx_jax._core.eager import one_call
 from sneppx_kernels.quant_matmul import layout, rules
 from sneppx_kernels.quant_matmul.formats import FORMATS, WeightFormat
@@ -65,6 +66,9 @@ class QuantizedWeights:
                 check_range(-format.zero_point, format.zero_point, integers=value)
         values, packed_scales = format.pack(jnp.asarray(integers), jnp.asarray(scales))
         return cls(values, packed_scales, (out, inner), format)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeights({self.format.name}, shape={self.shape}, {size_of(self)})"
 
     @property
     def bits(self) -> int:

@@ -26,7 +26,7 @@ class Report:
     replaced: tuple[Finding, ...]
     left: tuple[Finding, ...]
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = []
         for title, findings in (("Replaced", self.replaced), ("Left alone", self.left)):
             lines.append(f"{title}:" if findings else f"{title}: nothing")

@@ -11,6 +11,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix
 
@@ -48,6 +49,8 @@ class Multigrid:
 
     levels: tuple[_Level, ...]
     coarsest_inverse: Array
+
+    __repr__ = brief_repr
 
     @classmethod
     def from_matrix(cls, A: SparseMatrix) -> "Multigrid":

@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
 from sneppx_jax._core.checks import check_int, check_range, known
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.failures import ConvergenceWarning
 from sneppx_jax.sparse.matrix import SparseMatrix, check_matrix, matmul
@@ -36,6 +37,8 @@ class PageRank(NamedTuple):
     iterations: Int[Array, ""]
     residual: Float[Array, ""]  # The L1 change of the last iteration.
     converged: Bool[Array, ""]
+
+    __repr__ = brief_repr
 
 
 def pagerank(

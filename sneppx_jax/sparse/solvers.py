@@ -20,6 +20,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from sneppx_jax._core.checks import check_choice, check_int, check_int32, check_range, known
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.sparse import krylov
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.failures import ConvergenceWarning, report_if
@@ -44,6 +45,8 @@ class Solution(NamedTuple):
     iterations: Array
     residual: Array  # The norm of `b - A @ x` over that of `b`.
     converged: Array
+
+    __repr__ = brief_repr
 
 
 class _Settings(NamedTuple):

@@ -10,6 +10,7 @@ from flax.nnx.filterlib import Filter
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.data.batch import EitherArray
 from sneppx_jax.train.losses import Loss, LossFn
 
@@ -41,6 +42,8 @@ class Recipe:
     compute_dtype: DTypeLike | None = None
     privacy_key: PRNGKeyArray | None = None
     wrt: Filter = None
+
+    __repr__ = brief_repr
 
 
 Hyperparameters = dict[str, EitherArray]

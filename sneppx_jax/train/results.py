@@ -6,14 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import jax
 from jaxtyping import PyTree
-from rich import filesize
 
-from sneppx_jax._core.trees import nbytes
+from sneppx_jax._core.display import brief
 from sneppx_jax.data import Dataset
 from sneppx_jax.model import Sneppx
-from sneppx_jax.train import parts, report
+from sneppx_jax.train import report
 from sneppx_jax.train.folder import Record
 from sneppx_jax.zoo import Decoder
 
@@ -30,7 +28,7 @@ class Result(NamedTuple):
     corpus: Dataset
 
     def __repr__(self) -> str:
-        return f"Result(model={_summary(self.model)}, step={self.step}, val_bits_per_byte={self.val_bits_per_byte:.3f})"
+        return f"Result(model={brief(self.model)}, step={self.step}, val_bits_per_byte={self.val_bits_per_byte:.3f})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,9 +54,4 @@ class RecipeResult:
     def __repr__(self) -> str:
         metrics = ", ".join(f"{name!r}: {value:.4g}" for name, value in self.metrics.items())
         folder = "" if self.folder is None else f", folder={str(self.folder)!r}"
-        return f"RecipeResult(model={_summary(self.model)}, step={self.step}, metrics={{{metrics}}}{folder})"
-
-
-def _summary(model: PyTree) -> str:
-    kind = "array" if isinstance(model, jax.Array) else type(model).__name__
-    return f"<{kind} of {filesize.decimal(nbytes(parts.as_arrays(model)))}>"
+        return f"RecipeResult(model={brief(self.model)}, step={self.step}, metrics={{{metrics}}}{folder})"

@@ -25,6 +25,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from sneppx_jax import autodiff, tensor
 from sneppx_jax._core.checks import check_choice, check_int, check_range, known
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax._core.numerics import widen
 from sneppx_jax._core.trees import differentiable, is_variable
 from sneppx_jax.train import equinox_models, linen_models, memory, optimizers, ties
@@ -39,6 +40,8 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState  # For what trains.
     step: Int[Array, ""]  # Updates so far.
     key: PRNGKeyArray  # Never changes: each step's key derives from it and the step.
+
+    __repr__ = brief_repr
 
     @classmethod
     def create(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.lm import KVCache
 from sneppx_jax.lm.protocol import Counts
 from sneppx_jax.zoo.architecture import Stores
@@ -20,6 +21,8 @@ class Cache(NamedTuple):
     lengths: Int[Array, " batch"]
     stores: Stores
     extent: Bool[Array, "capacity 0"]  # Its shape keeps the capacity, which windows and recurrent states do not show.
+
+    __repr__ = brief_repr
 
     @classmethod
     def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: DTypeLike, mesh_axis: str | None = None) -> Self:

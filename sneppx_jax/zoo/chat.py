@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from sneppx_jax._core.display import brief
 from sneppx_jax.lm import LanguageModel, PromptCache
 from sneppx_jax.zoo.families import Json
 from sneppx_jax.zoo.text import Continuation, can_chat, tokenizer_of
@@ -65,6 +66,9 @@ class Chat:
         self._response_template = response_template
         if self._tools:
             self._offer_tools()
+
+    def __repr__(self) -> str:
+        return f"<Chat of {len(self.messages)} messages with {brief(self.model)}>"
 
     def ask(self, text: str, **options: Any) -> Answer:
         """Add a user's message, and the model's answer. `options` hold for this turn."""

@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sneppx_jax import ops, quant, tensor
 from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._core.module import Module, count_parameters
 from sneppx_jax._core.trees import nbytes
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts, token_array
 from sneppx_jax.lm.scoring import Scores, through_head
@@ -38,7 +39,7 @@ Rows = TypeVar("Rows")
 Result = TypeVar("Result")
 
 
-class BaseDecoder(nnx.Module, abc.ABC):
+class BaseDecoder(Module, abc.ABC):
     """What a zoo model is, whether whole or sharded. It is an `sx.lm.LanguageModel`."""
 
     config: LLMConfig
@@ -248,6 +249,17 @@ class BaseDecoder(nnx.Module, abc.ABC):
     def _placed(self, arrays: Arrays) -> Arrays:
         """Some of a whole model's arrays, as this model holds them."""
 
+    def _outline(self) -> dict[str, str]:
+        sizes = "num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "vocab_size"
+        outline = {name: repr(getattr(self.config, name)) for name in ("model_type", *sizes, "context")}
+        arrays = [x for group in leaves_of(self) for x in group.values()]
+        formats = {x.format.name for x in arrays if isinstance(x, quant.QuantizedWeights)}
+        dtypes = {str(x.dtype) for x in arrays if hasattr(x, "dtype")}
+        outline["weights"] = " and ".join([*sorted(formats), *sorted(dtypes)]) or "None"
+        if in_adapters := count_parameters(self, nnx.LoRAParam):
+            outline["adapters"] = f"{in_adapters:,} parameters"
+        return outline | {"source": repr(self.source)}
+
     def _head_loss(self, x: Hidden, targets: Array, mask: Array | None, backend: BackendName | None) -> Array:
         return ops.cross_entropy(self.logits(x, backend), targets, mask, backend=backend)
 
@@ -336,7 +348,7 @@ class Decoder(BaseDecoder):
         return self._forward(backend).loss(x, targets, mask)
 
     def _forward(self, backend: BackendName | None) -> Forward:
-        return Forward(self.config.architecture, self.arrays(), self.compute_dtype, backend, self.tuning)
+        return Forward(self.config.architecture, leaves_of(self), self.compute_dtype, backend, self.tuning)
 
 
 def _at_least_float32_on_cpu(dtype: np.dtype) -> np.dtype:
@@ -382,7 +394,8 @@ def _extend(
 
 def leaves_of(model: BaseDecoder) -> Arrays:
     """The arrays as the model holds them, which for a sharded one is in the devices' order."""
-    return [{name: param.get_value() for name, param in group.items()} for group in model.weights]
+    # `nnx.tabulate` adds a private entry to each group, and breaks its `items`.
+    return [{name: group[name].get_value() for name in group if name[0] != "_"} for group in model.weights]
 
 
 def as_parameters(architecture: Architecture, arrays: Arrays) -> nnx.List:

@@ -112,6 +112,9 @@ class Tokenizer:
             self._files = {name.as_posix(): (folder / name).read_bytes() for name in names if (folder / name).exists()}
         self._templates = self._tokenizer.chat_template
 
+    def __repr__(self) -> str:
+        return f"<Tokenizer of {self.vocab_size:,} tokens, with {'a' if self.chat_template else 'no'} chat template>"
+
     def files(self) -> dict[str, bytes]:
         """What a folder must hold to give this tokenizer again, with the chat template that it has now."""
         if self._templates == self._tokenizer.chat_template:
