@@ -21,6 +21,15 @@ class FenceExamples(griffe.Extension):
             obj.docstring.value = _EXAMPLE.sub("```pycon\n\\g<0>\n```", obj.docstring.value)
 
 
+class CommentsAsDocstrings(griffe.Extension):
+    """Shows the comment at the end of a field's line as that field's description."""
+
+    def on_attribute_instance(self, *, attr: griffe.Attribute, **kwargs: object) -> None:
+        _, _, comment = "".join(attr.lines[-1:]).partition("  # ")
+        if attr.docstring is None and comment and not comment.startswith(("type:", "noqa")):
+            attr.docstring = griffe.Docstring(comment, parent=attr)
+
+
 class ShareArguments(griffe.Extension):
     """Gives each function one table of its arguments, so that a shared argument is described only once.
 

@@ -1,4 +1,4 @@
-"""Draws the README's table of ratios as its chart. `make docs` runs it."""
+"""Draws the summary of the benchmarks as the README's chart. `make docs` runs it."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,8 @@ DOCS = Path(__file__).parent
 
 
 def main() -> None:
-    readme = (DOCS.parent / "README.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (\d.+?) \| (\d.+?) \|", readme, re.MULTILINE)
+    summary, _, _ = (DOCS / "benchmarks.md").read_text(encoding="utf-8").partition("## Method")
+    rows = re.findall(r"^\| \[(.+?)\]\(.+?\) \| (\d.+?) \| (\d.+?) \|", summary, re.MULTILINE)
     works, *columns = zip(*rows, strict=True)
     figure = Figure(figsize=(9, 0.45 * len(rows) + 0.7), layout="constrained")
     axes = figure.subplots()

@@ -44,3 +44,15 @@ def commands(page):
 def test_commands_parse(page):
     for command, *arguments in commands(page):
         assert callable(importlib.import_module(f"sneppx_jax.cli.{command}").parse(arguments))
+
+
+def test_the_readme_quotes_its_ratios_from_the_benchmarks():
+    rows = [line for line in PAGES["README.md"].splitlines() if line.startswith("| [") and "benchmarks.md#" in line]
+    assert rows
+    assert [row for row in rows if row.replace("docs/benchmarks.md", "") not in PAGES["docs/benchmarks.md"]] == []
+
+
+def test_the_readme_links_to_files_that_exist():
+    """The site's strict build checks the links of the other pages."""
+    paths = re.findall(r"\]\(([^)#]+)", PAGES["README.md"])
+    assert [path for path in paths if not (ROOT / path).exists()] == []
