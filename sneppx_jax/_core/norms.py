@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from sneppx_jax._core.numerics import abs_squared, in_any_example, straight_through, widen
+from sneppx_jax._core.numerics import abs_squared, in_any_example, widen
+from sneppx_kernels.runtime.rounding import straight_through
 
 
 def scaled_norm(arrays: Sequence[Array]) -> tuple[Array, Array]:

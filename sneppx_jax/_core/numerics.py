@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import PyTree
 
 Tree = TypeVar("Tree")
 
@@ -23,20 +22,6 @@ def widen(a: ArrayLike) -> Array:
 
 def abs_squared(a: Array) -> Array:
     return (a * a.conj()).real
-
-
-@jax.custom_jvp
-def straight_through(value: PyTree[Array], surrogate: PyTree[Array]) -> PyTree[Array]:
-    """`value`, with the derivatives of `surrogate`."""
-    return value
-
-
-@straight_through.defjvp
-def _straight_through_jvp(
-    primals: tuple[PyTree[Array], PyTree[Array]], tangents: tuple[PyTree[Array], PyTree[Array]]
-) -> tuple[PyTree[Array], PyTree[Array]]:
-    _, surrogate_tangent = tangents
-    return straight_through(*primals), surrogate_tangent
 
 
 def cos_and_sin(angles: Array) -> tuple[Array, Array]:

@@ -51,6 +51,11 @@ class Chip(NamedTuple):
         return self.output_bits is not None or self.output_range is not None
 
     @property
+    def converts_only_sums(self) -> bool:
+        """Whether products are exact, and the converter on their sum is all that rounds them."""
+        return self.output_bits is not None and self.adc_bits is None
+
+    @property
     def has_converters(self) -> bool:
         return self.dac_bits is not None or self.adc_bits is not None or self.converts_sums
 

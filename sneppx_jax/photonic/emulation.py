@@ -12,28 +12,19 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
-from sneppx_jax._core.numerics import straight_through
 from sneppx_jax.photonic.chip import Chip, prepare
-from sneppx_jax.photonic.converters import (
-    NO_RANGE,
-    Encoded,
-    clipped,
-    convert_sums,
-    divided,
-    encode,
-    largest_code,
-    largest_magnitude,
-    nonzero,
-    rounded,
-    with_noise,
-)
+from sneppx_jax.photonic.converted_sums import converted_sums
+from sneppx_jax.photonic.converters import convert_sums, encode, largest_code, with_noise
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.settings import Integer
 from sneppx_jax.photonic.tcos import Tcos
-from sneppx_jax.photonic.tiles import chip_of_tile, in_tiles, range_of_each_term, tile_terms
+from sneppx_jax.photonic.tiles import chip_of_tile, range_of_each_term
 from sneppx_kernels.grouped_matmul import rules as dense
 from sneppx_kernels.photonic import rules
+from sneppx_kernels.photonic.converters import NO_RANGE, Encoded, clipped, divided, largest_magnitude, nonzero, rounded
+from sneppx_kernels.photonic.tiling import in_tiles, tile_terms
 from sneppx_kernels.runtime.dispatch import BackendName
+from sneppx_kernels.runtime.rounding import straight_through
 
 
 def _in_adc_steps(x: Encoded, chip: Chip) -> Encoded:
@@ -67,7 +58,7 @@ def _tile_operands(x: Array, w: Array, chip: Chip, transposed: bool) -> tuple[En
 
 def _add_up(features: Encoded, weights: Encoded, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
     """The sums of the products of the codes."""
-    if chip.output_bits is not None and chip.adc_bits is None:
+    if chip.converts_only_sums:
         return dense.linear(features.codes, weights.codes, transposed=transposed, backend=backend)
     integer = chip.adc_bits is not None
     return rules.linear(features.codes, weights.codes, integer=integer, transposed=transposed, backend=backend)[0]
@@ -130,7 +121,8 @@ def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transpos
     chex.assert_rank([x, w], 2)
     if chip.is_ideal and x.dtype == w.dtype == jnp.bfloat16:
         return rules.linear(x, w, integer=False, transposed=transposed, backend=backend)[0]
-    y = _all_tiles(x, w, chip, backend, transposed)
+    product = converted_sums if chip.converts_only_sums else _all_tiles
+    y = product(x, w, chip, backend, transposed)
     if chip.compensation is not None:
         y *= chip.compensation
     return rounded(y).astype(x.dtype)

@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._core.eager import one_call
 from sneppx_jax.photonic.chip import Chip
-from sneppx_jax.photonic.converters import convert_sums, divided, encode, nonzero, rounded, with_noise
+from sneppx_jax.photonic.converters import convert_sums, encode, with_noise
+from sneppx_kernels.photonic.converters import divided, nonzero, rounded
 from sneppx_kernels.runtime.dispatch import BackendName
 
 

@@ -17,9 +17,9 @@ from sneppx_jax._core.checks import check_array
 from sneppx_jax._core.eager import one_call
 from sneppx_jax.photonic import emulation
 from sneppx_jax.photonic.chip import Chip, prepare
-from sneppx_jax.photonic.converters import rounded
 from sneppx_jax.photonic.device import IDEAL, Device
 from sneppx_jax.photonic.fourier import transform
+from sneppx_kernels.photonic.converters import rounded
 from sneppx_kernels.runtime.dispatch import BackendName
 
 _FIXED_POINT_ONE = 1000

@@ -1,31 +1,17 @@
-"""A matrix product's inner axis, cut into the tiles whose sums the chip computes."""
+"""The ranges, cells and noise of each tile of a product."""
 
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float
 
 from sneppx_jax.photonic.chip import Chip
 from sneppx_jax.photonic.device import PerTile, Range
 from sneppx_jax.photonic.settings import Number
+from sneppx_kernels.photonic.tiling import tile_terms
 
 
-def tile_terms(inner: int, tile_size: int | None) -> np.ndarray:
-    """The number of products in each tile. The last may have fewer."""
-    if tile_size is None or inner <= tile_size:
-        return np.array([inner])
-    return np.diff(np.arange(0, inner, tile_size), append=inner)
-
-
-def in_tiles(x: Array, axis: int, tile_size: int | None) -> Shaped[Array, "tiles ..."]:
-    """The tiles along an axis, stacked on a new first one. Zeros fill up the last."""
-    axis %= x.ndim
-    terms = tile_terms(x.shape[axis], tile_size).tolist()
-    padding = [(0, terms[0] - terms[-1] if number == axis else 0) for number in range(x.ndim)]
-    tiles = jnp.pad(x, padding).reshape(*x.shape[:axis], len(terms), terms[0], *x.shape[axis + 1 :])
-    return jnp.moveaxis(tiles, axis, 0)
-
-
-def tile_ranges(fixed_range: PerTile, tiles: int) -> Float[Array, " tiles"]:
+def tile_ranges(fixed_range: Number | PerTile, tiles: int) -> Float[Array, " tiles"]:
+    if not isinstance(fixed_range, PerTile):
+        return jnp.full(tiles, fixed_range, jnp.float32)
     if fixed_range.values.shape != (tiles,):
         given = fixed_range.values.shape[-1]
         raise ValueError(f"PerTile has {given} ranges, but the device's tile_size cuts this product into {tiles}")

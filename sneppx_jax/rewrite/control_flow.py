@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.experimental.layout import Format, Layout
 from jax.extend import core
 
-from sneppx_jax._core.numerics import straight_through, subkey
+from sneppx_jax._core.numerics import subkey
 from sneppx_jax.rewrite.programs import (
     CUSTOM_DERIVATIVES,
     Program,
@@ -21,6 +21,7 @@ from sneppx_jax.rewrite.programs import (
     split_scan_operands,
     split_while_operands,
 )
+from sneppx_kernels.runtime.rounding import straight_through
 
 T = TypeVar("T")
 

@@ -8,7 +8,6 @@ has steps of its own, so a hidden one changes nothing. `runtime.int16_pairs` des
 from typing import NamedTuple
 
 import numpy as np
-from llvmlite import ir
 
 from sneppx_kernels.runtime.bridge import Buffer
 from sneppx_kernels.runtime.indexed import item, put
@@ -22,12 +21,13 @@ from sneppx_kernels.runtime.simd import (
     load_within,
     maximum,
     splat,
+    square_root,
     store,
     total,
     where,
 )
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
-from sneppx_kernels.runtime.vector import Emitter, operation
+from sneppx_kernels.runtime.vector import operation
 
 LENGTH = 32767.0
 
@@ -51,18 +51,13 @@ class FixedPoint(NamedTuple):
 _as_floats = operation(lambda sums: sums)(sums_as_floats)
 
 
-@operation(lambda x: x)
-def _square_root(emit: Emitter, x: ir.Value) -> ir.Value:
-    return emit.lanewise("sqrt", x)
-
-
 _matmul = product_by(multiply_add)
 
 
 @inlined
 def _step_for(sum_of_squares: Lanes) -> Lanes:
     """It is NaN unless the sum is finite."""
-    return _square_root(sum_of_squares) * (1 / LENGTH) + 0.0 * sum_of_squares
+    return square_root(sum_of_squares) * (1 / LENGTH) + 0.0 * sum_of_squares
 
 
 @inlined

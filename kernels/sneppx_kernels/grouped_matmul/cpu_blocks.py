@@ -64,7 +64,8 @@ def _gather_strip(target: np.ndarray, source: np.ndarray) -> None:
             store(target, (k, j), load_within(source, (k, j), LANES))
 
 
-def _by_slabs(matmul: Callable[..., None]) -> Callable[..., None]:
+def by_slabs(matmul: Callable[..., None]) -> Callable[..., None]:
+    """Make `y = x @ w` or `y += x @ w` for any size from a cache-sized `matmul`. `w` may be transposed."""
     multiply_strip = slabs.strip_product(matmul)
 
     @inlined
@@ -97,8 +98,8 @@ def _by_slabs(matmul: Callable[..., None]) -> Callable[..., None]:
     return add
 
 
-_of_floats = _by_slabs(matmul)
-_of_pairs = _by_slabs(pairs.matmul)
+_of_floats = by_slabs(matmul)
+_of_pairs = by_slabs(pairs.matmul)
 
 
 @compiled

@@ -41,19 +41,24 @@ def _group(
     return np.uint32(x + first), np.uint32(y + second)
 
 
-@compiled
-def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: tuple[()]) -> None:
+@inlined
+def fill_uniform(chunk: np.ndarray, key: np.ndarray, first: int) -> None:
+    """Write the key's numbers from the one at `first` on."""
     key0 = key[0]
     key1 = key[1]
-    chunk = numbers[task * CHUNK : (task + 1) * CHUNK]
     key2 = key0 ^ key1 ^ PARITY
     for i in range(len(chunk)):
-        x, y = _group(key0, np.uint32(key1 + task * CHUNK + i), EVEN, key1, key2 + 1)
+        x, y = _group(key0, np.uint32(key1 + first + i), EVEN, key1, key2 + 1)
         x, y = _group(x, y, ODD, key2, key0 + 2)
         x, y = _group(x, y, EVEN, key0, key1 + 3)
         x, y = _group(x, y, ODD, key1, key2 + 4)
         x, y = _group(x, y, EVEN, key2, key0 + 5)
         chunk[i] = np.float32(np.int32((x ^ y) >> 9)) * np.float32(2.0**-23)
+
+
+@compiled
+def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: tuple[()]) -> None:
+    fill_uniform(numbers[task * CHUNK : (task + 1) * CHUNK], key, task * CHUNK)
 
 
 def uniform(key: Array, *, shape: tuple[int, ...], batch: tuple[int, ...]) -> Sequence[Array]:

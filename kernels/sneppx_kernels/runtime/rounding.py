@@ -2,11 +2,27 @@
 
 from collections.abc import Callable, Sequence
 
+import jax
 from jax import Array
 from jax.interpreters import ad
+from jaxtyping import PyTree
 
 from sneppx_kernels.runtime.kernel import Absent, Kernel, WithTangents
 from sneppx_kernels.runtime.operands import Static
+
+
+@jax.custom_jvp
+def straight_through(value: PyTree[Array], surrogate: PyTree[Array]) -> PyTree[Array]:
+    """`value`, with the derivatives of `surrogate`."""
+    return value
+
+
+@straight_through.defjvp
+def _straight_through_jvp(
+    primals: tuple[PyTree[Array], PyTree[Array]], tangents: tuple[PyTree[Array], PyTree[Array]]
+) -> tuple[PyTree[Array], PyTree[Array]]:
+    _, surrogate_tangent = tangents
+    return straight_through(*primals), surrogate_tangent
 
 
 def pass_straight_through(kernel: Kernel, unrounded: Callable[..., Sequence[Array]]) -> None:

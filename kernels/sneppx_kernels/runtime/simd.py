@@ -179,6 +179,11 @@ def absolute(emit: Emitter, x: ir.Value) -> ir.Value:
 
 
 @operation(lambda x: x)
+def square_root(emit: Emitter, x: ir.Value) -> ir.Value:
+    return emit.lanewise("sqrt", x)
+
+
+@operation(lambda x: x)
 def nearest_integer(emit: Emitter, x: ir.Value) -> ir.Value:
     """Ties go to even."""
     return emit.lanewise("rint", x)
