@@ -34,6 +34,8 @@ LANES = ISA.lanes
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
 MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
 """Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""
+ADDS_BESIDE_MULTIPLYING = CPU in ("znver3", "znver4", "znver5") and "fma" in _ENABLED and LANES >= 8
+"""Whether additions have pipes of their own, as many as multiply-adds have. It was measured on Zen 5 alone."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
