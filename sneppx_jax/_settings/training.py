@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args, get_type_hints
 
 from sneppx_jax._core.options import Options, given_settings, with_settings
 from sneppx_jax._core.value_checks import check_choice, check_int, check_range
@@ -249,6 +249,6 @@ def _absolute(paths: Path | tuple[Path, ...] | None) -> str | list[str] | None:
 
 
 def _build(config_class: Any, values: dict[str, Any]) -> Any:
-    classes = {setting.name: setting.type for setting in dataclasses.fields(config_class)}
+    classes = get_type_hints(config_class)
     nested = {name: _build(classes[name], value) for name, value in values.items() if isinstance(value, dict)}
     return config_class(**values | nested)
