@@ -20,8 +20,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 from jaxtyping import Array, PyTree
 
+from sneppx_jax._core import writing
 from sneppx_jax._core.trees import dotted
-from sneppx_jax.train import files, hosts, orbax_noise
+from sneppx_jax.train import hosts, orbax_noise
 from sneppx_jax.train.layout import is_key, to_numpy
 
 KEPT_CHECKPOINTS = 2
@@ -61,7 +62,7 @@ class Checkpoints:
         draft = self.path / f"{step}{_UNFINISHED}"
         with self._saving(step):
             draft.mkdir(parents=True, exist_ok=True)
-            files.write(draft / ARCHIVE, archive.getvalue(), "wb", sync=True)
+            writing.write(draft / ARCHIVE, archive.getvalue(), "wb", sync=True)
             draft.rename(self.path / str(step))
         self._drop_old()
 
@@ -80,7 +81,7 @@ class Checkpoints:
     def _write_checksums(self, path: Path) -> None:
         written = sorted(file for file in (path / "default").rglob("*") if file.is_file())
         checksums = {file.relative_to(path).as_posix(): _crc32(file) for file in _own_share(written)}
-        files.replace_file(path / f"crc32-{jax.process_index()}.json", json.dumps(checksums).encode())
+        writing.replace_file(path / f"crc32-{jax.process_index()}.json", json.dumps(checksums).encode())
 
     def _drop_old(self) -> None:
         if hosts.is_first():

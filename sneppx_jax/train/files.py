@@ -1,7 +1,6 @@
-"""Local folders, their locks, and writing that survives a crash or a full disk."""
+"""Local folders and their locks."""
 
 import contextlib
-import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,31 +37,3 @@ def locked(folder: Path, wait: float = 0) -> Iterator[None]:
 def check_unlocked(folder: Path) -> None:
     with locked(folder, wait=0.5):  # Another process may be checking too.
         pass
-
-
-def draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}")
-
-
-def replace_file(path: Path, data: bytes) -> None:
-    """Write it whole or not at all."""
-    draft = draft_of(path)
-    try:
-        write(draft, data, "wb", sync=True)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-    draft.replace(path)
-
-
-def write(path: Path, data: bytes, mode: str, *, sync: bool) -> None:
-    """With `sync`, the whole file is on the disk when this returns."""
-    try:
-        with path.open(mode) as file:
-            file.write(data)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = str(path)  # An error of `write` names no file.
-        raise

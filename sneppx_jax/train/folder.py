@@ -22,6 +22,7 @@ from pathlib import Path
 
 from jaxtyping import PyTree
 
+from sneppx_jax._core import writing
 from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import files, hosts
 from sneppx_jax.train.checkpoints import Checkpoints, Tree, first_difference
@@ -77,7 +78,7 @@ class RunFolder:
         for name, content in attachments.items():
             if not (self.path / name).exists():
                 (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                files.replace_file(self.path / name, content)
+                writing.replace_file(self.path / name, content)
 
     @contextlib.contextmanager
     def claim(self, description: Description) -> Iterator[None]:
@@ -122,7 +123,7 @@ class RunFolder:
     def log(self, records: Iterable[Record], *, sync: bool) -> None:
         """`sync` before a checkpoint, which must never be ahead of the log."""
         lines = "".join(json.dumps(_finite_or_null(record)) + "\n" for record in records)
-        files.write(self._metrics, lines.encode(), "ab", sync=sync)
+        writing.write(self._metrics, lines.encode(), "ab", sync=sync)
 
     def records(self, last_step: float = math.inf) -> list[Record]:
         return [record for _, record in self._lines(last_step) if record]
@@ -174,7 +175,7 @@ class RunFolder:
         if self._metrics.exists():
             kept_bytes = sum(len(line) for line, _ in self._lines(step))
             if repeated := self._metrics.read_bytes()[kept_bytes:]:
-                files.write(self.path / "repeated.jsonl", repeated.rstrip(b"\n") + b"\n", "ab", sync=True)
+                writing.write(self.path / "repeated.jsonl", repeated.rstrip(b"\n") + b"\n", "ab", sync=True)
                 os.truncate(self._metrics, kept_bytes)
             self._end_last_line()
 
@@ -182,7 +183,7 @@ class RunFolder:
         """An editor may have dropped the last line's end."""
         content = self._metrics.read_bytes()
         if content and not content.endswith(b"\n"):
-            files.write(self._metrics, b"\n", "ab", sync=False)
+            writing.write(self._metrics, b"\n", "ab", sync=False)
 
     def _set_aside(self, step: int) -> None:
         damaged = self.path / "damaged"

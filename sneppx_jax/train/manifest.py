@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any, Literal
 
+from sneppx_jax._core import writing
 from sneppx_jax._core.trees import by_name
 from sneppx_jax._settings.training import TrainConfig
 from sneppx_jax.train import files
@@ -52,7 +53,7 @@ class Manifest:
         if self.path.exists():
             self.read()
         elif self.folder.exists():
-            ours = {files.LOCK, files.draft_of(self.path).name}
+            ours = {files.LOCK, writing.draft_of(self.path).name}
             if any(entry.name not in ours for entry in self.folder.iterdir()):
                 raise ValueError(f"{self.folder} already holds other files; choose another --out")
 
@@ -61,7 +62,7 @@ class Manifest:
             raise ValueError(f"{self.folder} holds a different run ({changes}); choose another --out")
 
     def write(self, description: Description) -> None:
-        files.replace_file(self.path, json.dumps(description, indent=2).encode())
+        writing.replace_file(self.path, json.dumps(description, indent=2).encode())
 
     def update(self, description: Description) -> None:
         """Note what may change, such as the options and a base model's place, and keep the rest."""

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from sneppx_jax._core import writing
 from sneppx_jax._core.text import printable
-from sneppx_jax.train import files, hosts
+from sneppx_jax.train import hosts
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.run import VAL_LOSS, Run, Unit
 
@@ -158,4 +159,4 @@ def new_figure(width: float, height: float) -> "Figure":
 def save_figure(figure: "Figure", path: Path) -> None:
     picture = io.BytesIO()
     figure.savefig(picture, dpi=120)
-    files.replace_file(path, picture.getvalue())
+    writing.replace_file(path, picture.getvalue())

@@ -8,7 +8,8 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from sneppx_jax.train import files, hosts, report
+from sneppx_jax._core import writing
+from sneppx_jax.train import hosts, report
 from sneppx_jax.train.manifest import Manifest
 from sneppx_kernels.runtime import dispatch, machine, store
 from sneppx_kernels.runtime.trials import FAILURES, XLA, Trial
@@ -56,7 +57,7 @@ def _settle(folder: Path, is_new: bool) -> None:
     trials = by_card.get(machine.card(), frozenset(map(_for_a_run, stored))) | failures
     if not path.exists() or is_new or trials != by_card.get(machine.card()):
         cards = {card: sorted(its_trials) for card, its_trials in (by_card | {machine.card(): trials}).items()}
-        files.replace_file(path, json.dumps({"format_version": FORMAT_VERSION, "cards": cards}).encode())
+        writing.replace_file(path, json.dumps({"format_version": FORMAT_VERSION, "cards": cards}).encode())
 
 
 def _for_a_run(trial: Trial) -> Trial:

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from sneppx_jax.train import files
+from sneppx_jax._core import writing
 from sneppx_jax.train.recipe_runs import UserRecipe
 from tests.train.helpers import quadratic
 
@@ -17,7 +17,9 @@ def text(tmp_path_factory):
 def plots(request, monkeypatch):
     """Figures are built but not drawn, which takes longer than most runs here. A module's fixtures do draw theirs."""
     if "drawn_plots" not in request.fixturenames:
-        monkeypatch.setattr("sneppx_jax.train.report.save_figure", lambda _, path: files.replace_file(path, b"a plot"))
+        monkeypatch.setattr(
+            "sneppx_jax.train.report.save_figure", lambda _, path: writing.replace_file(path, b"a plot")
+        )
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ import shutil
 import numpy as np
 import pytest
 
+from sneppx_jax._core import writing
 from sneppx_jax.cli import main
-from sneppx_jax.train import TrainConfig, files, sweep
+from sneppx_jax.train import TrainConfig, sweep
 from sneppx_jax.train.loop import Loop
 from tests.train.helpers import SMALLEST, batch, by_hand, losses, quadratic, records
 
@@ -60,13 +61,13 @@ def test_the_best_third_goes_on_under_one_vmap(monkeypatch):
 @pytest.fixture(scope="module")
 def killed(tmp_path_factory):
     """The folder of a sweep as a kill would leave it, before each of its writes; and last as it ended."""
-    root, copies, write = tmp_path_factory.mktemp("halving"), [], files.write
+    root, copies, write = tmp_path_factory.mktemp("halving"), [], writing.write
 
     def copy():
         copies.append(shutil.copytree(root / "sweep", root / str(len(copies))))
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "write", lambda *args, **options: copy() or write(*args, **options))
+        patch.setattr(writing, "write", lambda *args, **options: copy() or write(*args, **options))
         patch.setattr("sneppx_jax.train.sweeps.search.PLOTTED_TRIALS", 0)
         run(RATES[3:7], out=root / "sweep", **FIRST_OPTIONS)
     return [*copies, root / "sweep"]

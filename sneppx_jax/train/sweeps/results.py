@@ -16,8 +16,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from sneppx_jax._core.text import printable
+from sneppx_jax._core.writing import replace_file
 from sneppx_jax.train import report
-from sneppx_jax.train.files import replace_file
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.sweeps.space import Settings, distinct, text
 

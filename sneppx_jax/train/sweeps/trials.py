@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import jax
 from jaxtyping import PyTree
 
-from sneppx_jax.train import files, fingerprints, parts, report, signals
+from sneppx_jax._core import writing
+from sneppx_jax.train import fingerprints, parts, report, signals
 from sneppx_jax.train.evaluation import in_evaluation_mode
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.layout import OneRun, Sharding
@@ -109,7 +110,7 @@ def train(
                 show(steps_done(), f"{len(loop.runs)} trials at a time", False)
             for run in loop.runs:
                 if run.failure and run.folder:
-                    files.replace_file(run.folder.path / DIVERGED, f"{run.failure}\n".encode())
+                    writing.replace_file(run.folder.path / DIVERGED, f"{run.failure}\n".encode())
             if not has_folders:
                 for run, state in zip(loop.runs, loop.states(), strict=True):
                     run.state = state if as_rung else state.model_only()
