@@ -20,6 +20,11 @@ _DTYPES = {
 }
 
 
+def is_storable(dtype: np.dtype) -> bool:
+    """Whether a file can hold this dtype, so that it is read here again."""
+    return dtype in _DTYPES.values()
+
+
 class _Description(TypedDict):
     dtype: str
     shape: list[int]

@@ -18,12 +18,12 @@ from sneppx_jax.npe.execution import Result, run
 from sneppx_jax.npe.instruction import Instruction, Opcode
 from sneppx_jax.npe.layer import NPE, NPELayer
 from sneppx_jax.npe.passes import jit_constant_fold, jit_dce, jit_fuse, jit_pipeline_compose
-from sneppx_jax.npe.program import Program
+from sneppx_jax.npe.program import Program, load
 from sneppx_jax.npe.verification import verify_program
 from sneppx_jax.npe.vm import VM, Snapshot
 
 __all__ = [
     "NPE", "VM", "Instruction", "NPEConfig", "NPELayer", "NPEOptions", "Opcode", "Program", "Result", "Snapshot",
     "compile_attention", "compile_mlp", "config_default", "jit_constant_fold", "jit_dce", "jit_fuse",
-    "jit_pipeline_compose", "run", "verify_program",
+    "jit_pipeline_compose", "load", "run", "verify_program",
 ]  # fmt: skip

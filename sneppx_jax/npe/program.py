@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from sneppx_jax._core.checks import check_int
+from sneppx_jax._core.sealed_files import Arrays
 from sneppx_jax._settings.stages import MAX_INSTRUCTIONS
+from sneppx_jax.npe import stored
 from sneppx_jax.npe.instruction import Instruction, Opcode
 
 
@@ -60,6 +63,21 @@ class Program:
             raise ValueError(f"two weights have the same path among {list(named)}; take the '/' out of their keys")
         return named
 
+    def save(self, path: Path | str) -> None:
+        """Write the code and the weights to one file, which `sx.npe.load` reads.
+
+        Args:
+            path: The file. One that exists is replaced, or stays as it was if this fails.
+        """
+        arrays: Arrays = {}
+        document = {
+            "instructions": [stored.from_instruction(instruction, arrays) for instruction in self.instructions],
+            "weights": stored.from_weights(self.weights, arrays),
+            "output": int(self.output),
+            "max_instructions": int(self.max_instructions),
+        }
+        stored.FORMAT.write(path, document, arrays)
+
     @functools.cached_property
     def fixed_steps(self) -> int | None:
         """How many instructions every run executes, or None if the program reaches a BRANCH."""
@@ -82,6 +100,21 @@ class Program:
         for pc, instruction in enumerate(self.instructions):
             lines.append(f"{pc:>3}  {instruction}")
         return "\n".join(lines)
+
+
+def load(path: Path | str) -> Program:
+    """The program in a file. Loading runs no code from it.
+
+    Args:
+        path: A file that `Program.save` wrote.
+
+    Raises:
+        ValueError: If the file is damaged, of another kind, or from a later version.
+    """
+    with stored.FORMAT.read(path) as (document, arrays):
+        instructions = [stored.to_instruction(instruction, arrays) for instruction in document["instructions"]]
+        weights = stored.to_weights(document["weights"], arrays)
+        return Program(instructions, weights, document["output"], document["max_instructions"])
 
 
 def _assign_dropout_streams(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
