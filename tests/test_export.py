@@ -1,4 +1,4 @@
-"""Functions that are built on `ops` pass `jax.export`. `graph/test_export.py` runs one in another process."""
+"""Functions that are built on `ops` pass `jax.export`. `graph/test_files.py` runs one in another process."""
 
 import jax
 import jax.numpy as jnp

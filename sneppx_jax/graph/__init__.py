@@ -7,16 +7,21 @@
 [[3.0, 0.0]]
 """
 
+from sneppx_jax.graph import export
+from sneppx_jax.graph.batch import BATCH
 from sneppx_jax.graph.builder import GraphBuilder
 from sneppx_jax.graph.executor import Executor
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Lifetime, Node, Precision, Value
+from sneppx_jax.graph.loading import load
 from sneppx_jax.ops import Activation, BatchNormGrads, BatchNormResult, ConvGeometry, PoolResult, TensorLayout
 from sneppx_jax.tensor import DType
+
+export.register_types()
 
 NO_VALUE = None
 """Stands for an operand that is left out, such as a convolution's bias."""
 
 __all__ = [
-    "NO_VALUE", "Activation", "BatchNormGrads", "BatchNormResult", "ComputeBackend", "ConvGeometry", "DType",
-    "Executor", "Graph", "GraphBuilder", "Lifetime", "Node", "PoolResult", "Precision", "TensorLayout", "Value",
+    "BATCH", "NO_VALUE", "Activation", "BatchNormGrads", "BatchNormResult", "ComputeBackend", "ConvGeometry", "DType",
+    "Executor", "Graph", "GraphBuilder", "Lifetime", "Node", "PoolResult", "Precision", "TensorLayout", "Value", "load",
 ]  # fmt: skip

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from jax import Array
 
 from sneppx_jax import ops
+from sneppx_jax.graph.batch import BatchShape, none_as_batch
 from sneppx_jax.graph.emitter import Emitter
 from sneppx_jax.graph.ir import ComputeBackend, Value
-from sneppx_jax.tensor import Shape
 
 
 def concat(*parts: Array, axis: int) -> Array:
@@ -15,17 +17,21 @@ def concat(*parts: Array, axis: int) -> Array:
 
 
 class Axes(Emitter):
-    def reshape(self, x: Value, shape: Shape) -> Value:
+    def reshape(self, x: Value, shape: BatchShape) -> Value:
         """The same elements in row-major order, under other extents."""
-        return self._emit(ops.reshape, {"x": x}, shape=shape)
+        return self._emit(ops.reshape, {"x": x}, shape=none_as_batch(shape))
 
-    def broadcast(self, x: Value, shape: Shape) -> Value:
+    def broadcast(self, x: Value, shape: BatchShape) -> Value:
         """`x` repeated along new leading axes and along those of size 1."""
-        return self._emit(ops.broadcast, {"x": x}, shape=shape)
+        return self._emit(ops.broadcast, {"x": x}, shape=none_as_batch(shape))
 
     def transpose(self, input: Value, backend: ComputeBackend = ComputeBackend.CPU) -> Value:
         """The last two axes swapped. There is no product in it, so both backends give the same."""
         return self._emit(ops.transpose, {"x": input}, backend=backend)
+
+    def permute(self, x: Value, axes: Sequence[int]) -> Value:
+        """`x` with its axes in another order. An image keeps the name of its layout; `layout_convert` changes both."""
+        return self._emit(ops.permute, {"x": x}, axes=axes)
 
     def slice(self, input: Value, axis: int, start: int, length: int) -> Value:
         """`length` elements from `start` along `axis`."""
@@ -54,6 +60,10 @@ class Axes(Emitter):
     def sum_rows(self, x: Value) -> Value:
         """The `[C]` sum of the rows of an `[N, C]` matrix."""
         return self._emit(ops.sum_rows, {"x": x})
+
+    def softmax(self, x: Value, axis: int = -1) -> Value:
+        """`exp(x) / sum(exp(x))` along `axis`, computed in float32 or better."""
+        return self._emit(ops.softmax, {"x": x}, dim=axis)
 
     def log_softmax(self, x: Value) -> Value:
         """The logarithm of the softmax of each row of an `[N, C]` matrix."""

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
 import jax
-from jax import Array
+from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 import sneppx_jax as sx
 from sneppx_jax import quant
+from sneppx_jax.graph import saving
 from sneppx_jax.graph.axes import Axes
 from sneppx_jax.graph.elementwise import Elementwise
+from sneppx_jax.graph.emitter import abstract_data, error_context
 from sneppx_jax.graph.images import Images
 from sneppx_jax.graph.ir import Graph, Lifetime, Value
-from sneppx_jax.graph.leaves import Data, check_data
-from sneppx_jax.graph.plan import check_device, make_plan
+from sneppx_jax.graph.leaves import Data, check_data, copy_as_leaf
+from sneppx_jax.graph.plan import Plan, check_device, make_plan
 from sneppx_jax.graph.products import Products
 
 NamedData = Mapping[str, ArrayLike | quant.QuantizedWeights]
+AbstractData = dict[str, ShapeDtypeStruct | quant.QuantizedWeights]
 
 
 class Compiled(Protocol):
@@ -30,7 +34,11 @@ class Compiled(Protocol):
 
 
 class GraphBuilder(Elementwise, Axes, Images, Products):
-    """Adds nodes to `graph`, or to a new one. A method that raises has added nothing."""
+    """Adds nodes to a graph. A method that raises has added nothing.
+
+    Args:
+        graph: The graph to add to, by default a new one.
+    """
 
     def graph(self) -> Graph:
         """The graph being built."""
@@ -46,29 +54,86 @@ class GraphBuilder(Elementwise, Axes, Images, Products):
         """All other leaves, which it takes in its second."""
         return {name: leaf for name, leaf in self._graph.leaves.items() if leaf.lifetime is not Lifetime.PARAMETER}
 
-    def compile(self, outputs: PyTree[Value], *, device: "sx.photonic.Device | None" = None) -> Compiled:
+    @property
+    def weights(self) -> dict[str, Array | quant.QuantizedWeights]:
+        """The data that came with a loaded graph, by the names of its leaves."""
+        return self._graph.weights
+
+    def value(self, name: str) -> Value:
+        """Look a value up, as to add to a loaded graph.
+
+        Args:
+            name: A leaf's name, or a label that only one value has.
+        """
+        return self._graph.named(name)
+
+    def compile(
+        self, outputs: PyTree[Value | str], *, device: sx.photonic.Device | None = None, training: bool | None = None
+    ) -> Compiled:
         """The pure, jitted function `fn(parameters, inputs, key=None)` that computes a value or a pytree of them.
 
         Both arguments map the names of leaves to arrays, and need only hold those that the outputs depend on.
-        Nodes with `backend=NPU` run on `device`, by default the noise-free one, and `key` draws its noise.
+        The inputs set the batch size, and `key` draws the masks of dropout and the NPU's noise.
+
+        Args:
+            outputs: A value or its label, or a pytree of those.
+            device: The chip for nodes with `backend=NPU`, by default the noise-free one.
+            training: Whether dropout is on. By default it is in the calls that have a key.
         """
-        values, structure = jax.tree.flatten(outputs)
-        if not values:
-            raise ValueError(f"outputs must hold at least one value, got {outputs!r}")
         check_device(device)
-        values = [self._graph.check("outputs", value) for value in values]
-        plan = make_plan(self._graph, values, device)
+        plan = self._plan(outputs, device)
+        structure = jax.tree.structure(outputs)
 
         @jax.jit
         def graph(parameters: NamedData, inputs: NamedData, key: Array | None = None) -> PyTree[Array]:
             sources = [_look_up(source, parameters, inputs) for source in plan.sources]
-            return jax.tree.unflatten(structure, plan.function(sources, key))
+            results = plan.function(sources, key, plan.mode(sources, key, training))
+            return jax.tree.unflatten(structure, results)
 
         return graph
+
+    def argument_types(self, outputs: PyTree[Value | str]) -> tuple[AbstractData, AbstractData]:
+        """The shapes and dtypes of the parameters and the inputs that a compiled function needs, for `jax.export`.
+
+        Args:
+            outputs: As for `compile`.
+        """
+        graph = self._graph
+        needed = set(self._plan(outputs, device=None).sources)
+
+        def types(leaves: dict[str, Value]) -> AbstractData:
+            return {
+                name: abstract_data(leaf, leaf in graph.quantized) for name, leaf in leaves.items() if leaf in needed
+            }
+
+        return types(self.parameters), types(self.inputs)
+
+    def save(self, path: Path | str, weights: NamedData | None = None) -> None:
+        """Write the graph to one file, which `sx.graph.load` reads.
+
+        Args:
+            path: The file. One that exists is replaced, or stays as it was if this fails.
+            weights: Data to store for some leaves by name, such as trained parameters. A loaded graph's own `weights`
+                are stored for the others.
+        """
+        with error_context("save", {}):
+            if not isinstance(weights, Mapping | None):
+                raise TypeError(f"weights must be a dict from names to arrays, got a {type(weights).__name__}")
+            checked = {}
+            for name, data in {**self.weights, **(weights or {})}.items():
+                leaf = self._graph.leaf(name)
+                checked[name] = check_data(leaf, data) if leaf in self._graph.quantized else copy_as_leaf(leaf, data)
+            saving.save(self._graph, checked, path)
 
     def to_dot(self) -> str:
         """The graph in Graphviz's DOT language, with a box for each node, leaf and constant."""
         return self._graph.to_dot()
+
+    def _plan(self, outputs: PyTree[Value | str], device: sx.photonic.Device | None) -> Plan:
+        values = [self._graph.resolve("outputs", value) for value in jax.tree.leaves(outputs)]
+        if not values:
+            raise ValueError(f"outputs must hold at least one value, got {outputs!r}")
+        return make_plan(self._graph, values, device)
 
     def __repr__(self) -> str:
         return repr(self._graph)

@@ -8,6 +8,8 @@ from jax.typing import ArrayLike
 
 from sneppx_jax import ops, tensor
 from sneppx_jax._core.checks import check_choice, check_int32
+from sneppx_jax.graph import batch
+from sneppx_jax.graph.batch import BatchShape, none_as_batch
 from sneppx_jax.graph.emitter import Emitter, check_name, error_context
 from sneppx_jax.graph.ir import ElementType, Lifetime, Precision, Value, as_dtype
 from sneppx_jax.ops import TensorLayout
@@ -20,7 +22,7 @@ STATE_LIFETIMES = (Lifetime.PARAMETER, Lifetime.GRADIENT, Lifetime.OPTIMIZER_STA
 class Declarations(Emitter):
     def input(
         self,
-        shape: Shape,
+        shape: BatchShape,
         name: str | Precision | None = None,
         dtype: ElementType = DType.FLOAT32,
         *,
@@ -28,6 +30,7 @@ class Declarations(Emitter):
         layout: TensorLayout | None = None,
     ) -> Value:
         """A leaf that is given anew for each step. As in Cactus, a precision may take the place of the name."""
+        shape = none_as_batch(shape)
         if isinstance(name, Precision | DType):
             return self._declare("input", shape, dtype=name, lifetime=Lifetime.INPUT, layout=layout, name=None)
         return self._declare("input", shape, precision or dtype, Lifetime.INPUT, layout, name)
@@ -75,9 +78,9 @@ class Declarations(Emitter):
         self._graph.constants[value] = array
         return value
 
-    def zeros(self, shape: Shape, dtype: ElementType = DType.FLOAT32) -> Value:
+    def zeros(self, shape: BatchShape, dtype: ElementType = DType.FLOAT32) -> Value:
         """A tensor of zeros."""
-        return self._emit(ops.zeros, {}, shape=shape, dtype=_resolve_dtype("zeros", dtype))
+        return self._emit(ops.zeros, {}, shape=none_as_batch(shape), dtype=_resolve_dtype("zeros", dtype))
 
     def zeros_like(self, like: Value, shape: Shape | None = None, dtype: ElementType = DType.FLOAT32) -> Value:
         """Zeros with the layout of `like`, and by default its shape."""
@@ -111,6 +114,7 @@ class Declarations(Emitter):
             dtype=destination.dtype,
         )
         del graph.leaves[destination.name]
+        graph.weights.pop(destination.name, None)
 
     def accumulate(self, acc: Value, delta: Value) -> Value:
         """`acc + delta`. If `acc` is a parameter, gradient or optimizer state, an executor keeps the sum in it."""
@@ -152,6 +156,10 @@ class Declarations(Emitter):
         graph = self._graph
         with error_context(op, {}):
             shape = tensor.as_shape(shape)
+            for size in filter(batch.is_symbolic, shape):
+                batch.factor_of(size)  # Data shows the batch size only through a multiple.
+                if lifetime is Lifetime.PARAMETER:
+                    raise ValueError(f"a parameter's shape cannot depend on the batch size, got {list(shape)}")
             dtype = as_dtype(dtype)
             check_name(name)
             if isinstance(name, DType):

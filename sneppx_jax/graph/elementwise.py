@@ -4,15 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax import ops
+from sneppx_jax._core.checks import check_kind, check_range
 from sneppx_jax.graph.emitter import Emitter, error_context
 from sneppx_jax.graph.ir import Value
 
 
 def activation_backward(dy: Array, primal: Array, activation: str, slope: float | None) -> Array:
     return ops.activation_backward(activation, dy, primal, slope)
+
+
+def dropout(x: Array, rate: float, key: Array | None = None) -> Array:
+    """A plan passes the key in training. Building passes none, so the checks cannot be left to `ops.dropout`."""
+    check_kind("x", x, jnp.floating)
+    check_range(0, 1, rate=rate)
+    return x if key is None or rate == 0 else ops.dropout(x, rate, key)
 
 
 class Elementwise(Emitter):
@@ -131,6 +140,13 @@ class Elementwise(Emitter):
     def glu(self, input: Value, axis: int = -1) -> Value:
         """`a * sigmoid(b)`, for the two halves along `axis`."""
         return self._emit(ops.glu, {"x": input}, axis=axis)
+
+    def dropout(self, x: Value, rate: float) -> Value:
+        """In training, zero each element with probability `rate` and divide the rest by `1 - rate`. Otherwise `x`.
+
+        A run that is given a key is training. Each dropout node draws a mask of its own from that key.
+        """
+        return self._emit(dropout, {"x": x}, rate=rate)
 
     def activation_backward(
         self,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jax import ShapeDtypeStruct
+from jax.errors import InconclusiveDimensionOperation
 
 from sneppx_jax import quant
 from sneppx_jax._core.checks import check_choice
+from sneppx_jax.graph import batch
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Lifetime, Node, NodeFunction, StaticOptions, Value
 from sneppx_jax.ops import TensorLayout
 
@@ -23,10 +25,12 @@ def error_context(op: str, operands: Mapping[str, object]) -> Iterator[None]:
     """Put the operation, its operands and their shapes in front of an error."""
     try:
         yield
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, InconclusiveDimensionOperation) as error:
         call = ", ".join(f"{name}={value}" for name, value in operands.items() if isinstance(value, Value))
         error_type = TypeError if isinstance(error, TypeError) else ValueError
-        raise error_type(f"{op}({call}): {error}") from None
+        is_undecided = isinstance(error, InconclusiveDimensionOperation)
+        cause = "it would be valid for some batch sizes only" if is_undecided else error
+        raise error_type(f"{op}({call}): {cause}") from None
 
 
 class Emitter:
@@ -55,7 +59,7 @@ class Emitter:
         name: str | None = None,
         lifetime: Lifetime = Lifetime.ACTIVATION,
         into: Value | None = None,
-        optional: str | None = None,
+        optional: Collection[str] = (),
         quantized: str | None = None,
         **options: object,
     ) -> tuple[Value, ...]:
@@ -66,7 +70,7 @@ class Emitter:
             operand_layout: The layout that operands of four axes must have; by default any, if they agree.
             result_layout: The layout of results of four axes; by default that of the operands.
             into: A declared value that takes the result, in place of a new one.
-            optional: The operand that may be None.
+            optional: The operands that may be None.
             quantized: The operand that stands for quantised weights.
         """
         graph = self._graph
@@ -76,7 +80,7 @@ class Emitter:
             check_name(name)
             given = {}
             for role, value in operands.items():
-                if value is not None or role != optional:
+                if value is not None or role not in optional:
                     given[role] = graph.check(role, value)
             self._check_quantized(given, quantized)
             layout = _common_layout(given, operand_layout)
@@ -118,7 +122,9 @@ class Emitter:
         # The options go in as text because 1, 1.0 and True are equal, and only some of them are valid.
         cache_key = (function, operand_types, repr(options))
         if cache_key not in self._inferred_types:
-            arguments = [_abstract_data(value, role == quantized) for role, value in operands.items()]
+            arguments = [
+                None if value is None else abstract_data(value, role == quantized) for role, value in operands.items()
+            ]
             results = jax.eval_shape(lambda *arrays: function(*arrays, **dict(options)), *arguments)
             self._inferred_types[cache_key] = jax.tree.leaves(results)
         return self._inferred_types[cache_key]
@@ -137,10 +143,8 @@ def check_name(name: object) -> None:
         raise TypeError(f"a name must be a string, got {name!r}")
 
 
-def _abstract_data(value: Value | None, is_quantized: bool) -> ShapeDtypeStruct | quant.QuantizedWeights | None:
-    """What stands for an operand's data in `jax.eval_shape`."""
-    if value is None:
-        return None
+def abstract_data(value: Value, is_quantized: bool) -> ShapeDtypeStruct | quant.QuantizedWeights:
+    """What stands for a value's data while tracing."""
     if is_quantized:
         return quant.quantize.eval_shape(ShapeDtypeStruct(value.shape, np.float32), value.dtype.name)
     return ShapeDtypeStruct(value.shape, value.dtype)
@@ -161,6 +165,8 @@ def _as_static(name: str, option: object) -> object:
     """An option as a hashable Python value."""
     if isinstance(option, Value | jax.core.Tracer):
         raise TypeError(f"{name} must be known while the graph is built, got {option}")
+    if batch.is_symbolic(option):
+        batch.factor_of(option)  # A run can fill in nothing but a multiple.
     if isinstance(option, np.ndarray | np.generic | jax.Array):
         option = option.tolist()
     if isinstance(option, list | tuple):

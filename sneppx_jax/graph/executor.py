@@ -14,8 +14,8 @@ from sneppx_jax.graph.builder import GraphBuilder
 from sneppx_jax.graph.emitter import error_context
 from sneppx_jax.graph.ir import Graph, Value
 from sneppx_jax.graph.leaves import Data
-from sneppx_jax.graph.memory import Leaf, Memory
-from sneppx_jax.graph.plan import Plan, check_device, make_plan
+from sneppx_jax.graph.memory import Memory
+from sneppx_jax.graph.plan import Mode, Plan, check_device, make_plan
 from sneppx_jax.graph.profile import profile
 
 if TYPE_CHECKING:
@@ -28,6 +28,7 @@ class Run(NamedTuple):
     plan: Plan
     sources: list[Data]
     key: Array | None
+    mode: Mode
     results: dict[Value, Array]
 
 
@@ -35,7 +36,8 @@ class Executor(Memory):
     """Holds data for a graph's leaves, and computes the rest. The graph may go on growing.
 
     Args:
-        outputs: Compute and keep these values only. By default any value can be read.
+        graph: A builder or its graph. If it was loaded from a file, its leaves start with the file's data.
+        outputs: Compute and keep only these values, or the values with these labels. By default any value can be read.
         device: The chip for nodes with `backend=NPU`, by default the noise-free one.
 
     >>> g = GraphBuilder()
@@ -49,45 +51,58 @@ class Executor(Memory):
     """
 
     def __init__(
-        self, graph: GraphBuilder | Graph, outputs: Iterable[Value] | None = None, *, device: "Device | None" = None
+        self,
+        graph: GraphBuilder | Graph,
+        outputs: Iterable[Value | str] | None = None,
+        *,
+        device: Device | None = None,
     ) -> None:
         super().__init__(graph)
         check_device(device)
-        if isinstance(outputs, Value):
+        if isinstance(outputs, Value | str):
             outputs = [outputs]
-        self._outputs = None if outputs is None else [self._graph.check("outputs", value) for value in outputs]
+        self._outputs = None if outputs is None else [self._graph.resolve("outputs", value) for value in outputs]
         self._device = device
         self._plan: Plan | None = None
         self._plan_version: tuple[int, frozenset[Value]] | None = None
         self._run: Run | None = None
         self._persistent: dict[Value, Array] = {}  # The results that outlive a soft reset.
 
-    def execute(self, profile_file: Path | str = "", *, key: Array | None = None) -> None:
-        """Compute the graph and wait for it. `key` draws the NPU's noise.
+    def execute(self, profile_file: Path | str = "", *, key: Array | None = None, training: bool | None = None) -> None:
+        """Compute the graph and wait for it. The data of the inputs sets the batch size.
 
-        With a `profile_file`, each node is also run by itself, and a table of their times is written there.
+        Args:
+            profile_file: Also run each node by itself, and write a table of their times there.
+            key: Draws the masks of dropout and the NPU's noise.
+            training: Whether dropout is on. By default it is if there is a key.
         """
         plan = self._current_plan()
         sources = self._gather(plan.sources)
+        mode = plan.mode(sources, key, training)
         if profile_file:
-            Path(profile_file).write_text(profile(plan, sources, self._device, key), encoding="utf-8")
-        results = plan.function(sources, key)
+            Path(profile_file).write_text(profile(plan, sources, self._device, key, mode), encoding="utf-8")
+        results = plan.function(sources, key, mode)
         for result in results:  # Wait, because the caller may next write to an external buffer.
             result.block_until_ready()
-        self._run = Run(plan, sources, key, dict(zip(plan.outputs, results, strict=True)))
+        self._run = Run(plan, sources, key, mode, dict(zip(plan.outputs, results, strict=True)))
         for buffer, total in self._graph.buffers.items():
             self._store(buffer, self._run.results[total])
 
-    def get_output(self, node_id: Leaf) -> Array:
+    def get_output(self, node_id: Value | str) -> Array:
         """A value as the last `execute` computed it, or the present data of a leaf. Later calls never change it.
 
         Quantised weights come back as the floats that they stand for.
+
+        Args:
+            node_id: A value, its label, or the name of a leaf.
         """
         run = self._run
         if run and isinstance(node_id, Value) and node_id in run.results:
             return run.results[node_id]
         with error_context("get_output", {}):
-            value = self._leaf(node_id) if isinstance(node_id, str) else self._graph.check("node_id", node_id)
+            value = self._graph.resolve("node_id", node_id)
+            if run and value in run.results:
+                return run.results[value]
             if value in self._persistent:
                 return self._persistent[value]
             if value in self._graph.producers:
@@ -152,6 +167,6 @@ class Executor(Memory):
         known = dict(zip(run.plan.sources, run.sources, strict=True))
         known.update(run.results)
         plan = make_plan(self._graph, [value], self._device, known)
-        (result,) = plan.function([known[source] for source in plan.sources], run.key)
+        (result,) = plan.function([known[source] for source in plan.sources], run.key, run.mode)
         run.results[value] = result
         return result

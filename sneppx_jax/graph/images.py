@@ -56,7 +56,7 @@ class Images(Emitter):
     ) -> Value:
         """The convolution with `[C_out, kernel_h, kernel_w, C]` filters, plus a `[C_out]` bias unless that is None."""
         operands = {"x": x, "weight": weight, "bias": bias}
-        return self._on_images(ops.conv2d, operands, optional="bias", backend=backend, g=g, out_h=out_h, out_w=out_w)
+        return self._on_images(ops.conv2d, operands, optional=["bias"], backend=backend, g=g, out_h=out_h, out_w=out_w)
 
     def maxpool2d(self, x: Value, g: ConvGeometry) -> PoolResult[Value]:
         """The maximum of each window, and its index in the flattened `x`."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+import functools
+import textwrap
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,8 +14,9 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
-from sneppx_jax import tensor
+from sneppx_jax import quant, tensor
 from sneppx_jax.graph import display
+from sneppx_jax.graph.batch import BatchAxis, first_batch_axis, mentions_batch
 from sneppx_jax.ops import TensorLayout
 
 
@@ -68,13 +71,18 @@ def as_dtype(dtype: ElementType) -> np.dtype:
     return tensor.as_dtype(dtype.value if isinstance(dtype, Precision) else dtype)
 
 
+def _listed(names: Iterable[str]) -> str:
+    """For an error. A large graph's list is cut short."""
+    return textwrap.shorten(repr(list(names)), width=400, placeholder=" ...]")
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """The id of one tensor in one graph, with all that is known of it before a run."""
 
     graph: "Graph"
     id: int
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # A size may depend on `BATCH`.
     dtype: np.dtype
     lifetime: Lifetime
     layout: TensorLayout | None  # None unless there are four axes.
@@ -87,8 +95,14 @@ class Value:
     def ndim(self) -> int:
         return len(self.shape)
 
+    @functools.cached_property
+    def batch_axis(self) -> BatchAxis | None:
+        """The axis of a leaf whose data shows the batch size, or None if its shape is fixed."""
+        return first_batch_axis(self.shape)
+
     @property
     def type(self) -> str:
+        """The dtype and the shape, as text."""
         layout = " NCHW" if self.layout is TensorLayout.NCHW else ""
         return f"{self.dtype}{list(self.shape)}{layout}"
 
@@ -111,6 +125,11 @@ class Node(NamedTuple):
     def operands(self) -> list[Value]:
         """The inputs, without those that are left out."""
         return [value for value in self.inputs if value is not None]
+
+    @property
+    def is_dropout(self) -> bool:
+        """Whether it takes a random key in training."""
+        return self.op == "dropout"
 
     @property
     def keywords(self) -> list[str]:
@@ -140,6 +159,7 @@ class Graph:
     quantized: set[Value] = field(default_factory=set)  # Integer leaves that stand for scaled weights.
     buffers: dict[Value, Value] = field(default_factory=dict)  # The latest sum in each leaf that accumulates.
     owners: dict[Value, Value] = field(default_factory=dict)  # The leaf that each such sum belongs to.
+    weights: dict[str, Array | quant.QuantizedWeights] = field(default_factory=dict)  # A file's data, by leaf's name.
 
     def check(self, name: str, value: object) -> Value:
         """Require one of this graph's values."""
@@ -149,14 +169,36 @@ class Graph:
             raise ValueError(f"{name} ({value}) belongs to another graph")
         return value
 
+    def leaf(self, name: str) -> Value:
+        """The leaf with this name."""
+        if name not in self.leaves:
+            raise ValueError(f"no leaf is called {name!r}; the graph has {_listed(self.leaves)}")
+        return self.leaves[name]
+
+    def named(self, name: str) -> Value:
+        """The leaf with this name, or else the one computed value with this label."""
+        if name in self.leaves:
+            return self.leaves[name]
+        found = [self.values[value_id] for value_id, label in self.names.items() if label == name]
+        if not found:
+            raise ValueError(f"no leaf or label is called {name!r}; the graph has {_listed(self.names.values())}")
+        if len(found) > 1:
+            ids = [value.id for value in found]
+            raise ValueError(f"the values {ids} all have the label {name!r}; give each its own")
+        return found[0]
+
+    def resolve(self, role: str, value: Value | str) -> Value:
+        """One of this graph's values, which may be given by its name or label."""
+        return self.named(value) if isinstance(value, str) else self.check(role, value)
+
     def is_leaf(self, value: Value) -> bool:
         """Whether `value` takes its data from outside, and so is neither computed nor constant."""
         return self.leaves.get(value.name) is value
 
     def check_scalable(self, name: str, value: Value) -> None:
         """Require a value that stands for quantised weights, or may come to."""
-        if value.dtype not in BITS or value.ndim != 2:
-            raise TypeError(f"{name} must be an INT8 or INT4 matrix to take scales, got {value}")
+        if value.dtype not in BITS or value.ndim != 2 or mentions_batch(value.shape):
+            raise TypeError(f"{name} must be an INT8 or INT4 matrix of a fixed shape to take scales, got {value}")
         is_unread_leaf = self.is_leaf(value) and value not in self.read
         if value not in self.quantized and not is_unread_leaf:
             raise ValueError(f"{name} can take scales only as a leaf that nothing reads as plain integers")

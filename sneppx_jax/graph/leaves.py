@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from sneppx_jax import quant, tensor
 from sneppx_jax._core import tensor_files
 from sneppx_jax._core.checks import check_array, check_int
+from sneppx_jax.graph.batch import with_batch_size
 from sneppx_jax.graph.ir import BITS, Value
 from sneppx_kernels.quant_matmul.layout import GROUP
 
@@ -57,26 +58,48 @@ def _check_array(leaf: Value, array: AnyArray) -> AnyArray:
 
 
 def _check_shape(leaf: Value, shape: tuple[int, ...]) -> None:
-    if shape != leaf.shape:
+    expected = leaf.shape
+    if leaf.batch_axis is not None and len(shape) == leaf.ndim:
+        axis, factor = leaf.batch_axis
+        if shape[axis] == 0:
+            raise ValueError(f"{leaf} was given an empty batch")
+        expected = with_batch_size(leaf.shape, shape[axis] // factor)
+    if shape != expected:
         raise ValueError(f"{leaf} was given data of shape {list(shape)}")
 
 
-def copy_as_leaf(leaf: Value, data: ArrayLike | Sequence | Buffer) -> Array:
+def _shape_of_bytes(leaf: Value, data: Buffer) -> tuple[int, ...]:
+    """The leaf's shape, with the batch size that this many bytes hold."""
+    if leaf.batch_axis is None:
+        return leaf.shape
+    if leaf.dtype == jnp.int4:
+        raise TypeError(f"packed INT4 does not show the batch size of {leaf}; give it an array")
+    given = memoryview(data).nbytes
+    example_bytes = math.prod(with_batch_size(leaf.shape, 1)) * leaf.dtype.itemsize
+    if not 0 < example_bytes <= given or given % example_bytes:
+        raise ValueError(f"data has {given} bytes, but {leaf} needs a positive multiple of {example_bytes}")
+    return with_batch_size(leaf.shape, given // example_bytes)
+
+
+def copy_as_leaf(leaf: Value, data: Data | ArrayLike | Sequence | Buffer) -> Array:
     """Numbers or raw bytes as the leaf's type, in memory that the caller cannot change."""
     if isinstance(data, jax.core.Tracer):
         raise TypeError("data is traced; use the builder's compile under jit, grad and vmap")
     if isinstance(data, Buffer):
+        shape = _shape_of_bytes(leaf, data)
         if leaf.dtype == jnp.int4:
             data = _unpack_int4(leaf, bytes(data))
-        return tensor.from_buffer(data, leaf.shape, leaf.dtype)
+        return tensor.from_buffer(data, shape, leaf.dtype)
 
+    if isinstance(data, quant.QuantizedWeights):
+        raise TypeError(f"{leaf} was given QuantizedWeights, but no node reads it as such")
     _check_shape(leaf, np.shape(data))
     if isinstance(data, Array) and data.dtype == leaf.dtype and not data.weak_type:
         return data  # JAX's arrays are immutable, so this one needs no copy.
     numbers = np.asarray(data)
     if numbers.dtype.kind in "OSU":  # Objects, bytes or strings.
         raise TypeError(f"{leaf} must be given numbers, got {numbers.dtype}")
-    return tensor.from_buffer(numbers, leaf.shape, leaf.dtype)
+    return tensor.from_buffer(numbers, numbers.shape, leaf.dtype)
 
 
 def view_as_leaf(leaf: Value, data: np.ndarray | Buffer) -> np.ndarray:
@@ -84,8 +107,9 @@ def view_as_leaf(leaf: Value, data: np.ndarray | Buffer) -> np.ndarray:
     if isinstance(data, Buffer):
         if leaf.dtype == jnp.int4:
             raise TypeError("packed INT4 cannot be read in place; use set_input")
-        _check_bytes(leaf, memoryview(data).nbytes, needed=math.prod(leaf.shape) * leaf.dtype.itemsize)
-        return np.frombuffer(data, leaf.dtype).reshape(leaf.shape)
+        shape = _shape_of_bytes(leaf, data)
+        _check_bytes(leaf, memoryview(data).nbytes, needed=math.prod(shape) * leaf.dtype.itemsize)
+        return np.frombuffer(data, leaf.dtype).reshape(shape)
     if not isinstance(data, np.ndarray):
         raise TypeError(f"data must be a NumPy array or a buffer, got a {type(data).__name__}; use set_input")
     return _check_array(leaf, np.asarray(data))

@@ -12,8 +12,9 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from sneppx_jax import quant
-from sneppx_jax.graph import leaves
+from sneppx_jax.graph import leaves, saving
 from sneppx_jax.graph.builder import GraphBuilder
+from sneppx_jax.graph.declarations import STATE_LIFETIMES
 from sneppx_jax.graph.emitter import error_context
 from sneppx_jax.graph.ir import BITS, ElementType, Graph, Value, as_dtype
 from sneppx_jax.graph.leaves import Buffer, Data
@@ -29,7 +30,7 @@ class Memory:
         if not isinstance(graph, GraphBuilder | Graph):
             raise TypeError(f"graph must be a GraphBuilder or a Graph, got {graph!r}")
         self._graph = graph.graph() if isinstance(graph, GraphBuilder) else graph
-        self._given: dict[Value, Data] = {}
+        self._given: dict[Value, Data] = {self._leaf(name): data for name, data in self._graph.weights.items()}
         self._scales: dict[Value, Array] = {}
         self._prepared: dict[Value, Data] = {}  # A cache of `_given`, packed and on the device.
         self._external: set[Value] = set()
@@ -109,11 +110,28 @@ class Memory:
         self._graph.quantized.add(leaf)
         self._prepared.pop(leaf, None)
 
+    def save(self, path: Path | str) -> None:
+        """Write the graph to a file, with the data of its parameters, gradients and optimizer state.
+
+        An input is stored too if it is mapped from a file or quantised, or if it came with a loaded graph.
+
+        Args:
+            path: The file. One that exists is replaced, or stays as it was if this fails.
+        """
+        with error_context("save", {}):
+            held = [leaf for leaf in self._graph.leaves.values() if leaf in self._given and self._is_weight(leaf)]
+            weights = {leaf.name: data for leaf, data in zip(held, self._gather(held), strict=True)}
+            saving.save(self._graph, weights, path)
+
+    def _is_weight(self, leaf: Value) -> bool:
+        """Cactus has no parameters, so its graphs keep their weights in inputs."""
+        graph = self._graph
+        is_from_file = leaf in self._mapped or leaf.name in graph.weights
+        return leaf.lifetime in STATE_LIFETIMES or leaf in graph.quantized or is_from_file
+
     def _leaf(self, node_id: Leaf, precision: ElementType | None = None) -> Value:
         graph = self._graph
-        if isinstance(node_id, str) and node_id not in graph.leaves:
-            raise ValueError(f"no leaf is called {node_id!r}; the graph has {list(graph.leaves)}")
-        leaf = graph.leaves[node_id] if isinstance(node_id, str) else graph.check("node_id", node_id)
+        leaf = graph.leaf(node_id) if isinstance(node_id, str) else graph.check("node_id", node_id)
         if not graph.is_leaf(leaf):
             raise ValueError(f"{leaf} is computed or constant; only a declared leaf takes data")
         if precision is not None and as_dtype(precision) != leaf.dtype:

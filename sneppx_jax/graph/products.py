@@ -122,6 +122,13 @@ class Products(Declarations):
         """The float32 matrix that a leaf of quantised weights stands for."""
         return self._emit(dequantize, {"weights": weights}, quantized="weights")
 
+    def layer_norm(
+        self, x: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5
+    ) -> Value:
+        """`gamma * (x - mean) / sqrt(variance + epsilon) + beta` over the last axis."""
+        operands = {"x": x, "gamma": gamma, "beta": beta}
+        return self._emit(ops.layer_norm, operands, optional=["gamma", "beta"], eps=epsilon)
+
     def rms_norm(self, input: Value, weight: Value, epsilon: float = 1e-5) -> Value:
         """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
         return self._emit(ops.rms_norm, {"x": input, "weight": weight}, epsilon=epsilon)

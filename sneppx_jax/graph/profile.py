@@ -4,13 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-import chex
 import jax
 from jax import Array
 
 from sneppx_jax.graph import display
 from sneppx_jax.graph.leaves import Data
-from sneppx_jax.graph.plan import Plan, plan_for_nodes
+from sneppx_jax.graph.plan import Mode, Plan, plan_for_nodes
 
 if TYPE_CHECKING:
     from sneppx_jax.photonic import Device
@@ -19,9 +18,9 @@ RUNS = 4
 """How often each node runs. The fastest run counts, which leaves out the one that compiles."""
 
 
-def profile(plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None) -> str:
+def profile(plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None, mode: Mode) -> str:
     """A table of text with a row for each node."""
-    times = _time_nodes(plan, sources, device, key)
+    times = _time_nodes(plan, sources, device, key, mode)
     total = sum(times)
     rows = [("node", "operation", "backend", "microseconds", "share", "result")]
     for node, microseconds in zip(plan.nodes, times, strict=True):
@@ -31,7 +30,9 @@ def profile(plan: Plan, sources: Sequence[Data], device: "Device | None", key: A
     return display.table(rows) + "\n"
 
 
-def _time_nodes(plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None) -> list[float]:
+def _time_nodes(
+    plan: Plan, sources: Sequence[Data], device: "Device | None", key: Array | None, mode: Mode
+) -> list[float]:
     """The microseconds of each node. A value's data is dropped after its last reader, to save memory."""
     data = dict(zip(plan.sources, sources, strict=True))
     last_reader = {value: node for node in plan.nodes for value in node.operands}
@@ -43,13 +44,11 @@ def _time_nodes(plan: Plan, sources: Sequence[Data], device: "Device | None", ke
         seconds = []
         for _ in range(RUNS):
             start = time.perf_counter()
-            results = jax.block_until_ready(function(operands, key))
+            results = jax.block_until_ready(function(operands, key, mode))
             seconds.append(time.perf_counter() - start)
         times.append(1e6 * min(seconds))
 
-        for value, result in zip(node.outputs, results, strict=True):
-            chex.assert_shape(result, value.shape)
-            data[value] = result
+        data.update(zip(node.outputs, results, strict=True))
         for value in inputs:
             if last_reader[value] is node:
                 del data[value]

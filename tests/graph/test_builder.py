@@ -31,6 +31,10 @@ def gelu(a):
     return a * (1 + np.tanh((2 / np.pi) ** 0.5 * (a + 0.044715 * a**3))) / 2
 
 
+def standardized(a, epsilon):
+    return (a - a.mean(-1, keepdims=True)) / np.sqrt(a.var(-1, keepdims=True) + epsilon)
+
+
 # A method's arguments, in which a string from DATA stands for that input, and its definition. None: the same of `ops`.
 OPERATIONS = {
     **dict.fromkeys(["add", "accumulate"], (("a", "b"), np.add)),
@@ -64,6 +68,10 @@ OPERATIONS = {
     "cast": (("a", Precision.FP16), lambda a, _: np.float16(a)),
     "matmul": (("a", "b", True, False), lambda a, b, *_: a.T @ b),
     "transpose": (("a",), np.transpose),
+    "permute": (("x", (2, 0, -1, 1)), np.transpose),
+    "softmax": (("x", 1), special.softmax),
+    "dropout": (("a", 0.5), lambda a, _: a),
+    "layer_norm": (("a", None, "row", 0.1), lambda a, _, beta, eps: standardized(a, eps) + beta),
     "reshape": (("a", (2, 6)), np.reshape),
     "broadcast": (("row", (2, 4)), np.broadcast_to),
     "slice": (("a", -1, 1, 2), lambda a, *_: a[:, 1:3]),
@@ -104,9 +112,10 @@ OPERATIONS = {
     "batchnorm2d": (("x", "gamma", "beta", 0.01), None),
     "batchnorm2d_backward": (("dx", "x", "gamma", "beta", "inv_std"), None),
 }
-TESTED_BY_NAME = (
-    "graph compile to_dot input parameter like declare_like cast_into label dequantize attention_int8_hybrid"
-)
+TESTED_BY_NAME = """
+    graph compile argument_types save value to_dot input parameter like declare_like cast_into label dequantize
+    attention_int8_hybrid
+"""
 
 
 def filled(arguments, table):
@@ -130,6 +139,19 @@ def test_every_operation_has_its_definition_and_its_stated_type():
         for value, result, right in zip(*map(jax.tree.leaves, (values[name], results[name], expected)), strict=True):
             assert (value.shape, value.dtype) == (result.shape, result.dtype) == (right.shape, result.dtype), name
             np.testing.assert_allclose(result, right, rtol=1e-5, atol=1e-5, err_msg=name)
+
+
+def test_every_operation_is_loaded_as_it_was_built(tmp_path):
+    g, inputs = declared()
+    for name, (arguments, _) in OPERATIONS.items():
+        getattr(g, name)(*filled(arguments, inputs))
+    g.save(tmp_path / "graph")
+    loaded = sx.graph.load(tmp_path / "graph")
+    assert [(x.shape, x.dtype, x.layout) for x in loaded.graph().values] == [
+        (x.shape, x.dtype, x.layout) for x in g.graph().values
+    ]
+    for node, original in zip(loaded.graph().nodes, g.graph().nodes, strict=True):
+        assert (str(node), node.function, node.options) == (str(original), original.function, original.options)
 
 
 def test_every_method_is_real_typed_and_covered():
@@ -173,6 +195,13 @@ def test_every_method_is_real_typed_and_covered():
         ("cast_into", ("a", "row"), "same shape"),
         ("cast_into", ("a", "codes"), "floating"),
         ("cast_into", ("a", "computed"), "already has a producer"),
+        ("permute", ("a", (0, 0)), "each of the 2 axes of x once"),
+        ("permute", ("a", 1), "sequence"),
+        ("softmax", ("a", 2), "out of bounds"),
+        ("softmax", ("ids",), "floating"),
+        ("dropout", ("a", 1.0), "rate must be in"),
+        ("dropout", ("ids", 0.5), "floating"),
+        ("layer_norm", ("a", "gamma"), "gamma must have shape"),
         ("reshape", ("a", (5, 2)), "12 elements"),
         ("slice", ("a", 1, 3, 2), "at most 4"),
         ("sum", ("a", 2), "out of bounds"),
