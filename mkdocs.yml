@@ -37,11 +37,14 @@ plugins:
         python:
           paths: [., kernels]
           options:
+            annotations_path: source
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
-            extensions: [docs/docstrings.py]
+            extensions: [dataclasses, docs/docstrings.py]
             filters: ["!^_", "^__call__$", "!^[A-Z]$", "!^tree_(un)?flatten"]
+            group_by_category: false
             inherited_members: true
+            line_length: 90
             merge_init_into_class: true
             preload_modules: [sneppx_kernels]
             separate_signature: true
