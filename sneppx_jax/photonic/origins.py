@@ -13,19 +13,13 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from flax import nnx
 from jax import Array
 from jax.extend import core
-from jaxtyping import PyTree
 
-from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES, dot_axes
+from sneppx_jax.photonic.names import Given, Role, look_up
+from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES, dot_axes, is_matrix
 from sneppx_jax.rewrite.dataflow import operand_facts
-from sneppx_jax.rewrite.programs import Atom, Path, array_type, bodies, operand_types
-from sneppx_jax.rewrite.scopes import module_bases
-from sneppx_jax.rewrite.tracing import TracedCall
-
-_FEATURE_NAME = re.compile(r"xs?\d*|inputs?|features|images?|tokens|batch", re.IGNORECASE)
-_WEIGHT_NAME = re.compile(r"w[qkvo]?\d*|weights?|kernel|params", re.IGNORECASE)
+from sneppx_jax.rewrite.programs import Atom, Path, Program, array_type, bodies, operand_types
 
 _EINSUM_SCOPE = re.compile(r"(?:^|[/(])([\w.]*),([\w.]*)(?:->([\w.]*))?\)*$")
 """`jnp.einsum` runs under a scope that is named after its subscripts, such as "ij,jk->ik"."""
@@ -38,21 +32,13 @@ class Side(enum.IntEnum):
     RIGHT = 1
 
 
-class Role(enum.IntEnum):
-    """A computed value has the lowest role among its operands."""
-
-    FEATURES = 0
-    UNKNOWN = 1
-    WEIGHTS = 2
-
-
 class Mark(enum.Flag):
     """What has gone into a value since the last product or reduction."""
 
     NONE = 0
     POSITION = enum.auto()  # An iota.
     MASK = enum.auto()  # A comparison of two positions, or a given mask.
-    STORED_MATRIX = enum.auto()  # A given matrix that is neither a mask nor features.
+    STORED_MATRIX = enum.auto()  # A given matrix that is neither a mask nor features, or a product of weights.
     DIFFERENCE = enum.auto()  # The last operation was a subtraction.
     EXPONENTIAL = enum.auto()
     SOFTMAX = enum.auto()  # The exponential of a difference, or an exponential divided by something.
@@ -63,52 +49,41 @@ class Origin(NamedTuple):
     marks: Mark = Mark.NONE
     is_literal: bool = False  # Made of numbers in the program, which leave the role of other operands as it is.
 
+    @property
+    def may_hold_features(self) -> bool:
+        return self.role < Role.WEIGHTS
+
 
 _LITERAL = Origin(Role.WEIGHTS, is_literal=True)
 
 
-def operand_origins(call: TracedCall) -> dict[Path, list[Origin]]:
+def operand_origins(program: Program, given: Mapping[int, Given]) -> dict[Path, list[Origin]]:
     """The origins of each equation's operands, by its path."""
-    roles = _declared_roles({"function": call.function, "arguments": call.arguments})
-    return operand_facts(call.program, _OriginAnalysis(roles))
-
-
-def _declared_roles(inputs: PyTree) -> dict[int, Role]:
-    """The role of each array that a module holds or whose name gives it one, by the array's `id`."""
-    weight_holders = (*module_bases(), nnx.Variable)
-
-    def holds_weights(node: object) -> bool:
-        return isinstance(node, weight_holders)
-
-    roles: dict[int, Role] = {}
-    for path, node in jax.tree.leaves_with_path(inputs, is_leaf=holds_weights):
-        names = jax.tree_util.keystr(path, simple=True, separator="/").split("/")
-        if holds_weights(node) or any(map(_WEIGHT_NAME.fullmatch, names)):
-            for leaf in jax.tree.leaves(node):
-                roles[id(leaf)] = Role.WEIGHTS
-        elif any(map(_FEATURE_NAME.fullmatch, names)):
-            roles[id(node)] = Role.FEATURES
-    return roles
+    return operand_facts(program, _OriginAnalysis(given))
 
 
 @dataclass(frozen=True)
 class _OriginAnalysis:
     """The rules of a `dataflow.Analysis` whose facts are origins."""
 
-    declared_roles: Mapping[int, Role]
+    given: Mapping[int, Given]
 
     def of_literal(self, literal: core.Literal) -> Origin:
         return _LITERAL
 
     def of_constant(self, value: Array) -> Origin:
-        role = self.declared_roles.get(id(value), Role.UNKNOWN)
+        given = look_up(self.given, value)
+        role = Role.UNKNOWN if given is None else given.role
         if role != Role.WEIGHTS and _is_mask(value):
-            return Origin(role, Mark.MASK)
-        if role != Role.FEATURES and _is_matrix(np.shape(value)):
+            return Origin(Role.NEUTRAL if role == Role.UNKNOWN else role, Mark.MASK)
+        if role != Role.FEATURES and is_matrix(np.shape(value)):
             return Origin(role, Mark.STORED_MATRIX)
         return Origin(role)
 
-    def of_results(self, equation: core.JaxprEqn, operands: Sequence[Origin]) -> list[Origin]:
+    def of_slices(self, scan: core.JaxprEqn, path: Path, scanned: Origin) -> Origin:
+        return scanned
+
+    def of_results(self, equation: core.JaxprEqn, path: Path, operands: Sequence[Origin]) -> list[Origin]:
         if operands and all(origin.is_literal for origin in operands):
             return [_LITERAL] * len(equation.outvars)
         role = _lowest_role(operands)
@@ -121,11 +96,7 @@ class _OriginAnalysis:
 
 
 def _lowest_role(origins: Sequence[Origin]) -> Role:
-    return min((origin.role for origin in origins if not origin.is_literal), default=Role.UNKNOWN)
-
-
-def _is_matrix(shape: Sequence[int]) -> bool:
-    return sum(size > 1 for size in shape) >= 2
+    return min((origin.role for origin in origins if not origin.is_literal), default=Role.NEUTRAL)
 
 
 def _is_mask(value: Array) -> bool:
@@ -149,6 +120,8 @@ def _marks(equation: core.JaxprEqn, operands: Sequence[Origin], result: core.Var
     name = equation.primitive.name
     if name == "iota":
         return Mark.POSITION
+    if name in PRODUCT_PRIMITIVES and all(origin.role == Role.WEIGHTS for origin in operands):
+        return Mark.STORED_MATRIX
     is_reduction = "axes" in equation.params
     if name in PRODUCT_PRIMITIVES or is_reduction or bodies(equation):
         return Mark.NONE
@@ -161,7 +134,7 @@ def _marks(equation: core.JaxprEqn, operands: Sequence[Origin], result: core.Var
             marks |= origin.marks & (Mark.EXPONENTIAL | Mark.SOFTMAX)
 
     if name in ("lt", "le", "gt", "ge"):
-        if _compares_positions(operands) and _is_matrix(array_type(result).shape):
+        if _compares_positions(operands) and is_matrix(array_type(result).shape):
             marks |= Mark.MASK
     elif name == "sub":
         marks |= Mark.DIFFERENCE
@@ -184,10 +157,12 @@ def _size(atom: Atom) -> int:
 
 
 def features_side(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Side:
-    """The operand of a `dot_general` with the lower role, or else the one that was written first."""
-    left, right = operands
-    if left.role != right.role:
-        return Side.LEFT if left.role < right.role else Side.RIGHT
+    """A convolution's image, or the operand of a `dot_general` with the lower role, or the one written first."""
+    if equation.primitive.name != "dot_general":
+        return Side.LEFT
+    left, right = (Role.UNKNOWN if origin.role == Role.NEUTRAL else origin.role for origin in operands)
+    if left != right:
+        return Side.LEFT if left < right else Side.RIGHT
     scope = str(equation.source_info.name_stack).replace(" ", "")
     if "transpose(" in scope:  # In a backward pass, the cotangent is on the left.
         return Side.LEFT
@@ -219,7 +194,7 @@ class Attention(NamedTuple):
 
 def find_attention(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Attention | None:
     """Recognise a `dot_general` with a softmax or a mask in exactly one operand, and no weights in the other."""
-    if any(operand.size == 0 for operand in operand_types(equation)):
+    if equation.primitive.name != "dot_general" or any(operand.size == 0 for operand in operand_types(equation)):
         return None
     softmax_side = _only_side_with(Mark.SOFTMAX, operands)
     weights_side = _only_side_with(Mark.MASK, operands) if softmax_side is None else softmax_side
@@ -232,7 +207,10 @@ def find_attention(equation: core.JaxprEqn, operands: Sequence[Origin]) -> Atten
     values = operand_types(equation)[values_side]
     axes = dot_axes(equation.params["dimension_numbers"], values_side, values.ndim)
     channel_axes = axes.free
-    if softmax_side is None and values.ndim - 1 in axes.inner:
+    sums_last_axis = values.ndim - 1 in axes.inner
+    if sums_last_axis and operands[weights_side].role == Role.WEIGHTS and softmax_side is not None:
+        return None  # As in `x @ softmax(w)`: a layer with constrained weights.
+    if sums_last_axis and softmax_side is None:
         if Mark.STORED_MATRIX in operands[weights_side].marks:
             return None  # As in `x @ (w * mask)`: a masked layer, which mixes channels and not tokens.
         channel_axes = [axis for axis in axes.free if axis > 0]  # In `x @ mask`, the first axis is the batch.

@@ -40,6 +40,11 @@ def matrix_shape(shape: Sequence[int], axes: DotAxes) -> list[int]:
     return [math.prod(_sizes(shape, group)) for group in axes]
 
 
+def is_matrix(shape: Sequence[int]) -> bool:
+    """Whether two or more axes are longer than 1."""
+    return sum(size > 1 for size in shape) >= 2
+
+
 def _sizes(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
     return [shape[axis] for axis in axes]
 

@@ -1,20 +1,29 @@
 """Find the matrix products in a traced function, and decide where each runs."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 from jax.extend import core
 
+from sneppx_jax.photonic import replacements
+from sneppx_jax.photonic.assignment import Layers, assign
+from sneppx_jax.photonic.chip import Chip, prepare
+from sneppx_jax.photonic.device import Device
+from sneppx_jax.photonic.origins import Side
+from sneppx_jax.photonic.placements import Placement, place, stack_sizes
 from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES, dot_axes, matrix_shape
+from sneppx_jax.photonic.replacements import ProductCall
+from sneppx_jax.photonic.report import Product, Report, scoped_name
 from sneppx_jax.rewrite.control_flow import can_rebuild
+from sneppx_jax.rewrite.evaluation import evaluate
 from sneppx_jax.rewrite.programs import Program, operand_types, result_type
 from sneppx_jax.rewrite.sites import Site, walk
+from sneppx_jax.rewrite.tracing import TracedCall
 from sneppx_kernels.photonic import rules
 
 _MAY_MULTIPLY = re.compile(
@@ -22,100 +31,73 @@ _MAY_MULTIPLY = re.compile(
 )
 """The names of primitives that may compute products which a jaxpr does not show."""
 
-
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """One place in a function that multiplies `batch` pairs of matrices, `rows` x `inner` by `inner` x `columns`.
-
-    Attributes:
-        operation: The name of the JAX primitive, such as "dot_general" or "conv_general_dilated".
-        scope: The modules, `jax.named_scope`s, jitted functions and kernels around it, joined by "/".
-        calls: How often it runs, from the lengths of the scans around it.
-        conditional: Whether it lies in a `cond` or `while_loop`, which counts as running it once.
-        digital_because: Why it stays off the chip, or None if it goes there.
-    """
-
-    operation: str
-    scope: str
-    batch: int
-    rows: int
-    inner: int
-    columns: int
-    calls: int = 1
-    conditional: bool = False
-    digital_because: str | None = None
-
-    @property
-    def macs(self) -> int:
-        """Multiply-accumulates over all its calls."""
-        return self.calls * self.batch * self.rows * self.inner * self.columns
-
-
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """Where a function's products run. `uncounted` names the digital operations that hide theirs, such as solvers."""
-
-    products: tuple[Product, ...]
-    uncounted: tuple[str, ...]
-
-    @property
-    def npu_macs(self) -> int:
-        return sum(product.macs for product in self.products if not product.digital_because)
-
-    @property
-    def digital_macs(self) -> int:
-        return sum(product.macs for product in self.products if product.digital_because)
-
-    def __str__(self) -> str:
-        lines = [f"{self.npu_macs:,} multiply-accumulates on the NPU, {self.digital_macs:,} digital"]
-        lines += [_describe(product) for product in self.products]
-        lines += [f"{'not counted':>16}  digital: {name}" for name in self.uncounted]
-        return "\n".join(lines)
-
-
-def _describe(product: Product) -> str:
-    place = f"digital ({product.digital_because})" if product.digital_because else "NPU"
-    name = _scoped_name(product.scope, product.operation)
-    sizes = f"{product.calls * product.batch} of {product.rows} x {product.inner} x {product.columns}"
-    note = ", each time its branch or loop runs" if product.conditional else ""
-    return f"{product.macs:>16,}  {place}: {name}, {sizes}{note}"
-
-
-def _scoped_name(scope: str, name: str) -> str:
-    return f"{scope}/{name}" if scope else name
-
-
 Filter = Callable[[Product], bool]
 """Says whether a product goes to the chip."""
 
-
-def sites_to_offload(program: Program, where: Filter | None) -> list[Site]:
-    """The products that are to move to the chip."""
-    candidates = [site for site in _sites(program) if site.name in PRODUCT_PRIMITIVES]
-    return [site for site in candidates if _product(site, where).digital_because is None]
+Chips = dict[str, list[Chip | None]]
+"""The chip of each layer of each stack, or None where it stays digital."""
 
 
-def report(program: Program, where: Filter | None) -> Report:
-    """Every product of the program, and the operations that may hide more."""
-    products = []
-    suspects = []
-    for site in _sites(program):
-        if site.name in PRODUCT_PRIMITIVES or _is_on_chip(site.equation):
-            products.append(site)
-        elif _MAY_MULTIPLY.search(site.name):
-            suspects.append(site)
+class Survey:
+    """The products of one traced call, and the device of each."""
 
-    # An operation is accounted for by whatever was found inside it.
-    found = products + suspects
-    uncounted = [site for site in suspects if not any(map(site.encloses, found))]
-    return Report(
-        products=tuple(_product(site, where) for site in products),
-        uncounted=tuple(_scoped_name(site.scope, site.name) for site in uncounted),
-    )
+    def __init__(self, call: TracedCall, device: Device, layers: Layers, where: Filter | None) -> None:
+        self.call = call
+        placements = place(call)
+        self.makes_weights = {path for placement in placements.values() for path in placement.weights_made_by}
+        self.placements = {path: each for path, each in placements.items() if path not in self.makes_weights}
+        self.stack_sizes = stack_sizes(self.placements.values())
+        self.devices = assign(device, layers, self.stack_sizes)
+        self.sites = list(walk(call.program, enter=lambda equation: not _is_on_chip(equation)))
+        self.products: list[Product] = []
+        self.on_chip: list[Placement] = []
+        for site in self.sites:
+            if _is_on_chip(site.equation):
+                self.products.append(_product(site))
+            elif site.name in PRODUCT_PRIMITIVES:
+                self._add(site, where)
 
+    def _add(self, site: Site, where: Filter | None) -> None:
+        product = _product(site)
+        placement = self.placements.get(site.path)
+        if placement is not None:
+            weights = "right" if placement.features_side == Side.LEFT else "left"
+            product = dataclasses.replace(
+                product,
+                layer=placement.layer,
+                indices=tuple(placement.indices) if self.stack_sizes[placement.layer] > 1 else (),
+                weights=weights if placement.has_stored_weights else None,
+            )
+        reason = "computes weights" if site.path in self.makes_weights else _obstacle(site)
+        if reason is None and where is not None and not where(product):
+            reason = "filtered out"
+        if reason is not None:
+            self.products.append(dataclasses.replace(product, digital_because=reason))
+            return
+        parts = list(_by_device(product, self.devices[product.layer]))
+        self.products += parts
+        if any(part.digital_because is None for part in parts):
+            self.on_chip.append(self.placements[site.path])
 
-def _sites(program: Program) -> list[Site]:
-    return list(walk(program, enter=lambda equation: not _is_on_chip(equation)))
+    def chips(self, key: Array | None) -> Chips:
+        """Layers that share a device share its chip."""
+        distinct = {id(device): device for devices in self.devices.values() for device in devices}
+        chips = {number: None if device is None else prepare(device, key) for number, device in distinct.items()}
+        return {stack: [chips[id(device)] for device in devices] for stack, devices in self.devices.items()}
+
+    def run(self, program: Program, compute: Callable[[ProductCall], Array], key: Array | None) -> list[Array]:
+        """The outputs of the call's program, perhaps with other constants, with `compute` for the chip's products."""
+        return evaluate(program, replacements.plan(self.on_chip, compute), key)
+
+    def report(self) -> Report:
+        products = [site for site in self.sites if site.name in PRODUCT_PRIMITIVES or _is_on_chip(site.equation)]
+        others = [site for site in self.sites if site.name not in PRODUCT_PRIMITIVES and not _is_on_chip(site.equation)]
+        suspects = [site for site in others if _MAY_MULTIPLY.search(site.name)]
+
+        # An operation is accounted for by whatever was found inside it.
+        found = products + suspects
+        uncounted = [site for site in suspects if not any(map(site.encloses, found))]
+        return Report(tuple(self.products), tuple(scoped_name(site.scope, site.name) for site in uncounted))
 
 
 def _is_on_chip(equation: core.JaxprEqn) -> bool:
@@ -123,15 +105,27 @@ def _is_on_chip(equation: core.JaxprEqn) -> bool:
     return equation.primitive is rules.linear
 
 
-def _product(site: Site, where: Filter | None) -> Product:
-    batch, rows, inner, columns = _sizes(site.equation)
-    product = Product(site.name, site.scope, batch, rows, inner, columns, site.calls, site.conditional)
-    if _is_on_chip(site.equation):
-        return product
-    reason = _obstacle(site)
-    if reason is None and where is not None and not where(product):
-        reason = "filtered out"
-    return dataclasses.replace(product, digital_because=reason)
+def _product(site: Site) -> Product:
+    return Product(site.name, site.scope, *_sizes(site.equation), site.calls, site.conditional)
+
+
+def _by_device(product: Product, devices: list[Device | None]) -> Iterator[Product]:
+    """A product for each device among its layers, which are taken to run equally often."""
+    indices = product.indices or (0,)
+    groups: dict[int, list[int]] = {}
+    for index in indices:
+        groups.setdefault(id(devices[index]), []).append(index)
+    for group in groups.values():
+        device = devices[group[0]]
+        calls, remainder = divmod(product.calls * len(group), len(indices))
+        yield dataclasses.replace(
+            product,
+            calls=calls + bool(remainder),
+            conditional=product.conditional or bool(remainder),
+            digital_because="by layers=" if device is None else None,
+            indices=tuple(group) if product.indices else (),
+            device=device,
+        )
 
 
 def _obstacle(site: Site) -> str | None:

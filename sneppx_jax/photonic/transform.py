@@ -4,53 +4,143 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 
 from jax import Array
 from jaxtyping import PyTree
 
-from sneppx_jax.photonic import survey
-from sneppx_jax.photonic.chip import prepare
+from sneppx_jax._core.checks import check_choice, check_range
+from sneppx_jax.photonic import calibration, ranking
+from sneppx_jax.photonic.assignment import Layers, Ranges, check_layers, check_ranges, check_ranges_fit
+from sneppx_jax.photonic.batches import Batches, arguments_of
 from sneppx_jax.photonic.device import IDEAL, Device
-from sneppx_jax.photonic.origins import operand_origins
-from sneppx_jax.photonic.replacements import on_chip
-from sneppx_jax.photonic.survey import Filter, Report
-from sneppx_jax.rewrite.evaluation import evaluate
+from sneppx_jax.photonic.ranking import Ranking
+from sneppx_jax.photonic.replacements import ProductCall
+from sneppx_jax.photonic.report import Report
+from sneppx_jax.photonic.survey import Filter, Survey
 from sneppx_jax.rewrite.scopes import module_scopes
 from sneppx_jax.rewrite.tracing import Function, trace_call
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Offloaded:
-    """The function that `offload` returns."""
+    """The function that `offload` returns.
+
+    Attributes:
+        fn: The digital function.
+        device: The chip.
+        where: Which products go there.
+        layers: The layers that have a device of their own.
+        ranges: Each layer's fixed ranges.
+    """
 
     fn: Function
     device: Device
     where: Filter | None
+    layers: Layers = dataclasses.field(default_factory=dict)
+    ranges: Ranges = dataclasses.field(default_factory=dict, repr=False)
 
     def __call__(self, *args: PyTree, key: Array | None = None, **kwargs: PyTree) -> PyTree:
-        chip = prepare(self.device, key)
-        # Only a filter reads the scopes, and naming the modules makes JAX trace jitted functions again.
-        with module_scopes() if self.where else contextlib.nullcontext():
-            call = trace_call(self.fn, args, kwargs)
-        origins = operand_origins(call)
-        sites = survey.sites_to_offload(call.program, self.where)
-        plan = {site.path: on_chip(site.equation, origins[site.path], chip) for site in sites}
-        return call.finish(evaluate(call.program, plan, chip.key))
+        """The function's result on the chip.
+
+        Args:
+            *args: The function's arguments.
+            key: For the noise of a noisy device.
+            **kwargs: The function's other arguments.
+        """
+        survey = self._survey(args, kwargs)
+        chips = survey.chips(key)
+        is_noisy = any(chip is not None and chip.key is not None for stack in chips.values() for chip in stack)
+
+        def compute(call: ProductCall) -> Array:
+            return call.with_own_chip(call.on_chip, chips[call.placement.layer], self.ranges)
+
+        return survey.call.finish(survey.run(survey.call.program, compute, key if is_noisy else None))
 
     def report(self, *args: PyTree, **kwargs: PyTree) -> Report:
-        """Say where each product of a call would run, without running any."""
-        with module_scopes():
+        """Say where each product of a call would run, without running any.
+
+        Args:
+            *args: The function's arguments.
+            **kwargs: Its other arguments.
+        """
+        return self._survey(args, kwargs, with_scopes=True).report()
+
+    def calibrate(
+        self,
+        batches: Batches,
+        *,
+        fields: Collection[str] = calibration.FIELDS,
+        quantile: float | None = None,
+        per_tile: bool = True,
+    ) -> Ranges:
+        """Fixed ranges for each layer, from the values that it meets, to pass to `offload` as `ranges=`.
+
+        A range balances the squared error of clipping against that of the device's rounding and noise. The batches
+        run digitally, and change no state of the model.
+
+        Args:
+            batches: A list or iterator. Each item is a tuple of the function's arguments, or its only argument.
+            fields: Which ranges to fix, of "input_range" and "output_range". The second is set only where sums are
+                converted. Without the first, each row keeps its own range.
+            quantile: In place of that balance, the share of the nonzero values that is not clipped, such as 0.999 or 1.
+            per_tile: Whether each tile has its own range, and not only each layer.
+        """
+        fields = [fields] if isinstance(fields, str) else fields
+        for field in fields:
+            check_choice(calibration.FIELDS, fields=field)
+        if quantile is not None and quantile != 1:
+            check_range(0, 1, open_low=True, quantile=quantile)
+
+        surveys = self._surveys(batches)
+        ranges = {stack: dict(own) for stack, own in self.ranges.items()}
+        for field in calibration.FIELDS:
+            if field in fields:
+                for stack, values in calibration.calibrate(surveys, ranges, field, quantile, per_tile).items():
+                    ranges.setdefault(stack, {})[field] = values
+        return ranges
+
+    def rank(self, batches: Batches, *, key: Array | None = None, whole_stacks: bool = False) -> Ranking:
+        """The layers by what each costs when it alone is on the chip. It takes a run for each layer and batch.
+
+        Offload a function that returns the loss or the accuracy to rank them by that.
+
+        Args:
+            batches: A list or iterator. Each item is a tuple of the function's arguments, or its only argument.
+            key: For the noise of a noisy device.
+            whole_stacks: Whether the layers of a stack, such as those under a scan, count as one.
+        """
+        return ranking.rank(self._surveys(batches), self.ranges, key, whole_stacks)
+
+    def _surveys(self, batches: Batches) -> list[Survey]:
+        return [self._survey(args, {}) for args in arguments_of(batches)]
+
+    def _survey(self, args: Sequence[PyTree], kwargs: Mapping[str, PyTree], with_scopes: bool = False) -> Survey:
+        # Naming the modules makes JAX trace jitted functions again, so it is done only if the names are read.
+        with module_scopes() if with_scopes or self.where else contextlib.nullcontext():
             call = trace_call(self.fn, args, kwargs)
-        return survey.report(call.program, self.where)
+        survey = Survey(call, self.device, self.layers, self.where)
+        check_ranges_fit(self.ranges, survey.stack_sizes)
+        return survey
 
 
-def offload(fn: Function, device: Device = IDEAL, *, where: Filter | None = None) -> Offloaded:
+def offload(
+    fn: Function,
+    device: Device = IDEAL,
+    *,
+    where: Filter | None = None,
+    layers: Layers | None = None,
+    ranges: Ranges | None = None,
+) -> Offloaded:
     """`fn` with its matrix products and convolutions on the chip. The new function also takes `key=`, for the noise.
 
     Args:
         fn: Any function that JAX can trace, or an NNX module.
         device: The chip.
         where: Gets each `Product` and says whether it goes to the chip. By default all do.
+        layers: By the name of a layer, as `report` gives it: its own `Device`, a dict of the fields in which that
+            differs, or None to stay digital. `name[3]` is one layer of a stack, and `*` matches any text.
+        ranges: What `calibrate` returns. They replace the devices' own, and have gradients.
 
     >>> import jax.numpy as jnp
     >>> square = offload(lambda x: x @ x)
@@ -59,6 +149,12 @@ def offload(fn: Function, device: Device = IDEAL, *, where: Filter | None = None
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, got {fn!r}")
+    if not isinstance(device, Device):
+        raise TypeError(f"device must be a Device, got {device!r}; for a unit's number, pass Device(npu_id=...)")
     if where is not None and not callable(where):
         raise TypeError(f"where must be callable, got {where!r}")
-    return Offloaded(fn, device, where)
+    layers = {} if layers is None else layers
+    ranges = {} if ranges is None else ranges
+    check_layers(layers)
+    check_ranges(ranges)
+    return Offloaded(fn, device, where, layers, ranges)

@@ -11,6 +11,7 @@ from jax.experimental.layout import Format, Layout
 from jax.extend import core
 
 from sneppx_jax._core.numerics import subkey
+from sneppx_jax._core.trees import differentiable
 from sneppx_jax.rewrite.programs import (
     CUSTOM_DERIVATIVES,
     Program,
@@ -98,11 +99,15 @@ def _remat(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: 
 def _custom_derivative(
     equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]
 ) -> list[Array]:
-    """The value comes from the rewritten body, and the derivative from the function's own rule."""
+    """The value comes from the rewritten body, and the derivative by the operands from the function's own rule.
+
+    What the replacements close over, such as the ranges of a chip, gets its derivative through the rewritten body.
+    """
     (body,) = bodies
     rewritten = body(key, *lax.stop_gradient(list(operands)))
     original = run_unchanged(equation, operands)
-    return straight_through(rewritten, original)
+    both = [x + y if differentiable(x) else x for x, y in zip(original, rewritten, strict=True)]
+    return straight_through(rewritten, both)
 
 
 def _cond(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:

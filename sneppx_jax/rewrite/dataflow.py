@@ -27,7 +27,10 @@ class Analysis(Protocol[Fact]):
 
     def of_constant(self, value: Array) -> Fact: ...
 
-    def of_results(self, equation: core.JaxprEqn, operands: Sequence[Fact]) -> Sequence[Fact]:
+    def of_slices(self, scan: core.JaxprEqn, path: Path, scanned: Fact) -> Fact:
+        """The fact about the slices that a scan takes of an array."""
+
+    def of_results(self, equation: core.JaxprEqn, path: Path, operands: Sequence[Fact]) -> Sequence[Fact]:
         """The facts about an equation's results. Those of a call, loop or branch come from its bodies instead."""
 
     def join(self, first: Fact, second: Fact) -> Fact:
@@ -75,14 +78,15 @@ class _Flow(Generic[Fact]):
         if name == "scan":
             (body,) = bodies(equation)
             constants, initial, scanned = split_scan_operands(equation, operands)
-            return self._through_loop(body, (*path, 0), constants, initial, scanned)
+            slices = [self.analysis.of_slices(equation, path, fact) for fact in scanned]
+            return self._through_loop(body, (*path, 0), constants, initial, slices)
         if name == "while":
             body, condition = bodies(equation)
             condition_constants, body_constants, initial = split_while_operands(equation, operands)
             carry = self._through_loop(body, (*path, 0), body_constants, initial, [])
             self.through_body(condition, (*path, 1), condition_constants + carry)
             return carry
-        return self.analysis.of_results(equation, operands)
+        return self.analysis.of_results(equation, path, operands)
 
     def _through_loop(
         self, body: Program, prefix: Path, constants: list[Fact], carry: list[Fact], scanned: list[Fact]

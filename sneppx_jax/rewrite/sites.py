@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from jax.extend import core
 
-from sneppx_jax.rewrite.programs import Path, Program, bodies, is_kernel
+from sneppx_jax.rewrite.programs import CUSTOM_DERIVATIVES, Path, Program, bodies, is_kernel, is_plain_call
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,15 @@ class Site:
     def encloses(self, other: "Site") -> bool:
         depth = len(self.path)
         return len(other.path) > depth and other.path[:depth] == self.path
+
+    def reaches(self, later: "Site") -> bool:
+        """Whether its operands still exist at a later site. They end with a loop, branch or `remat` around it."""
+        for depth, outer in enumerate(self.enclosing):
+            body = self.path[: 2 * depth + 2]
+            is_inlined = is_plain_call(outer) or is_kernel(outer) or outer.primitive.name in CUSTOM_DERIVATIVES
+            if not is_inlined and later.path[: len(body)] != body:
+                return False
+        return True
 
 
 def walk(program: Program, enter: Callable[[core.JaxprEqn], bool] = lambda equation: True) -> Iterator[Site]:

@@ -34,14 +34,22 @@ class TracedCall:
     state: "_State"
     lost_change: str | None  # Something that the function changes, but `finish` does not.
 
+    def result_arrays(self, outputs: Sequence[Array]) -> list[Array]:
+        """Those of the program's outputs that are in the call's result, and not new values of its variables."""
+        result, _ = self._unflatten(outputs, lambda leaf: None)
+        return jax.tree.leaves(result)
+
     def finish(self, outputs: Sequence[Array]) -> PyTree:
         """The call's result, from the program's outputs. The variables that the call changes get their new values."""
-        # A program gives a constant result as a Python number or a NumPy array.
-        computed = (x if isinstance(x, Array) else jnp.asarray(x) for x in outputs)
-        leaves = [next(computed) if leaf is _OUTPUT else leaf for leaf in self.leaves]
-        result, new_values = jax.tree.unflatten(self.structure, leaves)
+        result, new_values = self._unflatten(outputs, lambda leaf: leaf)
         self.state.update(new_values)
         return result
+
+    def _unflatten(self, outputs: Sequence[Array], of_other_leaf: Callable[[object], object]) -> PyTree:
+        # A program gives a constant result as a Python number or a NumPy array.
+        computed = (x if isinstance(x, Array) else jnp.asarray(x) for x in outputs)
+        leaves = [next(computed) if leaf is _OUTPUT else of_other_leaf(leaf) for leaf in self.leaves]
+        return jax.tree.unflatten(self.structure, leaves)
 
 
 _OUTPUT = object()

@@ -163,7 +163,7 @@ def test_the_report_accounts_for_everything():
         (64, False, "inside custom_linear_solve"),
     ]
     assert (report.npu_macs, report.digital_macs, report.uncounted) == (3584, 704, ("cholesky/cholesky",))
-    assert "128  digital (filtered out): head/dot_general, 1 of 8 x 8 x 2" in str(report)
+    assert "128  digital (filtered out): constant0, 1 of 8 x 8 x 2, in head/dot_general" in str(report)
     np.testing.assert_allclose(jax.jit(offloaded, static_argnums=1)(X, "head"), X @ W[:, :2], atol=1e-5)
 
 

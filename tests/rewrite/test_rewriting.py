@@ -126,7 +126,10 @@ class DependsOnInput:
     def of_constant(self, value):
         return False
 
-    def of_results(self, equation, operands):
+    def of_slices(self, scan, path, scanned):
+        return scanned
+
+    def of_results(self, equation, path, operands):
         return [any(operands)] * len(equation.outvars)
 
     def join(self, first, second):

@@ -1,0 +1,171 @@
+"""Choose each layer's fixed ranges from the values that it meets.
+
+The function runs digitally. Each product sends the host a histogram of what one of its converters would get.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from sneppx_jax.photonic import emulation
+from sneppx_jax.photonic.assignment import Ranges
+from sneppx_jax.photonic.batches import compiled_for_each
+from sneppx_jax.photonic.chip import Chip
+from sneppx_jax.photonic.converters import largest_code
+from sneppx_jax.photonic.device import Device
+from sneppx_jax.photonic.replacements import ProductCall
+from sneppx_jax.photonic.survey import Survey
+from sneppx_jax.rewrite.programs import Program
+from sneppx_kernels.photonic.converters import NO_RANGE, largest_magnitude, nonzero
+from sneppx_kernels.photonic.tiling import in_tiles
+
+FIELDS = "input_range", "output_range"
+"""What can be calibrated, in this order: a tile's sums are measured in units of the range of its inputs."""
+
+_DROPPED_BITS = 19
+"""A magnitude's bin is its float32 without these last bits, which leaves 16 bins to an octave."""
+
+_BINS = 0x7F800000 >> _DROPPED_BITS
+"""Those of finite numbers. One more counts infinities and NaN."""
+
+_EDGES = (np.arange(_BINS + 1, dtype=np.uint32) << _DROPPED_BITS).view(np.float32).astype(float)
+_EDGES[-1] = np.finfo(np.float32).max
+
+
+class _Layer(NamedTuple):
+    stack: str
+    number: int
+
+
+Histograms = dict[_Layer, Int[np.ndarray, "tiles bins"]]
+
+
+def calibrate(
+    surveys: Sequence[Survey], ranges: Ranges, field: str, quantile: float | None, per_tile: bool
+) -> dict[str, Float[Array, "layers tiles"]]:
+    """One kind of range for each stack that has a use for it, given the other `ranges`."""
+    histograms = _observe(surveys, ranges, field, per_tile)
+    devices = {stack: own for survey in surveys for stack, own in survey.devices.items()}
+    chosen = {}
+    for stack in dict.fromkeys(layer.stack for layer in histograms):
+        seen = {layer.number: counts for layer, counts in histograms.items() if layer.stack == stack}
+        if any(counts[:, _BINS].any() for counts in seen.values()):
+            raise ValueError(f"layer {stack!r} meets infinities or NaN in these batches, so it has no {field}")
+        if len({len(counts) for counts in seen.values()}) > 1:
+            seen = {number: counts.sum(0, keepdims=True) for number, counts in seen.items()}
+
+        values = np.zeros((len(devices[stack]), max(map(len, seen.values()))))
+        for number, counts in seen.items():
+            error = _error_of_unit_range(devices[stack][number], field)
+            values[number] = [_best_range(tile[:_BINS], error, quantile) for tile in counts]
+        if values.any():
+            chosen[stack] = jnp.float32(_without_gaps(values))
+    return chosen
+
+
+def _observe(surveys: Sequence[Survey], ranges: Ranges, field: str, per_tile: bool) -> Histograms:
+    received: list[tuple[_Layer, np.ndarray]] = []  # Callbacks may run in several threads, so they only append.
+
+    def receive(stack: str, index: Array, counts: Array) -> None:
+        received.append((_Layer(stack, int(index)), np.asarray(counts, np.int64)))
+
+    def observed(call: ProductCall, chip: Chip) -> Array:
+        def multiply(x: Array, w: Array, transposed: bool) -> Array:
+            values = _converted(call, chip, field, x, w, transposed)
+            # The number of tiles along the tokens depends on the input, so those share a range.
+            counts = _histogram(values if per_tile and call.placement.has_stored_weights else values.reshape(1, -1))
+            jax.debug.callback(functools.partial(receive, call.placement.layer), call.index, counts)
+            return jnp.matmul(x, w.mT if transposed else w, preferred_element_type=call.dtype)
+
+        return call.by(multiply, chip)
+
+    def run(survey: Survey, program: Program) -> list[Array]:
+        chips = survey.chips(jax.random.key(0))  # No noise is drawn.
+
+        def compute(call: ProductCall) -> Array:
+            own = chips[call.placement.layer]
+            if not _has_use(field, call, own):
+                return call.digital()
+            return call.with_own_chip(functools.partial(observed, call), own, ranges)
+
+        return survey.run(program, compute, jax.random.key(0))
+
+    histograms: Histograms = {}
+    for _, run_batch in compiled_for_each(surveys, run):
+        jax.block_until_ready(run_batch())
+        jax.effects_barrier()
+        for layer, counts in received:
+            histograms[layer] = _added(histograms.get(layer, np.zeros_like(counts)), counts)
+        received.clear()
+    return histograms
+
+
+def _has_use(field: str, call: ProductCall, chips: Sequence[Chip | None]) -> bool:
+    if not call.lhs.size or not call.rhs.size:
+        return False
+    if field == "input_range":
+        return call.placement.attention is None  # Attention scales its operands token by token.
+    return any(chip is not None and chip.converts_sums for chip in chips)
+
+
+def _converted(
+    call: ProductCall, chip: Chip, field: str, x: Array, w: Array, transposed: bool
+) -> Float[Array, "tiles ..."]:
+    """What the range `field` applies to, in a batch of products."""
+    if field == "input_range":
+        return in_tiles(x, -1, chip.tile_size)
+    if call.scales_tokens(chip):  # As in `emulation.attend`.
+        token_ranges = largest_magnitude(w, 2)
+        x = x * token_ranges.mT
+        w = w / nonzero(token_ranges)
+        chip = chip._replace(input_range=None, weight_range=1.0)
+    return jax.vmap(lambda x, w: emulation.tile_sums(x, w, chip, transposed), out_axes=1)(x, w)
+
+
+def _histogram(values: Float[Array, "tiles ..."]) -> Int[Array, "tiles bins"]:
+    magnitudes = jnp.abs(values.astype(jnp.float32)).reshape(len(values), -1)
+    bins = jnp.minimum(lax.bitcast_convert_type(magnitudes, jnp.int32) >> _DROPPED_BITS, _BINS)
+    return lax.map(functools.partial(jnp.bincount, length=_BINS + 1), bins)
+
+
+def _added(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Weights that are used both ways round have two numbers of tiles, which then share a range."""
+    if len(first) == len(second):
+        return first + second
+    return first.sum(0, keepdims=True) + second.sum(0, keepdims=True)
+
+
+def _error_of_unit_range(device: Device | None, field: str) -> float:
+    """The mean squared error that the device adds to a value, if the range is 1. It grows with the range's square."""
+    assert device is not None
+    is_input = field == "input_range"
+    converters = (device.dac_bits, device.adc_bits) if is_input else (device.output_bits,)
+    rounding = sum(1 / (12 * float(largest_code(bits)) ** 2) for bits in converters if bits is not None)
+    return rounding + (float(device.noise_std) ** 2 if is_input else 0)
+
+
+def _best_range(counts: Int[np.ndarray, " bins"], error: float, quantile: float | None) -> float:
+    """The upper edge of a bin, or 0 if all values are. Zeros are left out, since every range keeps them exact."""
+    (bins,) = np.nonzero(counts * (_EDGES[:-1] > NO_RANGE))
+    if not len(bins):
+        return 0.0
+    shares = counts[bins] / counts[bins].sum()
+    candidates = _EDGES[bins + 1]
+    if quantile is not None:
+        shares_kept = np.cumsum(counts[bins]) / counts[bins].sum()
+        return candidates[np.searchsorted(shares_kept, quantile)]
+    magnitudes = (_EDGES[bins] + candidates) / 2
+    clipping = np.maximum(magnitudes[None] - candidates[:, None], 0) ** 2 @ shares
+    return candidates[np.argmin(clipping + error * candidates**2)]
+
+
+def _without_gaps(ranges: Float[np.ndarray, "layers tiles"]) -> Float[np.ndarray, "layers tiles"]:
+    """A tile that met only zeros gets its layer's largest range, and such a layer its stack's."""
+    ranges = np.where(ranges > 0, ranges, ranges.max(1, keepdims=True))
+    return np.where(ranges > 0, ranges, ranges.max())
