@@ -102,7 +102,7 @@ def _lineage(cls: griffe.Class) -> list[griffe.Class]:
 
 def _described_attributes(cls: griffe.Class) -> dict[str, str]:
     """What each attribute's own docstring says, or the `Attributes:` of its class."""
-    known = {}
+    known: dict[str, str] = {}
     for base in _lineage(cls):
         known |= {name: x.docstring.value for name, x in _own_attributes(base).items() if x.docstring}
         known |= _described(base, griffe.DocstringSectionAttributes)

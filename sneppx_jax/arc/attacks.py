@@ -1,5 +1,14 @@
 """Attacks that raise a loss within a ball: FGSM (Goodfellow et al. 2015) and PGD (Madry et al. 2018).
 
+Args:
+    loss_fn: One loss for each example, which depends on that example alone.
+    x: The clean examples, along the first axis.
+    eps: The radius of the ball.
+    norm: The ball's norm, "linf" or "l2".
+    bounds: The lowest and highest valid values: numbers, or arrays that broadcast to `x`.
+    logits: The model's score for each class.
+    labels: The right class of each example.
+
 >>> w = jnp.array([1.0, -2.0])
 >>> pgd(lambda x: x @ w, jnp.zeros((1, 2)), eps=0.5, steps=5).tolist()
 [[0.5, -0.5]]
@@ -74,11 +83,8 @@ def pgd(
     The result is a constant to `jax.grad`, as adversarial training needs.
 
     Args:
-        loss_fn: One loss for each example, which depends on that example alone.
-        eps: The radius of the ball.
         steps: Gradients to take in each restart.
         key: Start from a uniformly random point of the ball, and not from `x`.
-        bounds: The lowest and highest valid values: numbers, or arrays that broadcast to `x`.
         step_size: By default it falls along a cosine from `2 * eps`, which crosses the ball, towards 0.
         restarts: Random starts to try.
     """

@@ -73,8 +73,10 @@ def cw(
     Args:
         loss_fn: Positive where the attack has succeeded, as `margin_loss` is. Given a column for each of several
             goals, as from `class_margins`, every goal is attacked and the nearest success is kept.
+        x: The clean examples, along the first axis.
         steps: Gradients to take for each value of c.
         searches: Values of c to try. The first comes from the gradient at `x`, so no setting depends on scale.
+        confidence: The margin by which an attack must succeed.
         bounds: The lowest and highest valid values: numbers, or arrays that broadcast to `x`.
     """
     check_int(1, steps=steps, searches=searches)

@@ -1,5 +1,11 @@
 """The guard: rows that lie far from clean data, by Mahalanobis distance, are flagged and pulled back.
 
+Args:
+    x: Rows, with their features last.
+    clean: Rows of data that nobody has attacked.
+    false_positive_rate: The share of clean rows that may be flagged.
+    mask: False for the rows to leave out.
+
 >>> clean = jax.random.normal(jax.random.key(0), (1000, 3))
 >>> guard = Guard.calibrate(clean, false_positive_rate=0.05)
 >>> guard.project(jnp.array([[0.0, 1, 0], [0, 9, 0]]))[1].tolist()
@@ -74,7 +80,13 @@ class Guard(NamedTuple):
 
     @classmethod
     def from_moments(cls, mean: Float[Array, " dim"], covariance: Float[Array, "dim dim"], threshold: Array) -> Self:
-        """The guard for data with this mean and covariance."""
+        """The guard for data with this mean and covariance.
+
+        Args:
+            mean: The mean of each feature.
+            covariance: The features' covariance matrix.
+            threshold: The Mahalanobis distance above which a row is flagged.
+        """
         variances = jnp.diag(covariance)
         floor = VARIANCE_FLOOR * variances.mean() + 1e-30
         inverse_std = jax.lax.rsqrt(jnp.where(variances > 0, variances, floor))

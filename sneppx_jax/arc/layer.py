@@ -1,5 +1,12 @@
 """The ARC layer: a guard, a two-layer network, and a verifier of its output.
 
+Args:
+    config: The layer's sizes and the guard's settings.
+    x: Rows, with their features last.
+    clean: Rows of data that nobody has attacked.
+    guard: From `calibrate`.
+    key: Draws the noise behind the verify score. By default that noise is fixed.
+
 >>> layer = ARC(ARCConfig(input_dim=8, output_dim=3), rngs=nnx.Rngs(0))
 >>> clean = jax.random.normal(jax.random.key(0), (400, 8))
 >>> y, metrics = layer.forward(100 * clean[:5], layer.calibrate(clean))
@@ -44,7 +51,12 @@ AttackOption = Any
 
 @dataclass(frozen=True, kw_only=True)
 class ARCConfig(ARCOptions):
-    """The sizes of an `ARC` layer, and the noise behind its verify score."""
+    """The sizes of an `ARC` layer, and the noise behind its verify score.
+
+    Attributes:
+        input_dim: The features of a row.
+        verify_samples: The noisy copies behind the verify score.
+    """
 
     input_dim: int = 512
     output_dim: int | None = None  # None means `input_dim`.
@@ -83,6 +95,7 @@ class ARC(Module):
 
     @automatically_sharded
     def __call__(self, x: Inputs, guard: Guard | None = None, *, backend: BackendName | None = None) -> Outputs:
+        """The network's output for the guarded rows."""
         guarded, _ = _check_guard(guard).project(x, backend)
         return self.unguarded(guarded, backend)
 
@@ -158,9 +171,11 @@ class ARC(Module):
         """Attack each row through the guard.
 
         Args:
+            attack_type: "fgsm", "pgd" or "cw".
             eps: The radius. For "cw" it is an L2 radius, and a success beyond it is cut back to it.
             loss_fn: What to raise, from the outputs as rows. By default they are logits and the attack tries to change
                 the largest, or the sign if there is only one.
+            bounds: The lowest and highest valid values.
             options: For the attack, such as `norm`, `steps` (20 for "pgd") and `key`.
         """
         check_choice(get_args(AttackType), attack_type=attack_type)
@@ -187,7 +202,11 @@ class ARC(Module):
     def adversarial_outputs(
         self, x: Inputs, guard: Guard | None = None, **attack: AttackOption
     ) -> tuple[Outputs, Outputs]:
-        """The outputs for `x` and for `simulate_attack(x, guard, **attack)`. Both train the same weights."""
+        """The outputs for `x` and for `simulate_attack(x, guard, **attack)`. Both train the same weights.
+
+        Args:
+            **attack: The keywords of `simulate_attack`.
+        """
         attacked = self.simulate_attack(x, guard, **attack)
         return self(x, guard), self(with_gradient_of(x, attacked), guard)
 

@@ -41,7 +41,12 @@ class Certificate(NamedTuple):
     radius: Float[Array, " batch"]  # 0 where it abstains.
 
     def accuracy(self, labels: Int[Array, " batch"], radius: ArrayLike = 0.0) -> Float[Array, " *radii"]:
-        """The share of examples that are right, and certified at each `radius`."""
+        """The share of examples that are right, and certified at each `radius`.
+
+        Args:
+            labels: The right class of each example.
+            radius: An L2 radius, or an array of them.
+        """
         check_array("labels", labels, "batch", jnp.integer, batch=len(self.radius))
         right = (self.prediction == labels) & (self.prediction != ABSTAIN)
 
@@ -66,7 +71,9 @@ def certify(
 
     Args:
         logits_fn: Scores each example by itself. A row with a NaN votes for no class.
+        x: The examples, along the first axis.
         sigma: Standard deviation of the noise.
+        key: Draws the noise.
         samples: Draws behind the Clopper-Pearson bound on the class's probability.
         selection_samples: Separate draws that choose the class.
         alpha: The probability that an example's certificate is wrong.

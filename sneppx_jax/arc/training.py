@@ -37,6 +37,9 @@ def adversarial_loss(
     through the search for it, which by Danskin's theorem is the gradient of the worst case.
 
     Args:
+        loss_fn: The loss on clean examples.
+        eps: The radius of the attack.
+        steps: The gradient steps of PGD in each call.
         clean_weight: The share of the loss at `x` itself.
         options: `norm`, `bounds`, `step_size` and `restarts`, as for `pgd`.
     """

@@ -97,6 +97,7 @@ class Corpus:
         return (len(tokens) - boundary) / len(self.held_out)
 
     def digest(self) -> str:
+        """The SHA-256 of the text, in hexadecimal."""
         return hashlib.sha256(self.data).hexdigest()
 
     def tokens_digest(self) -> str:

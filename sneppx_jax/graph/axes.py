@@ -1,4 +1,11 @@
-"""The builder's operations that move, reduce or normalise elements along axes."""
+"""The builder's operations that move, reduce or normalise elements along axes.
+
+Args:
+    x: The operand.
+    input: The operand.
+    shape: The shape of the result. None stands for the batch size.
+    axis: An axis, where -1 is the last.
+"""
 
 from __future__ import annotations
 
@@ -26,19 +33,37 @@ class Axes(Emitter):
         return self._emit(ops.broadcast, {"x": x}, shape=none_as_batch(shape))
 
     def transpose(self, input: Value, backend: ComputeBackend = ComputeBackend.CPU) -> Value:
-        """The last two axes swapped. There is no product in it, so both backends give the same."""
+        """The last two axes swapped. There is no product in it, so both backends give the same.
+
+        Args:
+            backend: Accepted as in Cactus.
+        """
         return self._emit(ops.transpose, {"x": input}, backend=backend)
 
     def permute(self, x: Value, axes: Sequence[int]) -> Value:
-        """`x` with its axes in another order. An image keeps the name of its layout; `layout_convert` changes both."""
+        """`x` with its axes in another order. An image keeps the name of its layout; `layout_convert` changes both.
+
+        Args:
+            axes: For each axis of the result, the axis of `x` that it is.
+        """
         return self._emit(ops.permute, {"x": x}, axes=axes)
 
     def slice(self, input: Value, axis: int, start: int, length: int) -> Value:
-        """`length` elements from `start` along `axis`."""
+        """`length` elements from `start` along `axis`.
+
+        Args:
+            start: The first element.
+            length: The number of elements.
+        """
         return self._emit(ops.slice, {"x": input}, axis=axis, start=start, length=length)
 
     def concat(self, input1: Value, input2: Value, axis: int = 0) -> Value:
-        """Two values joined along `axis`."""
+        """Two values joined along `axis`.
+
+        Args:
+            input1: The first value.
+            input2: The second, whose shape may differ only along `axis`.
+        """
         return self._emit(concat, {"parts[0]": input1, "parts[1]": input2}, axis=axis)
 
     def sum(self, input: Value, axis: int) -> Value:
@@ -54,7 +79,11 @@ class Axes(Emitter):
         return self._emit(ops.max, {"x": input}, axis=axis)
 
     def bias_add(self, x: Value, bias: Value) -> Value:
-        """A `[C]` bias added to every row of an `[N, C]` matrix."""
+        """A `[C]` bias added to every row of an `[N, C]` matrix.
+
+        Args:
+            bias: One number for each column.
+        """
         return self._emit(ops.bias_add, {"x": x, "bias": bias})
 
     def sum_rows(self, x: Value) -> Value:
@@ -70,9 +99,19 @@ class Axes(Emitter):
         return self._emit(ops.log_softmax, {"x": x})
 
     def nll_loss(self, log_probs: Value, one_hot: Value) -> Value:
-        """The mean negative log-likelihood of `[N, C]` targets, as a scalar."""
+        """The mean negative log-likelihood of `[N, C]` targets, as a scalar.
+
+        Args:
+            log_probs: The log-probability of each class.
+            one_hot: The target probabilities, in the same shape and dtype.
+        """
         return self._emit(ops.nll_loss, {"log_probs": log_probs, "one_hot": one_hot})
 
     def embedding(self, ids: Value, table: Value) -> Value:
-        """Row `id` of `table` for each id, and NaN for an id outside it."""
+        """Row `id` of `table` for each id, and NaN for an id outside it.
+
+        Args:
+            ids: Integers, in any shape.
+            table: A row for each id.
+        """
         return self._emit(ops.embedding, {"ids": ids, "table": table})

@@ -1,4 +1,13 @@
-"""The values that a graph starts from, and the operations on where values are kept."""
+"""The values that a graph starts from, and the operations on where values are kept.
+
+Args:
+    shape: The size of each axis. Except in a parameter, None stands for the batch size.
+    name: The name under which the leaf gets its data. Each leaf needs its own.
+    dtype: The element type: a `DType`, a `Precision`, a name or a NumPy type.
+    layout: The order of four axes. By default NHWC.
+    like: The value to copy properties from.
+    debug_name: A name for errors, tables, drawings and profiles.
+"""
 
 from __future__ import annotations
 
@@ -29,7 +38,11 @@ class Declarations(Emitter):
         precision: Precision | None = None,
         layout: TensorLayout | None = None,
     ) -> Value:
-        """A leaf that is given anew for each step. As in Cactus, a precision may take the place of the name."""
+        """A leaf that is given anew for each step. As in Cactus, a precision may take the place of the name.
+
+        Args:
+            precision: Cactus's name for `dtype`.
+        """
         shape = none_as_batch(shape)
         if isinstance(name, Precision | DType):
             return self._declare("input", shape, dtype=name, lifetime=Lifetime.INPUT, layout=layout, name=None)
@@ -55,7 +68,11 @@ class Declarations(Emitter):
     def declare_like(
         self, like: Value, shape: Shape, dtype: ElementType, lifetime: Lifetime, debug_name: str | None = None
     ) -> Value:
-        """A leaf with the layout of `like`. If another leaf has the name, this one's gets its id as a suffix."""
+        """A leaf with the layout of `like`. If another leaf has the name, this one's gets its id as a suffix.
+
+        Args:
+            lifetime: Decides whether `soft_reset` drops the leaf, and whether `accumulate` changes it.
+        """
         with error_context("declare_like", {"like": like}):
             self._graph.check("like", like)
             layout = like.layout if len(tensor.as_shape(shape)) == 4 else None
@@ -67,7 +84,11 @@ class Declarations(Emitter):
         return self._declare("declare_like", shape, dtype, Lifetime(lifetime), layout, name)
 
     def constant(self, data: ArrayLike, dtype: ElementType | None = None) -> Value:
-        """A copy of `data`. An executor passes it as an argument, so other numbers need no new compilation."""
+        """A copy of `data`. An executor passes it as an argument, so other numbers need no new compilation.
+
+        Args:
+            data: An array or a number, which is not traced.
+        """
         with error_context("constant", {}), jax.ensure_compile_time_eval():
             if isinstance(data, jax.core.Tracer):
                 raise TypeError("data is traced; declare an input for it")
@@ -90,11 +111,20 @@ class Declarations(Emitter):
         return self._emit(ops.zeros, {}, result_layout=layout, shape=shape, dtype=_resolve_dtype("zeros_like", dtype))
 
     def cast(self, x: Value, dtype: ElementType, debug_name: str | None = None) -> Value:
-        """`x` rounded from one real floating type to another."""
+        """`x` rounded from one real floating type to another.
+
+        Args:
+            x: A value of floats.
+        """
         return self._emit(ops.cast, {"x": x}, name=debug_name, dtype=_resolve_dtype("cast", dtype))
 
     def cast_into(self, source: Value, destination: Value) -> None:
-        """Compute `destination`, a leaf that nothing has read yet, as a cast of `source`."""
+        """Compute `destination`, a leaf that nothing has read yet, as a cast of `source`.
+
+        Args:
+            source: The value to cast.
+            destination: A leaf of the same shape.
+        """
         graph = self._graph
         with error_context("cast_into", {"source": source, "destination": destination}):
             graph.check("source", source)
@@ -117,7 +147,12 @@ class Declarations(Emitter):
         graph.weights.pop(destination.name, None)
 
     def accumulate(self, acc: Value, delta: Value) -> Value:
-        """`acc + delta`. If `acc` is a parameter, gradient or optimizer state, an executor keeps the sum in it."""
+        """`acc + delta`. If `acc` is a parameter, gradient or optimizer state, an executor keeps the sum in it.
+
+        Args:
+            acc: A leaf, or the latest sum in it.
+            delta: What to add.
+        """
         graph = self._graph
         operands = {"acc": acc, "delta": delta}
         with error_context("accumulate", operands):
@@ -135,7 +170,11 @@ class Declarations(Emitter):
         return total
 
     def label(self, value: Value, debug_name: str) -> Value:
-        """Name a computed value for errors, tables, drawings and profiles, and return it."""
+        """Name a computed value for errors, tables, drawings and profiles, and return it.
+
+        Args:
+            value: The result of a node.
+        """
         with error_context("label", {"value": value}):
             check_name(debug_name)
             self._graph.check("value", value)

@@ -1,4 +1,16 @@
-"""The builder's elementwise operations. Nothing broadcasts or is promoted: `broadcast` and `cast` are nodes."""
+"""The builder's elementwise operations. Nothing broadcasts or is promoted: `broadcast` and `cast` are nodes.
+
+Args:
+    x: The operand.
+    input: The operand.
+    a: The first operand.
+    b: The second operand, with the shape, dtype and layout of the first.
+    input1: The first operand.
+    input2: The second operand, with the shape, dtype and layout of the first.
+    alpha: A finite number.
+    value: A finite number.
+    slope: The slope of `leaky_relu` for negative inputs.
+"""
 
 from __future__ import annotations
 
@@ -66,7 +78,11 @@ class Elementwise(Emitter):
         return self._emit(ops.div, {"a": input1, "b": input2}, op="divide")
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
-        """`a` where `condition`, which has its shape and dtype, is not zero, and `b` elsewhere."""
+        """`a` where `condition`, which has its shape and dtype, is not zero, and `b` elsewhere.
+
+        Args:
+            condition: A mask, such as `less_equal` gives.
+        """
         return self._emit(ops.select, {"condition": condition, "a": a, "b": b})
 
     def scale(self, x: Value, alpha: float) -> Value:
@@ -74,7 +90,12 @@ class Elementwise(Emitter):
         return self._emit(ops.scale, {"x": x}, alpha=alpha)
 
     def dynamic_scale(self, x: Value, factor: Value, debug_name: str | None = None) -> Value:
-        """`x` times the one element of `factor`."""
+        """`x` times the one element of `factor`.
+
+        Args:
+            factor: A value with one element, in the dtype of `x`.
+            debug_name: A label for the result.
+        """
         return self._emit(ops.dynamic_scale, {"x": x, "factor": factor}, name=debug_name)
 
     def scalar_add(self, input: Value, value: float) -> Value:
@@ -138,13 +159,20 @@ class Elementwise(Emitter):
         return self._emit(ops.leaky_relu, {"x": x}, slope=slope)
 
     def glu(self, input: Value, axis: int = -1) -> Value:
-        """`a * sigmoid(b)`, for the two halves along `axis`."""
+        """`a * sigmoid(b)`, for the two halves along `axis`.
+
+        Args:
+            axis: The axis to halve.
+        """
         return self._emit(ops.glu, {"x": input}, axis=axis)
 
     def dropout(self, x: Value, rate: float) -> Value:
         """In training, zero each element with probability `rate` and divide the rest by `1 - rate`. Otherwise `x`.
 
         A run that is given a key is training. Each dropout node draws a mask of its own from that key.
+
+        Args:
+            rate: The probability of a zero, in [0, 1).
         """
         return self._emit(dropout, {"x": x}, rate=rate)
 
@@ -159,8 +187,11 @@ class Elementwise(Emitter):
     ) -> Value:
         """The gradient in an activation's input.
 
-        `primal` is the forward output for relu, leaky_relu, sigmoid and tanh, and the forward input for gelu and silu.
-        The slope of leaky_relu comes as a keyword, or as `attributes={"slope": ...}`.
+        Args:
+            op: The activation, or its name.
+            dy: The gradient in its output.
+            primal: The forward output for relu, leaky_relu, sigmoid and tanh, and the forward input for gelu and silu.
+            attributes: SushiAI's way to give the slope, as `{"slope": ...}`.
         """
         operands = {"dy": dy, "primal": primal}
         attributes = attributes or {}

@@ -1,4 +1,19 @@
-"""The builder's operations on images, which are `[N, H, W, C]` and must have the layout NHWC."""
+"""The builder's operations on images, which are `[N, H, W, C]` and must have the layout NHWC.
+
+Args:
+    x: Images, as `[N, H, W, C]`.
+    g: The windows' size, stride, dilation and padding.
+    out_h: The number of windows down.
+    out_w: The number of windows across.
+    cols: One row for each window, as from `im2col`.
+    image_shape: The shape of the result.
+    dy: The gradient in the forward operation's output.
+    input_shape: The shape of the forward operation's input.
+    scale_h: The factor for the height.
+    scale_w: The factor for the width.
+    gamma: The scale of each channel.
+    beta: The shift of each channel.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +37,12 @@ def concat_channels(*parts: Array) -> Array:
 
 class Images(Emitter):
     def layout_convert(self, x: Value, layout: TensorLayout) -> Value:
-        """`x` with its four axes in the order of `layout`."""
+        """`x` with its four axes in the order of `layout`.
+
+        Args:
+            x: A value with four axes.
+            layout: The layout of the result.
+        """
         source = x.layout if isinstance(x, Value) else None  # `_emit` refuses what is not a value.
         return self._emit(ops.layout_convert, {"x": x}, result_layout=layout, layout=layout, source=source)
 
@@ -54,7 +74,13 @@ class Images(Emitter):
         out_w: int | None = None,
         backend: ComputeBackend = ComputeBackend.CPU,
     ) -> Value:
-        """The convolution with `[C_out, kernel_h, kernel_w, C]` filters, plus a `[C_out]` bias unless that is None."""
+        """The convolution with `[C_out, kernel_h, kernel_w, C]` filters, plus a `[C_out]` bias unless that is None.
+
+        Args:
+            weight: The filters, as `[out, kernel_h, kernel_w, C]`.
+            bias: One for each output channel, or None.
+            backend: `ComputeBackend.NPU` sends the node's products to the photonic emulator.
+        """
         operands = {"x": x, "weight": weight, "bias": bias}
         return self._on_images(ops.conv2d, operands, optional=["bias"], backend=backend, g=g, out_h=out_h, out_w=out_w)
 
@@ -70,7 +96,11 @@ class Images(Emitter):
         return PoolResult(*outputs)
 
     def maxpool2d_backward(self, dy: Value, indices: Value, input_shape: Shape, g: ConvGeometry) -> Value:
-        """Each entry of `dy` added to the input at its index."""
+        """Each entry of `dy` added to the input at its index.
+
+        Args:
+            indices: As `maxpool2d` returned them.
+        """
         return self._on_images(ops.maxpool2d_backward, {"dy": dy, "indices": indices}, input_shape=input_shape, g=g)
 
     def avgpool2d(self, x: Value, g: ConvGeometry, *, out_h: int | None = None, out_w: int | None = None) -> Value:
@@ -99,14 +129,23 @@ class Images(Emitter):
         return self._on_images(ops.spatial_mean_backward, {"dy": dy}, input_shape=input_shape)
 
     def concat_channels(self, parts: Sequence[Value]) -> Value:
-        """One or more images joined along their channels."""
+        """One or more images joined along their channels.
+
+        Args:
+            parts: Images that differ only in their number of channels.
+        """
         if not isinstance(parts, Sequence):
             raise TypeError(f"concat_channels: parts must be a list of values, got {parts!r}")
         operands = {f"parts[{number}]": part for number, part in enumerate(parts)}
         return self._on_images(concat_channels, operands)
 
     def slice_channels(self, x: Value, offset: int, count: int) -> Value:
-        """`count` channels from `offset` on."""
+        """`count` channels from `offset` on.
+
+        Args:
+            offset: The first channel.
+            count: The number of channels.
+        """
         return self._on_images(ops.slice_channels, {"x": x}, offset=offset, count=count)
 
     def channel_affine(self, x: Value, gamma: Value, beta: Value) -> Value:
@@ -118,14 +157,23 @@ class Images(Emitter):
         return self._on_images(ops.sum_channels, {"x": x})
 
     def batchnorm2d(self, x: Value, gamma: Value, beta: Value, epsilon: float = 1e-5) -> BatchNormResult[Value]:
-        """Batch normalisation, with the batch's mean and `1 / sqrt(biased variance + epsilon)`."""
+        """Batch normalisation, with the batch's mean and `1 / sqrt(biased variance + epsilon)`.
+
+        Args:
+            epsilon: Added to the variance.
+        """
         operands = {"x": x, "gamma": gamma, "beta": beta}
         return BatchNormResult(*self._emit_all(ops.batchnorm2d, operands, operand_layout=NHWC, epsilon=epsilon))
 
     def batchnorm2d_backward(
         self, dy: Value, x: Value, gamma: Value, saved_mean: Value, saved_inv_std: Value
     ) -> BatchNormGrads[Value]:
-        """The gradients of `batchnorm2d` in `x`, `gamma` and `beta`."""
+        """The gradients of `batchnorm2d` in `x`, `gamma` and `beta`.
+
+        Args:
+            saved_mean: The mean that `batchnorm2d` returned.
+            saved_inv_std: The inverse standard deviation that it returned.
+        """
         operands = {"dy": dy, "x": x, "gamma": gamma, "saved_mean": saved_mean, "saved_inv_std": saved_inv_std}
         return BatchNormGrads(*self._emit_all(ops.batchnorm2d_backward, operands, operand_layout=NHWC))
 

@@ -1,4 +1,8 @@
-"""What a graph is made of: values, and the nodes that compute them."""
+"""What a graph is made of: values, and the nodes that compute them.
+
+Args:
+    value: A value of this graph.
+"""
 
 from __future__ import annotations
 
@@ -78,7 +82,14 @@ def _listed(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
-    """The id of one tensor in one graph, with all that is known of it before a run."""
+    """The id of one tensor in one graph, with all that is known of it before a run.
+
+    Attributes:
+        graph: The graph that it belongs to.
+        id: Its place in `graph.values`.
+        dtype: The element type.
+        lifetime: What kind of data it is, which decides how long an executor keeps it.
+    """
 
     graph: "Graph"
     id: int
@@ -147,6 +158,14 @@ class Graph:
     """Values and nodes in the order of their making, which is an order to compute them in.
 
     A value that no node produces is a leaf: its data comes from outside, under its name.
+
+    Attributes:
+        values: All values, by id.
+        nodes: All nodes.
+        names: The name or label of each value that has one, by id.
+        leaves: The leaves, by name.
+        producers: The node that computes each other value.
+        constants: The data of each constant.
     """
 
     values: list[Value] = field(default_factory=list)
@@ -162,7 +181,11 @@ class Graph:
     weights: dict[str, Array | quant.QuantizedWeights] = field(default_factory=dict)  # A file's data, by leaf's name.
 
     def check(self, name: str, value: object) -> Value:
-        """Require one of this graph's values."""
+        """Require one of this graph's values.
+
+        Args:
+            name: The argument's name in an error.
+        """
         if not isinstance(value, Value):
             raise TypeError(f"{name} must be a Value from this graph's builder, got a {type(value).__name__}")
         if value.graph is not self:
@@ -170,13 +193,21 @@ class Graph:
         return value
 
     def leaf(self, name: str) -> Value:
-        """The leaf with this name."""
+        """The leaf with this name.
+
+        Args:
+            name: The name that it was declared with.
+        """
         if name not in self.leaves:
             raise ValueError(f"no leaf is called {name!r}; the graph has {_listed(self.leaves)}")
         return self.leaves[name]
 
     def named(self, name: str) -> Value:
-        """The leaf with this name, or else the one computed value with this label."""
+        """The leaf with this name, or else the one computed value with this label.
+
+        Args:
+            name: A leaf's name or a label.
+        """
         if name in self.leaves:
             return self.leaves[name]
         found = [self.values[value_id] for value_id, label in self.names.items() if label == name]
@@ -188,7 +219,11 @@ class Graph:
         return found[0]
 
     def resolve(self, role: str, value: Value | str) -> Value:
-        """One of this graph's values, which may be given by its name or label."""
+        """One of this graph's values, which may be given by its name or label.
+
+        Args:
+            role: The argument's name in an error.
+        """
         return self.named(value) if isinstance(value, str) else self.check(role, value)
 
     def is_leaf(self, value: Value) -> bool:
@@ -196,7 +231,11 @@ class Graph:
         return self.leaves.get(value.name) is value
 
     def check_scalable(self, name: str, value: Value) -> None:
-        """Require a value that stands for quantised weights, or may come to."""
+        """Require a value that stands for quantised weights, or may come to.
+
+        Args:
+            name: The argument's name in an error.
+        """
         if value.dtype not in BITS or value.ndim != 2 or mentions_batch(value.shape):
             raise TypeError(f"{name} must be an INT8 or INT4 matrix of a fixed shape to take scales, got {value}")
         is_unread_leaf = self.is_leaf(value) and value not in self.read

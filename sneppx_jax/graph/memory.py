@@ -1,4 +1,9 @@
-"""The data that an executor holds for a graph's leaves."""
+"""The data that an executor holds for a graph's leaves.
+
+Args:
+    node_id: The leaf, or its name.
+    precision: If given, it must be the leaf's element type.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +47,9 @@ class Memory:
         """Give any leaf a copy of an array, a list or raw bytes, or give it `quant.QuantizedWeights`.
 
         Floats are rounded to the leaf's type, but nothing is wrapped, truncated or overflows.
+
+        Args:
+            data: An array, a list, raw bytes or quantised weights.
         """
         with error_context("set_input", {}):
             leaf = self._leaf(node_id, precision)
@@ -61,6 +69,9 @@ class Memory:
 
         Returns whether it is read in place, as a row-major array is on a CPU if it starts at a multiple of 64 bytes.
         Any other is copied by each `execute`.
+
+        Args:
+            data: The array or buffer, which you may go on changing.
         """
         with error_context("set_external_input", {}):
             leaf = self._leaf(node_id, precision)
@@ -75,9 +86,12 @@ class Memory:
         return leaf in self._prepared
 
     def mmap_weights(self, filename: Path | str, name: str | None = None, *, into: Leaf | None = None) -> Value:
-        """Map a `.npy` file, or the tensor `name` of a safetensors file, which may be left out if there is only one.
+        """Map a tensor in a file into a leaf, and return that leaf.
 
-        It goes `into` a leaf. By default that is the leaf with the tensor's name, which is declared if there is none.
+        Args:
+            filename: A `.npy` or safetensors file.
+            name: The tensor in a safetensors file. It may be left out if there is only one.
+            into: The leaf. By default the one with the tensor's name, which is declared if there is none.
         """
         with error_context("mmap_weights", {}):
             tensors = leaves.map_tensors(filename)
@@ -100,7 +114,13 @@ class Memory:
         return leaf
 
     def set_grouped_scales(self, node_id: Leaf, group_size: int, num_groups: int, scales: ArrayLike) -> None:
-        """Make an INT8 or INT4 `[out, in]` leaf stand for `integers[j, k] * scales[j, k // group_size]`."""
+        """Make an INT8 or INT4 `[out, in]` leaf stand for `integers[j, k] * scales[j, k // group_size]`.
+
+        Args:
+            group_size: The inputs that share a scale: a multiple of 32, or the whole row.
+            num_groups: The groups in a row.
+            scales: One for each row and group.
+        """
         with error_context("set_grouped_scales", {}):
             leaf = self._leaf(node_id)
             self._graph.check_scalable("node_id", leaf)

@@ -1,4 +1,14 @@
-"""The builder's matrix products and transformer operations."""
+"""The builder's matrix products and transformer operations.
+
+Args:
+    backend: `ComputeBackend.NPU` sends the node's products to the photonic emulator.
+    epsilon: Added inside the square root.
+    query: The queries, as `[batch, time, heads, dim]`.
+    scale: Multiplies the scores. None means `dim ** -0.5`.
+    window_size: How many keys a query sees, its own included. 0 means all.
+    position_offset: The position of the first token: a number, or an integer value with one number or one for each
+        example.
+"""
 
 from __future__ import annotations
 
@@ -96,10 +106,16 @@ class Products(Declarations):
         pretransposed_rhs: bool = False,
         backend: ComputeBackend = ComputeBackend.CPU,
     ) -> Value:
-        """`a @ b`, after swapping the last two axes of either. `pretransposed_rhs` is Cactus's name for `transpose_b`.
+        """`a @ b`, after swapping the last two axes of either.
 
         With a backend in fourth place the arguments are Cactus's: `(a, b, pretransposed_rhs, backend)`.
-        Beside a floating `a`, an INT8 or INT4 leaf `b` stands for quantised `[out, in]` weights.
+
+        Args:
+            a: A matrix, or a batch of them.
+            b: The right operand. Beside a floating `a`, an INT8 or INT4 leaf stands for quantised `[out, in]` weights.
+            transpose_a: Swap the last two axes of `a` first.
+            transpose_b: Swap those of `b` first.
+            pretransposed_rhs: Cactus's name for `transpose_b`.
         """
         if isinstance(transpose_b, ComputeBackend):
             return self.matmul(a, b, pretransposed_rhs=transpose_a or pretransposed_rhs, backend=transpose_b)
@@ -119,18 +135,33 @@ class Products(Declarations):
         return self._emit(ops.matmul, operands, backend=backend, transpose_a=transpose_a, transpose_b=transpose_b)
 
     def dequantize(self, weights: Value) -> Value:
-        """The float32 matrix that a leaf of quantised weights stands for."""
+        """The float32 matrix that a leaf of quantised weights stands for.
+
+        Args:
+            weights: An INT8 or INT4 leaf.
+        """
         return self._emit(dequantize, {"weights": weights}, quantized="weights")
 
     def layer_norm(
         self, x: Value, gamma: Value | None = None, beta: Value | None = None, epsilon: float = 1e-5
     ) -> Value:
-        """`gamma * (x - mean) / sqrt(variance + epsilon) + beta` over the last axis."""
+        """`gamma * (x - mean) / sqrt(variance + epsilon) + beta` over the last axis.
+
+        Args:
+            x: The rows to normalise.
+            gamma: The scale of each feature. By default 1.
+            beta: The shift of each feature. By default 0.
+        """
         operands = {"x": x, "gamma": gamma, "beta": beta}
         return self._emit(ops.layer_norm, operands, optional=["gamma", "beta"], eps=epsilon)
 
     def rms_norm(self, input: Value, weight: Value, epsilon: float = 1e-5) -> Value:
-        """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis."""
+        """`weight * x / sqrt(mean(x ** 2) + epsilon)` over the last axis.
+
+        Args:
+            input: The rows to normalise.
+            weight: The scale of each feature.
+        """
         return self._emit(ops.rms_norm, {"x": input, "weight": weight}, epsilon=epsilon)
 
     def rope(
@@ -140,7 +171,12 @@ class Products(Declarations):
         position_offset: int | Value = 0,
         backend: ComputeBackend = ComputeBackend.CPU,
     ) -> Value:
-        """Rotary positions on `[B, T, H, D]`. The offset may be an integer value: a scalar, or one for each example."""
+        """Rotary positions, as in `ops.rope`.
+
+        Args:
+            input: Queries or keys, as `[batch, time, heads, dim]`.
+            theta: The base of the frequencies.
+        """
         with self._with_constants("rope", {"x": input}, position_offset=position_offset) as operands:
             return self._emit(rope, operands, backend=backend, theta=theta)
 
@@ -155,7 +191,13 @@ class Products(Declarations):
         *,
         window_size: int = 0,
     ) -> Value:
-        """`ops.attention` on `[B, T, H, D]`. A `window_size` of 0 means no window."""
+        """Attention, as in `ops.attention`.
+
+        Args:
+            key: The keys. Their number of heads must divide that of the queries.
+            value: The values.
+            is_causal: Hide the keys after a query's position.
+        """
         operands = {"query": query, "key": key, "value": value}
         return self._emit(
             attention, operands, backend=backend, scale=scale, is_causal=is_causal, window_size=window_size
@@ -181,6 +223,17 @@ class Products(Declarations):
 
         The cache is `[B, capacity, num_kv_heads, head_dim]`, as from `quant.quantize_cache`; arrays are copied.
         `position_offset`, the position of the first new token, exceeds `cache_len` if old tokens have been dropped.
+
+        Args:
+            key_new: The new tokens' keys.
+            value_new: Their values.
+            cached_keys: The cache's keys, as integers.
+            cached_values: Its values, as integers.
+            k_scales: The scales of those keys.
+            v_scales: The scales of those values.
+            cache_len: How many tokens the cache holds.
+            num_kv_heads: The number of key heads.
+            head_dim: The channels of a head.
         """
         op = "attention_int8_hybrid"
         new = {"query": query, "key_new": key_new, "value_new": value_new}

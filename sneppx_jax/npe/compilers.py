@@ -12,7 +12,12 @@ from sneppx_jax.npe.program import Program
 
 
 def compile_mlp(input_dim: int, hidden_dim: int, *, key: PRNGKeyArray | None = None) -> Program:
-    """`relu(x @ w1 + b1) @ w2 + b2`, back to the width of `x`. Without a `key` the weights come from seed 0.
+    """`relu(x @ w1 + b1) @ w2 + b2`, back to the width of `x`.
+
+    Args:
+        input_dim: The channels of the input and the output.
+        hidden_dim: The number of hidden units.
+        key: Draws the weights. By default they come from seed 0.
 
     >>> from sneppx_jax.npe import jit_fuse
     >>> jit_fuse(compile_mlp(4, 8))
@@ -53,7 +58,12 @@ def compile_mlp(input_dim: int, hidden_dim: int, *, key: PRNGKeyArray | None = N
 
 
 def compile_attention(dim: int, *, causal: bool = False) -> Program:
-    """`softmax(x @ x.T / sqrt(dim)) @ x` for an input of `[..., time, dim]`. It has no weights."""
+    """`softmax(x @ x.T / sqrt(dim)) @ x` for an input of `[..., time, dim]`. It has no weights.
+
+    Args:
+        dim: The channels of the input.
+        causal: Each token sees only itself and earlier ones.
+    """
     check_int(1, dim=dim)
     self_attention = Instruction(Opcode.ATTENTION, dst=0, srcs=(0, 0, 0), imm=(dim**-0.5, causal))
     return Program([self_attention, Instruction(Opcode.HALT)])

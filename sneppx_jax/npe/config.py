@@ -10,7 +10,12 @@ from sneppx_jax._settings.stages import NPEOptions
 
 @dataclass(frozen=True, kw_only=True)
 class NPEConfig(NPEOptions):
-    """`NPEOptions` with a width and a depth."""
+    """`NPEOptions` with a width and a depth.
+
+    Attributes:
+        width: The channels of the input and the output.
+        num_layers: The layers in the stack.
+    """
 
     width: int = 512
     num_layers: int = 1

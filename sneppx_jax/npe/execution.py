@@ -72,7 +72,14 @@ def run(
     key: PRNGKeyArray | None = None,
     backend: BackendName | None = None,
 ) -> Result:
-    """Verify `program` and run it on `x`. A `key` turns on DROPOUT."""
+    """Verify a program and run it.
+
+    Args:
+        program: The instructions and their weights.
+        x: The input, which starts in register 0.
+        config: The machine's limits. By default those of `NPEOptions()`.
+        key: The random key, which turns on DROPOUT.
+    """
     if not isinstance(program, Program):
         raise TypeError(f"program must be a Program, got {program!r}")
     config = check_options(config)

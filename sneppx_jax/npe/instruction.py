@@ -89,9 +89,13 @@ class Constant:
 
 @dataclass(frozen=True, init=False)
 class Instruction:
-    """`dst = opcode(*srcs, imm)`, where `dst` and `srcs` are numbers of registers.
+    """`dst = opcode(*srcs, imm)`.
 
-    `imm` is one value, or a tuple for an opcode that takes several.
+    Args:
+        opcode: The operation, or its name.
+        dst: The number of the register that gets the result.
+        srcs: The numbers of the registers that it reads.
+        imm: An immediate value, or a tuple for an opcode that takes several.
 
     >>> print(Instruction(Opcode.SOFTMAX, 1, 0, imm=-1))
     r1 = SOFTMAX r0, -1

@@ -1,5 +1,11 @@
 """A program as a layer whose weights train.
 
+Args:
+    config: The width, the machine's limits and the scope of a run.
+    program: The program to run and its initial weights. By default a two-layer MLP.
+    x: Tokens, with their channels last.
+    key: The random key, which turns on DROPOUT.
+
 >>> NPE(NPEConfig(width=8), rngs=nnx.Rngs(0))(jnp.ones((2, 5, 8))).shape
 (2, 5, 8)
 """
@@ -64,7 +70,7 @@ class NPELayer(Module):
 
     @automatically_sharded
     def __call__(self, x: Tokens, *, key: PRNGKeyArray | None = None, backend: BackendName | None = None) -> Tokens:
-        """A `key` turns on DROPOUT. Reaching the step limit raises, or gives NaN if the call is traced."""
+        """Run the program. Reaching the step limit raises, or gives NaN if the call is traced."""
         axes = "width" if self.config.scope == "token" else "time width"
         check_array("x", x, f"*batch {axes}", width=self.config.width)
         normalized = self.norm(x, backend).astype(x.dtype)
@@ -101,6 +107,7 @@ class NPE(Module):
         self.layers = nnx.List([NPELayer(config, program, rngs=rngs) for _ in range(config.num_layers)])
 
     def __call__(self, x: Tokens, *, key: PRNGKeyArray | None = None, backend: BackendName | None = None) -> Tokens:
+        """Apply the layers in turn."""
         for number, layer in enumerate(self.layers):
             x = layer(x, key=subkey(key, number), backend=backend)
         return x

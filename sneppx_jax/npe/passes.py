@@ -1,4 +1,9 @@
-"""Optimisation passes. Each returns a program with the same weights, outputs, gradients and dropout masks."""
+"""Optimisation passes. Each returns a program with the same weights, outputs, gradients and dropout masks.
+
+Args:
+    program: The program to optimise. It is not changed.
+    dtype: The floating type of the inputs that the program will get.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +50,7 @@ def _dead_code_edits(program: Program) -> Edits:
 def jit_constant_fold(program: Program, dtype: DTypeLike = jnp.float32) -> Program:
     """Replace whatever depends on constants alone by its value, and settle the branches on such values.
 
-    Weights are never constants. `dtype` is the floating type of the inputs that the program will get.
+    Weights are never constants.
     """
     check_structure(program)
     context = Context(as_dtype(dtype), backend="xla")

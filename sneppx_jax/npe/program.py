@@ -48,11 +48,19 @@ class Program:
         object.__setattr__(self, "instructions", _assign_dropout_streams(self.instructions))
 
     def append(self, *instructions: Instruction) -> "Program":
-        """A longer program. This one is unchanged."""
+        """A longer program. This one is unchanged.
+
+        Args:
+            *instructions: Those to add at the end.
+        """
         return self.replace(instructions=(*self.instructions, *instructions))
 
     def replace(self, **changes: Any) -> "Program":
-        """The same program with other `weights`, `instructions` or `output`."""
+        """The same program with some fields changed.
+
+        Args:
+            **changes: New `weights`, `instructions` or `output`.
+        """
         return dataclasses.replace(self, **changes)
 
     def named_weights(self) -> dict[str, Array]:

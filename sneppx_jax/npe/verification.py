@@ -28,6 +28,7 @@ def verify_program(program: Program, x: Input | None = None, config: NPEOptions 
     shape conflict.
 
     Args:
+        program: The program to check.
         x: An input, or its `jax.ShapeDtypeStruct`. Without it, shapes are checked where they do not depend on it.
         config: The machine's limits; by default the default ones.
     """

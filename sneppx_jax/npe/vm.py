@@ -1,4 +1,11 @@
-"""The virtual machine: load a program, then run it whole or watch it instruction by instruction."""
+"""The virtual machine: load a program, then run it whole or watch it instruction by instruction.
+
+Args:
+    config: The machine's limits. By default those of `NPEOptions()`.
+    program: The instructions and their weights.
+    x: The input, which starts in register 0.
+    key: The random key, which turns on DROPOUT.
+"""
 
 from __future__ import annotations
 

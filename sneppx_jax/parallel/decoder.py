@@ -1,4 +1,11 @@
-"""Tensor parallelism: each device runs the model on its shares, and two all-reduces a layer add up the outputs."""
+"""Tensor parallelism: each device runs the model on its shares, and two all-reduces a layer add up the outputs.
+
+Args:
+    tokens: Token ids, as `[batch, time]`.
+    cache: The KV cache, from `init_cache` or an earlier call.
+    counts: How many of each row's tokens are not padding.
+    x: The last layer's output.
+"""
 
 from __future__ import annotations
 
@@ -62,6 +69,7 @@ class ShardedDecoder(BaseDecoder):
         return cls(model, _on_devices(model.config.architecture, model.arrays(), place), place)
 
     def gathered(self) -> Decoder:
+        """The ordinary model, with its weights on the host."""
         model = Decoder(self.config, compute_dtype=self.chosen_compute_dtype, make=lambda name, slot: np.empty(0))
         model.source = self.source
         model.tuning = self.tuning
@@ -96,6 +104,7 @@ class ShardedDecoder(BaseDecoder):
     def cached_hidden(
         self, tokens: Tokens, cache: Cache, counts: Counts, backend: BackendName | None
     ) -> tuple[Hidden, Cache]:
+        """Like `hidden` after the cached tokens."""
         batch_axes = self.place.batch_axes(len(tokens), jnp.asarray(tokens))
         rows = jax.P(batch_axes)
         cache_specs = self._cache_specs(batch_axes)
@@ -104,6 +113,7 @@ class ShardedDecoder(BaseDecoder):
 
     @functools.partial(jax.jit, static_argnames="backend")
     def logits(self, x: Float[Array, "*batch width"], backend: BackendName | None = None) -> Array:
+        """The head, on the last layer's output."""
         rows = jax.P(self.place.batch_axes(len(x), x) if x.ndim > 1 else None)
         return self._on_shares(Forward.logits, (x,), (rows,), rows, backend)
 

@@ -54,6 +54,7 @@ class SparseMatrix(Stored):
         return self._kinds["Transposed"]._of(matrix=self, shape=self.shape[::-1], nnz=self.nnz)
 
     def transpose(self) -> "SparseMatrix":
+        """The same as `A.T`, which shares the arrays of `A`."""
         return self.T
 
     def tocsr(self) -> "SparseMatrix":
@@ -139,6 +140,7 @@ class SparseMatrix(Stored):
         return self.with_values(abs(self.values))
 
     def conj(self) -> Self:
+        """The complex conjugate of each entry."""
         return self.with_values(self.values.conj())
 
     def power(self, exponent: ArrayLike) -> Self:

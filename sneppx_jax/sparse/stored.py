@@ -165,6 +165,7 @@ class Stored(abc.ABC):
         return self.with_values(self.values.astype(tensor.as_dtype(dtype)))
 
     def todense(self) -> Array:
+        """The matrix as a dense JAX array."""
         check_dense(self.shape)
         rows, columns, values = self.entries()
         places = jnp.zeros(self.shape, values.dtype).at[rows, columns]
@@ -181,6 +182,7 @@ class Stored(abc.ABC):
         return scipy.sparse.csr_array((at_least_float32(values), (rows, columns)), self.shape)
 
     def to_bcoo(self) -> "BCOO":
+        """The matrix as a `jax.experimental.sparse.BCOO`."""
         from jax.experimental.sparse import BCOO
 
         rows, columns, values = self.entries()
@@ -191,6 +193,7 @@ class Stored(abc.ABC):
         return BCOO((jnp.asarray(values), indices), shape=self.shape, unique_indices=True)
 
     def to_bcsr(self) -> "BCSR":
+        """The matrix as a `jax.experimental.sparse.BCSR`."""
         from jax.experimental.sparse import BCSR
 
         return BCSR.from_bcoo(self.to_bcoo().sort_indices())

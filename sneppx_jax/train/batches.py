@@ -28,6 +28,7 @@ def shuffled_batches(data: PyTree, batch_size: int) -> Callable[[int, int], PyTr
     Args:
         data: An array, or a tuple or dict of arrays, with a row for each example. Or a list of examples, or anything
             else with `len` and `[index]`, as the datasets of PyTorch, Grain and Hugging Face have.
+        batch_size: The examples in a batch.
     """
     check_int(1, batch_size=batch_size)
     length, take = _reader(data)
@@ -41,7 +42,12 @@ def shuffled_batches(data: PyTree, batch_size: int) -> Callable[[int, int], PyTr
 
 
 def ordered_batches(data: PyTree, batch_size: int) -> list[PyTree]:
-    """A recipe's `held_out`: every example of `data` once, in memory. The last batch may be shorter."""
+    """A recipe's `held_out`: every example of `data` once, in memory. The last batch may be shorter.
+
+    Args:
+        data: The examples, in any form that `shuffled_batches` takes.
+        batch_size: The examples in a batch.
+    """
     check_int(1, batch_size=batch_size)
     length, take = _reader(data)
     return [take(np.arange(first, min(first + batch_size, length))) for first in range(0, length, batch_size)]

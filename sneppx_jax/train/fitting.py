@@ -50,10 +50,14 @@ def fit(  # type: ignore[misc]
 
     Args:
         config: A `Recipe`. Or a `TrainConfig`, whose own `steps`, `out` and so on are the defaults here.
+        steps: The updates in all. A higher number continues a finished run.
         out: The run's folder. Without one, a recipe is trained in memory.
         seed: Decides the keys that `init` and `loss_fn` get, and is passed to `batch`. By default 0.
-        eval_every: Steps between scores on the held-out data. By default 250, as is `checkpoint_every`.
+        eval_every: Steps between scores on the held-out data. By default 250. The last step is always scored.
+        checkpoint_every: Steps between checkpoints. By default 250. The last step is always saved.
         sharding: "data" divides each batch among all devices, and "full" also the weights and the optimizer's state.
+        tensorboard: Also log to `tensorboard/` in the folder. It needs the `tensorboard` extra.
+        progress: Show a progress bar.
         stop: When it turns true, the run saves and returns early.
 
     Raises:

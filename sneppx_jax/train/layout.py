@@ -24,6 +24,11 @@ def shardings(tree: PyTree, mesh: Mesh, sharding: Sharding) -> PyTree:
     """Where each array of a training state goes: whole on every device for "data", and divided for "full".
 
     An array is divided along its longest axis that the devices divide evenly. Counters and keys stay whole.
+
+    Args:
+        tree: A `TrainState`, or any other pytree of arrays.
+        mesh: The devices.
+        sharding: "data" or "full".
     """
     check_choice(("data", "full"), sharding=sharding)
 

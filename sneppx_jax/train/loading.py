@@ -30,6 +30,7 @@ def load_model(
     `zoo.Decoder`. For a recipe's, it is what `init` gives, with the trained weights and in evaluation mode.
 
     Args:
+        path: The run's folder.
         recipe: The one that the run was trained by. A folder holds no code, so its `init` must build the model.
         pretrained: Where the base model is now, if it has moved.
         step: Take this checkpoint, and no other.

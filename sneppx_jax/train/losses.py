@@ -78,6 +78,11 @@ def language_model_loss(
 
     A SNEPPX model adds its auxiliary loss, and any `Seen`. The model gets the batch's segments as `Batch.keywords_for`
     describes.
+
+    Args:
+        model: It maps `[batch, time]` tokens to logits.
+        batch: The inputs, the targets and their mask.
+        key: The random key for dropout and routing noise, or None.
     """
     if not isinstance(model, Sneppx):
         return cross_entropy(model, batch, key, backend=backend)

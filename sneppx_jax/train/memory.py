@@ -19,14 +19,23 @@ class HasMemory(Protocol):
 
 
 def split_memory(model: PyTree) -> tuple[PyTree, PyTree]:
-    """A model without its memory, and that memory, which for most models is None."""
+    """A model without its memory, and that memory, which for most models is None.
+
+    Args:
+        model: Any model.
+    """
     if isinstance(model, HasMemory):
         return model.with_memory(None), model.memory
     return model, None
 
 
 def join_memory(weights: PyTree, memory: PyTree) -> PyTree:
-    """The inverse of `split_memory`."""
+    """The inverse of `split_memory`.
+
+    Args:
+        weights: The model without its memory.
+        memory: That memory, or None.
+    """
     return weights if memory is None else weights.with_memory(memory)
 
 

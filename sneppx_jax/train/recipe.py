@@ -22,12 +22,16 @@ class Recipe:
     Attributes:
         init: `key -> model`: an NNX or Equinox module, Linen's variables, or any other pytree.
         loss_fn: `(model, batch, key) -> loss`, as in `train_step`.
+        optimizer: Any Optax optimizer.
         batch: `(seed, step) -> batch`, called in Python, as `shuffled_batches` gives. All must have one shape.
         held_out: Batches to score the model on, in evaluation mode. Without any, its score is its training loss.
         score: `(model, batch) -> score`, with a count and metrics as a loss may; lower is better. By default the loss.
         average: Score and keep a running mean of the weights over about this share of the steps.
-
-    The others go to `train_step`.
+        clip_norm: Gradient clipping: the largest global norm. By default nothing is clipped.
+        micro_batches: Gradient accumulation: the parts into which each batch is cut.
+        compute_dtype: "bfloat16" for mixed precision.
+        privacy_key: Makes FM's privacy noise repeatable, as in `train_step`.
+        wrt: An NNX filter of the variables that train, as in `train_step`.
     """
 
     init: Callable[[PRNGKeyArray], PyTree]

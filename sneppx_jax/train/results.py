@@ -37,8 +37,10 @@ class RecipeResult:
 
     Attributes:
         model: As `load_model` gives it, in evaluation mode, but where the run left it on the devices.
+        step: The updates so far.
         metrics: The last step's, and the model's on the held-out batches, whose names start with `val_`.
         records: The metrics of each step, as in metrics.jsonl.
+        folder: The run's folder, or None if it was trained in memory.
     """
 
     model: PyTree

@@ -47,7 +47,14 @@ class TrainState(NamedTuple):
     def create(
         cls, model: PyTree, optimizer: optax.GradientTransformation, key: PRNGKeyArray, *, wrt: Filter = None
     ) -> Self:
-        """A SNEPPX model that has no memory yet gets its initial one. `wrt` must be that of `train_step`."""
+        """The state before the first update. A SNEPPX model that has no memory yet gets its initial one.
+
+        Args:
+            model: An NNX or Equinox module, Linen's variables, or any other pytree.
+            optimizer: Any Optax optimizer.
+            key: The random key from which each step's key is derived.
+            wrt: An NNX filter of the variables that train. Give `train_step` the same one.
+        """
         model = memory.with_initial_memory(ties.record(model))
         trained = _split_for_training(model, wrt).trained
         return cls(model, optimizers.init(optimizer, _as_params(trained)), jnp.int32(0), key)
@@ -101,6 +108,12 @@ def train_step(
     running statistics and random streams, is carried to the next step.
 
     Args:
+        state: From `TrainState.create` or an earlier step.
+        batch: Any pytree. It is passed to `loss_fn`.
+        optimizer: The Optax optimizer that the state was created with.
+        loss_fn: `(model, batch, key) -> loss`, the mean over the batch. It may return a tuple instead, with the integer
+            number of tokens or examples behind the mean next, and a dict of scalar metrics last. That dict comes back
+            as `metrics.aux`.
         clip_norm: Scale the gradient down to at most this norm.
         micro_batches: Cut the batch's first axis into this many parts and take them in turn, to save memory.
             Each counts by the weight that `loss_fn` returns, so the result is that of the whole batch.

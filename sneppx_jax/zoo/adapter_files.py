@@ -86,6 +86,8 @@ def save_adapters(model: BaseDecoder, folder: str | Path, *, base: str | Path | 
     """Write the model's adapters, in float32, to a new or empty folder that PEFT loads.
 
     Args:
+        model: One that has adapters.
+        folder: Where to write them.
         base: The base model's folder, for the config to name. By default it is `model.source`.
     """
     pairs = _pairs(model)

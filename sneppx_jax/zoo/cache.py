@@ -26,7 +26,15 @@ class Cache(NamedTuple):
 
     @classmethod
     def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: DTypeLike, mesh_axis: str | None = None) -> Self:
-        """With `dtype` int8, the keys are float16. With a `mesh_axis`, it is one device's share."""
+        """A cache with no tokens.
+
+        Args:
+            c: The model's config.
+            batch: The number of sequences.
+            capacity: The most tokens in each.
+            dtype: A floating type, or int8 for INT8 values and float16 keys.
+            mesh_axis: Make one device's share of a cache that is divided along this axis.
+        """
         stores = c.architecture.init_stores(batch, capacity, dtype, mesh_axis)
         return cls(jnp.zeros(batch, jnp.int32), stores, jnp.zeros((capacity, 0), bool))
 
@@ -35,7 +43,11 @@ class Cache(NamedTuple):
         return len(self.extent)
 
     def grown(self, capacity: int) -> Self:
-        """The same tokens in a larger cache. One that holds only a window stays as it is."""
+        """The same tokens in a larger cache. One that holds only a window stays as it is.
+
+        Args:
+            capacity: The new capacity, in tokens.
+        """
         stores = [
             store.grown(capacity) if isinstance(store, KVCache) and store.capacity == self.capacity else store
             for store in self.stores
@@ -43,6 +55,10 @@ class Cache(NamedTuple):
         return self._replace(stores=tuple(stores), extent=jnp.zeros((capacity, 0), bool))
 
     def advanced(self, counts: Counts) -> Self:
-        """The cache with this many more tokens counted in each row. A negative count forgets tokens."""
+        """The cache with this many more tokens counted in each row. A negative count forgets tokens.
+
+        Args:
+            counts: A number, or one for each row.
+        """
         stores = [store.advanced(counts) if isinstance(store, KVCache) else store for store in self.stores]
         return self._replace(lengths=self.lengths + jnp.asarray(counts, jnp.int32), stores=tuple(stores))

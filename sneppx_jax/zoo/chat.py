@@ -1,4 +1,9 @@
-"""A conversation with a model, which may call tools."""
+"""A conversation with a model, which may call tools.
+
+Args:
+    text: The user's message.
+    **options: Those of `reply`, for this turn only.
+"""
 
 from __future__ import annotations
 
@@ -71,7 +76,7 @@ class Chat:
         return f"<Chat of {len(self.messages)} messages with {brief(self.model)}>"
 
     def ask(self, text: str, **options: Any) -> Answer:
-        """Add a user's message, and the model's answer. `options` hold for this turn."""
+        """Add a user's message and the model's answer, and return that answer with its `text` and its `tool_calls`."""
         return self._answer(self.stream(text, **options))
 
     def stream(self, text: str, **options: Any) -> Iterator[str]:
@@ -81,7 +86,11 @@ class Chat:
         return self._turn([{"role": "user", "content": text}], options)
 
     def give_results(self, results: Sequence[object], **options: Any) -> Answer:
-        """Add the result of each of the latest answer's tool calls, as text or JSON, and the model's answer to them."""
+        """Add the result of each of the latest answer's tool calls, as text or JSON, and the model's answer to them.
+
+        Args:
+            results: One for each tool call, in their order.
+        """
         calls = self._latest_calls()
         if not calls or isinstance(results, str) or len(results) != len(calls):
             raise ValueError(f"results must be a list with one result for each of the {len(calls)} tool calls")

@@ -1,4 +1,8 @@
-"""A model's sizes and options."""
+"""A model's sizes and options.
+
+Args:
+    layer: The layer's number, from 0.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +38,40 @@ MAX_LAYERS = MAX_EXPERTS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class LLMConfig:
-    """The architecture of a model of any family. Fields have Hugging Face's names and meanings."""
+    """The architecture of a model of any family. Fields have Hugging Face's names and meanings.
+
+    Attributes:
+        model_type: The family, as in `config.json`.
+        vocab_size: The number of different tokens.
+        hidden_size: The width of the residual stream.
+        intermediate_size: The hidden units of a feed-forward network.
+        num_hidden_layers: The number of layers.
+        num_attention_heads: The number of query heads.
+        max_position_embeddings: The context, in tokens.
+        rms_norm_eps: Added to the mean square in each norm.
+        rope_theta: The base of the rotary positions.
+        rope_scaling: How those are stretched to a longer context.
+        tie_word_embeddings: Use the embedding as the output head.
+        attention_bias: Give attention's projections biases.
+        mlp_bias: Give the feed-forward networks biases.
+        sliding_window: How many tokens a windowed layer sees.
+        bos_token_id: The token that starts a text.
+        eos_token_id: The tokens that end one.
+        kv_lora_rank: In latent attention, the size of the cached vector that keys and values come from.
+        q_lora_rank: The size of the vector that queries come from, if they are compressed too.
+        qk_nope_head_dim: The channels of a latent head's queries and keys that do not rotate.
+        qk_rope_head_dim: Those that do.
+        v_head_dim: The channels of its values.
+        first_k_dense_replace: How many of the first layers have no experts.
+        n_routed_experts: The experts that the router chooses among.
+        n_shared_experts: The experts that every token visits.
+        moe_intermediate_size: The hidden units of an expert.
+        num_experts_per_tok: The routed experts that each token visits.
+        routed_scaling_factor: Multiplies their weights.
+        topk_method: Choose among all experts, or only within the best groups.
+        n_group: The number of those groups.
+        topk_group: How many groups a token may use.
+    """
 
     model_type: str = "llama"
     vocab_size: int
@@ -178,12 +215,15 @@ class LLMConfig:
         return int(self.head_dim * self.partial_rotary_factor)
 
     def layer_type(self, layer: int) -> str:
+        """A layer's entry in `layer_types`. Without those it is "sliding_attention", though the window may be None."""
         return self.layer_types[layer] if self.layer_types else "sliding_attention"
 
     def window(self, layer: int) -> int | None:
+        """How many tokens a layer sees, or None for all earlier ones."""
         return self.sliding_window if self.layer_type(layer) == "sliding_attention" else None
 
     def rope(self, layer: int) -> Rope:
+        """A layer's rotary positions."""
         if self.rope_local_base_freq is not None and self.layer_type(layer) == "sliding_attention":
             return Rope(self.head_dim, self.rope_local_base_freq)
         return Rope(self.rotary_dim, self.rope_theta, self.rope_scaling)
@@ -208,6 +248,11 @@ def extend_context(config: LLMConfig, target_len: int, method: Literal["yarn", "
     "ntk" raises the base to theta * s ** (d / (d - 2)). "yarn" (Peng et al. 2023) slows only the slow frequencies and
     sharpens the attention; a config that has YaRN already gets a larger factor. One with LongRoPE has been trained for
     longer sequences, so it takes its long factors at every length, whatever the method.
+
+    Args:
+        config: The model's own. Pass the result to `load` as `config`.
+        target_len: The new context, in tokens.
+        method: "yarn" or "ntk".
     """
     check_choice(("yarn", "ntk"), method=method)
     check_int(config.context, target_len=target_len)

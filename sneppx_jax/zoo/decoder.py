@@ -1,4 +1,14 @@
-"""The model: a config and its weights."""
+"""The model: a config and its weights.
+
+Args:
+    tokens: Token ids, as `[batch, time]`.
+    targets: The token after each of `tokens`.
+    segment_ids: A token sees only those with its own id, so several sequences can share a row.
+    positions: For the rotary positions. By default they count from 0 along each row.
+    embeddings: In place of `tokens`, such as those of `embed` with a learned prompt before them.
+    cache: The KV cache, from `init_cache` or an earlier call.
+    counts: How many of each row's tokens are not padding.
+"""
 
 from __future__ import annotations
 
@@ -98,13 +108,7 @@ class BaseDecoder(Module, abc.ABC):
         embeddings: Embeddings | None = None,
         backend: BackendName | None = None,
     ) -> Logits:
-        """The float32 logits after each token. Pad on the right: no token sees a later one.
-
-        Args:
-            segment_ids: A token sees only those with its own id, so several sequences can share a row.
-            positions: For the rope. By default they count from 0 along each row.
-            embeddings: In place of `tokens`, such as those of `embed` with a learned prompt before them.
-        """
+        """The float32 logits after each token. Pad on the right: no token sees a later one."""
         return _full_pass(self, self._checked_inputs(Inputs(tokens, embeddings, segment_ids, positions)), backend)
 
     def embed(self, tokens: Tokens) -> Hidden:
@@ -141,7 +145,9 @@ class BaseDecoder(Module, abc.ABC):
     ) -> Float[Array, ""]:
         """`cross_entropy(self(tokens), targets, mask)`, by way of `sx.ops.linear_cross_entropy`.
 
-        `targets` has the token after each of `tokens`. With a `key`, the adapters' dropout is on.
+        Args:
+            mask: True for the targets that count. By default all do.
+            key: The random key, which turns on the adapters' dropout.
         """
         inputs = self._checked_inputs(Inputs(tokens, embeddings, segment_ids, positions))
         if key is not None and self.tuning.lora_dropout and not self.deterministic:
@@ -173,7 +179,11 @@ class BaseDecoder(Module, abc.ABC):
         return _extend(self, tokens, cache, counts, backend)
 
     def rewind(self, cache: Cache, counts: Counts) -> Cache:
-        """The cache without the last `counts` tokens of each row, of which there may be at most `max_rewind`."""
+        """The cache without the last `counts` tokens of each row, of which there may be at most `max_rewind`.
+
+        Args:
+            counts: How many tokens each row forgets.
+        """
         if not isinstance(counts, jax.core.Tracer) and not isinstance(cache.lengths, jax.core.Tracer):
             limit = cache.capacity if self.max_rewind is None else self.max_rewind
             most = np.minimum(np.asarray(cache.lengths), limit)
@@ -183,7 +193,13 @@ class BaseDecoder(Module, abc.ABC):
         return cache.advanced(-counts)
 
     def init_cache(self, batch: int, capacity: int, dtype: DTypeLike | None = None) -> Cache:
-        """An empty cache for `extend`. With `dtype="int8"`, values are INT8 and keys float16."""
+        """An empty KV cache for `extend`.
+
+        Args:
+            batch: The number of sequences.
+            capacity: The most tokens in each.
+            dtype: A floating type, or "int8" for INT8 values and float16 keys.
+        """
         check_int(1, batch=batch, capacity=capacity)
         check_range(1, self.context + 1, capacity=capacity)
         # On a CPU, XLA would convert the whole of a bfloat16 cache for each write.
@@ -197,6 +213,7 @@ class BaseDecoder(Module, abc.ABC):
         """This model, sharing its weights, with the adapters of `init_lora` in place. They replace any of their names.
 
         Args:
+            adapters: From `init_lora`.
             alpha: Each adapter adds `alpha / rank * b @ a`. By default it is the rank.
             dropout: The share of the adapters' inputs that `loss` drops when it is given a key.
         """
@@ -214,7 +231,11 @@ class BaseDecoder(Module, abc.ABC):
         return model
 
     def with_gradient_checkpointing(self, enabled: bool | None) -> Self:
-        """This model, whose gradient computes each layer again or does not. With None, it does if memory is short."""
+        """This model, with gradient checkpointing on or off.
+
+        Args:
+            enabled: Whether the gradient computes each layer again. With None, it does if memory is short.
+        """
         check_choice((None, True, False), enabled=enabled)
         model = jax.tree.map(lambda leaf: leaf, self)
         model.tuning = dataclasses.replace(self.tuning, gradient_checkpointing=enabled)
@@ -322,7 +343,11 @@ class Decoder(BaseDecoder):
         return leaves_of(self)
 
     def quantized(self, precision: Precision) -> Self:
-        """This model as `load(..., quantize=precision)` gives it. Adapters and integer weights stay as they are."""
+        """This model as `load(..., quantize=precision)` gives it. Adapters and integer weights stay as they are.
+
+        Args:
+            precision: "int8" or "int4".
+        """
         return with_leaves(self, quantize_arrays(self.config.architecture, self.arrays(), precision))
 
     def cached_hidden(
@@ -332,7 +357,11 @@ class Decoder(BaseDecoder):
         return self._forward(backend).cached_hidden(tokens, cache, counts)
 
     def logits(self, x: Float[Array, "*batch width"], backend: BackendName | None = None) -> Array:
-        """The head, on the last layer's output."""
+        """The head, on the last layer's output.
+
+        Args:
+            x: The last layer's output, as from `hidden`.
+        """
         return self._forward(backend).logits(x)
 
     def _on_rows(self, function: Callable[[Forward, Rows], Result], rows: Rows, backend: BackendName | None) -> Result:

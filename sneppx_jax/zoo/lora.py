@@ -62,6 +62,9 @@ def init_lora(
     Routed experts, routers and latent expansions get none.
 
     Args:
+        model: The model to adapt.
+        rank: The inner size of `b @ a`.
+        key: Draws each `a`.
         targets: Modules such as "q_proj", or "all-linear". As in PEFT, each gets an adapter of its own. By default
             every matrix gets one, and those that read the same input, such as q, k and v, share their `a`.
     """

@@ -1,4 +1,8 @@
-"""The publishers' numbers for the base models of each family."""
+"""The publishers' numbers for the base models of each family.
+
+Args:
+    family: A `ModelFamily` or its name.
+"""
 
 from __future__ import annotations
 
@@ -112,7 +116,12 @@ def _smallest(family: ModelFamily | str) -> LLMConfig:
 
 
 def config_from_name(family: ModelFamily | str, size: str) -> LLMConfig:
-    """A published model's config, such as that of ("llama3", "8B"). Letter case does not matter."""
+    """A published model's config. Letter case does not matter.
+
+    Args:
+        size: For "llama2", "7B", "13B" or "70B". For "llama3", "8B" or "70B". For "mistral", "7B". For "qwen2", "7B" or
+            "72B". For "deepseek_v2", "lite" or "236B".
+    """
     sizes = _sizes_of(family)
     spellings = {name.lower(): name for name in sizes}
     size = spellings.get(str(size).lower(), size)
@@ -127,6 +136,10 @@ def weight_prefix(family: ModelFamily | str) -> str:
 
 def num_weight_tensors(family: ModelFamily | str, num_layers: int, **fields: Any) -> int:
     """The tensors in a checkpoint of the family's smallest preset with this depth, and any other changed fields.
+
+    Args:
+        num_layers: The depth.
+        **fields: Other fields of `LLMConfig` to change.
 
     >>> num_weight_tensors("llama3", 32), num_weight_tensors("deepseek_v2", 27)
     (291, 5291)

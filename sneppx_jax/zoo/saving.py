@@ -121,8 +121,13 @@ def new_folder(folder: str | Path) -> Iterator[Path]:
 def save(model: BaseDecoder, folder: str | Path, *, quantized: bool = False, max_shard_bytes: int = 2 << 30) -> None:
     """Write the config, the weights and the source's tokenizer to a new or empty folder, whole or not at all.
 
-    Adapters are merged and quantised weights are dequantised, both into float32. With `quantized`, the integers are
-    stored as they are, in a format that only `load` reads.
+    Adapters are merged and quantised weights are dequantised, both into float32.
+
+    Args:
+        model: The model to save.
+        folder: Where to write it.
+        quantized: Store the integers as they are, in a format that only `load` reads.
+        max_shard_bytes: The size at which another safetensors file is begun.
     """
     check_int(1, max_shard_bytes=max_shard_bytes)
     if quantized:

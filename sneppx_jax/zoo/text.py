@@ -101,11 +101,16 @@ def _recorded(steps: Iterator[list[int | None]], record: list[int]) -> Iterator[
 def reply(
     model: LanguageModel, prompt: str, max_new_tokens: int | None = None, *, chat: bool = True, **options: Any
 ) -> Iterator[str]:
-    """Stream the answer to a user's message, or with `chat=False` or no chat template, the text's continuation.
+    """Stream the answer to a user's message, in pieces of text.
 
-    It ends at the model's, the tokenizer's or the template's end token, at the context's limit, or after
-    `max_new_tokens`, which is by default the model's own limit or else 400. `options` are those of `generate`, and
-    `stop_strings`: texts before the first of which it ends. The tokenizer is that of the folder `model.source`.
+    It ends at the model's, the tokenizer's or the template's end token, or at the context's limit.
+
+    Args:
+        model: Any language model whose `source` is a folder with a tokenizer.
+        prompt: The message.
+        max_new_tokens: The most tokens in the answer. By default the limit in `generation_config.json`, or else 400.
+        chat: False continues the prompt as plain text, as a model without a chat template always does.
+        **options: Those of `generate`, and `stop_strings`: the answer ends before the first of these texts.
     """
     tokenizer = tokenizer_of(model)
     if not prompt:

@@ -1,4 +1,11 @@
-"""A model's tokenizer and chat template, through Transformers' own classes."""
+"""A model's tokenizer and chat template, through Transformers' own classes.
+
+Args:
+    tokens: Token ids.
+    messages: The conversation, as dicts with a "role" and a "content".
+    variables: For the chat template, such as `tools` or `enable_thinking`.
+    tools: The tools that the conversation offers, if any.
+"""
 
 from __future__ import annotations
 
@@ -103,7 +110,12 @@ def _check_unicode(text: str) -> None:
 
 
 class Tokenizer:
-    """The tokenizer of a model's folder or GGUF file, or of its name on the hub at a `revision`."""
+    """A model's tokenizer and chat template.
+
+    Args:
+        name_or_folder: The model's folder, its GGUF file or its name on the hub.
+        revision: A branch, tag or commit on the hub.
+    """
 
     def __init__(self, name_or_folder: str | Path, *, revision: str | None = None) -> None:
         with _as_folder(hub.locate(name_or_folder, revision, weights=False)) as folder:
@@ -164,16 +176,29 @@ class Tokenizer:
         return re.compile("|".join(map(re.escape, self.special_tokens)) or "(?!)")
 
     def token_text(self, token: int | None) -> str:
-        """How a special token is written, or nothing for None."""
+        """How a special token is written, or nothing for None.
+
+        Args:
+            token: Its id.
+        """
         return "" if token is None else self._tokenizer.convert_ids_to_tokens(token)
 
     def encode(self, text: str) -> list[int]:
-        """Plain text, after any start token that the model expects."""
+        """The ids of a plain text, after any start token that the model expects.
+
+        Args:
+            text: The spelling of a special token in it becomes that token.
+        """
         _check_unicode(text)
         return self._tokenizer.encode(text, verbose=False)
 
     def encode_batch(self, texts: list[str], *, offsets: bool = False) -> list["tokenizers.Encoding"]:
-        """Many texts on all cores, with no start or end token added. Finding each token's `offsets` takes longer."""
+        """Many texts on all cores, with no start or end token added.
+
+        Args:
+            texts: The texts to encode.
+            offsets: Also find where each token lies in its text, which takes longer.
+        """
         backend = self._tokenizer.backend_tokenizer
         backend.no_truncation()
         backend.no_padding()
@@ -187,7 +212,11 @@ class Tokenizer:
         return self.chat_template
 
     def render_chat(self, messages: list[Json], template: str, variables: Json) -> tuple[str, list[Span]]:
-        """The text that `apply_chat_template` would encode, and the template's `{% generation %}` blocks in it."""
+        """The text that `apply_chat_template` would encode, and the template's `{% generation %}` blocks in it.
+
+        Args:
+            template: The chat template's Jinja source.
+        """
         from transformers.utils.chat_template_utils import render_jinja_template
 
         has_blocks = re.search(r"\{%-?\s*generation\s*-?%\}", template) is not None
@@ -221,10 +250,7 @@ class Tokenizer:
         return self._tokenizer.convert_tokens_to_ids(token[0]) if token else None
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        """Messages with a "role" and a "content", followed by the start of the assistant's turn.
-
-        `variables`, such as `tools` or `enable_thinking`, go to Transformers' `apply_chat_template`.
-        """
+        """The ids of a conversation and the start of an answer, by Transformers' `apply_chat_template`."""
         if self.chat_template is None:
             raise ValueError("this model has no chat template; use encode")
         _check_unicode(json.dumps(messages, ensure_ascii=False, default=str))
@@ -246,7 +272,12 @@ class Tokenizer:
         return getattr(self._tokenizer, "response_template", None)
 
     def parse_answer(self, tokens: list[int], prompt: list[int], template: Json, tools: list[Any]) -> Json:
-        """The parts of an answer, by Transformers' `parse_response`."""
+        """The parts of an answer, by Transformers' `parse_response`.
+
+        Args:
+            prompt: The ids before the answer.
+            template: A response template, which says how the model writes each part.
+        """
         return self._tokenizer.parse_response(tokens, template, prefix=prompt, tools=tools)
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -258,6 +289,9 @@ class Tokenizer:
         """The text that the tokens add to those `after` which they come, piece by piece, in whole characters.
 
         Bytes that never become a character give U+FFFD.
+
+        Args:
+            after: The ids that came before, which can decide whether the text starts with a space.
         """
         previous: list[int] = list(after)
         pending: list[int] = []

@@ -32,7 +32,13 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class Trial:
-    """One setting of a sweep, trained with one seed."""
+    """One setting of a sweep, trained with one seed.
+
+    Attributes:
+        settings: The value of each hyperparameter.
+        seed: The trial's seed.
+        folder: Its run's folder, or None if the sweep had no `out`.
+    """
 
     settings: Settings
     seed: int
@@ -50,7 +56,12 @@ class Trial:
 
 @dataclass(frozen=True)
 class Row:
-    """One setting, over its seeds. The mean and the sample standard deviation leave out trials without a score."""
+    """One setting, over its seeds. The mean and the sample standard deviation leave out trials without a score.
+
+    Attributes:
+        settings: The value of each hyperparameter.
+        trials: One for each seed.
+    """
 
     settings: Settings
     trials: list[Trial]
@@ -91,6 +102,11 @@ class SweepResult:
     """`rows` are the settings, best first; one that diverged on any seed follows all that never did.
 
     If the sweep was `halved`, a setting that was trained longer, or with more seeds, comes first.
+
+    Args:
+        trials: All the trials to rank.
+        score_name: The title of the table's column of scores.
+        halved: Whether successive halving stopped some trials early.
     """
 
     def __init__(self, trials: Sequence[Trial], score_name: str, *, halved: bool = False) -> None:
@@ -157,14 +173,22 @@ class SweepResult:
         return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
     def to_csv(self, path: Path | str) -> None:
-        """The table at full precision. A text that a spreadsheet could take for anything else gets a leading `'`."""
+        """The table at full precision. A text that a spreadsheet could take for anything else gets a leading `'`.
+
+        Args:
+            path: The file to write.
+        """
         file = io.StringIO()
         csv.writer(file).writerows([map(_inert, line) for line in self._cells(float)])
         table = file.getvalue()
         replace_file(Path(path), table.encode("ascii" if table.isascii() else "utf-8-sig"))
 
     def plot(self, axes: "Axes | None" = None) -> "Figure":
-        """The training loss of the ten best settings: the mean and the range over seeds. Returns the figure."""
+        """The training loss of the ten best settings: the mean and the range over seeds. Returns the figure.
+
+        Args:
+            axes: The Matplotlib axes to draw on. By default those of a new figure.
+        """
         axes = axes or report.new_figure(8, 4.5).subplots()
         rows = self.rows[:_PLOTTED]
         lines = [_plot_row(axes, row) for row in rows]

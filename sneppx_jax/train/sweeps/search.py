@@ -56,13 +56,18 @@ def sweep(
         space: A list of values for each name, or for random search a `Uniform` or `LogUniform`. None varies only seeds.
         seeds: How many, counted from 0 or from the config's; or which. By default one.
         samples: Draw this many different settings with `search_seed`, and not the whole grid.
+        search_seed: Decides which settings random search draws.
+        steps: The updates in each trial.
         halving: Stop poor settings early: at each cut, one in so many goes on. 3 is usual, and 1 turns it off.
         cuts: After how many steps that happens, counted over a setting's seeds, which are trained in turn.
             By default from a tenth of them to nine tenths, until one setting is left.
         out: Gets a run's folder for each trial, the CSV and the plot. The same call then resumes.
         eval_every: Steps between scores. By default a recipe is scored only at the end.
+        checkpoint_every: Steps between checkpoints.
+        tensorboard: Also log each trial for TensorBoard. `tensorboard --logdir OUT` then shows them all.
         static: Names of floats whose values a recipe needs in Python. Each of their values compiles apart.
         memory: Bytes that a chunk of trials may take on each device.
+        progress: Show a progress bar.
         stop: When it turns true, the trials save and the sweep returns early.
     """
     if jax.process_count() > 1:

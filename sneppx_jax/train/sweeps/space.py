@@ -1,5 +1,11 @@
 """Which settings a sweep tries, and what each is called.
 
+Args:
+    low: The least value.
+    high: The greatest value.
+    share: A number from 0 to 1.
+    more_digits: Significant digits to keep beyond the few that tell the range apart.
+
 >>> expand({"lr": [0.1, 1], "width": [8]})
 [{'lr': 0.1, 'width': 8}, {'lr': 1.0, 'width': 8}]
 >>> expand({"lr": LogUniform(1e-4, 1e-1)}, samples=2) == expand({"lr": LogUniform(1e-4, 1e-1)}, samples=3)[:2]

@@ -58,7 +58,11 @@ def token_ids(value: int | list[int] | None) -> tuple[int, ...]:
 
 
 def config_from_json(text: str | bytes) -> LLMConfig:
-    """Read the contents of a `config.json`. What the decoder cannot reproduce is refused by name."""
+    """Read the contents of a `config.json`. What the decoder cannot reproduce is refused by name.
+
+    Args:
+        text: The file's contents.
+    """
     try:
         return _read(parse_object(text, "the config"))
     except TypeError as error:
@@ -168,7 +172,11 @@ def _read_rope(settings: Json, data: Json) -> Json:
 
 
 def config_to_json(config: LLMConfig) -> str:
-    """A `config.json`, with the rope settings in the spelling that every release of Transformers reads."""
+    """A `config.json`, with the rope settings in the spelling that every release of Transformers reads.
+
+    Args:
+        config: The architecture to describe.
+    """
     family = families.find(config.model_type)
     values = dataclasses.asdict(config)
     data: Json = {"architectures": [family.class_name]}
