@@ -1,4 +1,4 @@
-"""What users see of our objects: in `help`, when they print them, and in `nnx.tabulate`."""
+"""What users see of our objects: in `help`, when they print them, in `nnx.tabulate` and in errors."""
 
 import inspect
 import pydoc
@@ -106,3 +106,23 @@ def test_tabulate_lists_the_layers_and_counts_the_parameters(build, rows):
     jax.eval_shape(tabulate, model)  # Nothing is compiled.
     assert f"{sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))):,}" in tables[0]
     assert [row for row in rows if row not in tables[0]] == []
+
+
+Q = np.ones((1, 4, 2, 8), np.float32)
+IDS = np.zeros((1, 4), np.int32)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: sx.ops.attention(Q, Q, Q, mask="causal"), "mask must hold numbers, .* got a str"),
+        (lambda: sx.ops.softmax(Q, dim=[1]), "dim is compiled in, .* got a list"),
+        (lambda: sx.ops.cross_entropy(Q[0, 0], np.array(["cat", "dog"])), "labels must hold numbers, .* got dtype <U3"),
+        (lambda: sx.ops.cross_entropy(Q[0, 0], ["cat", "dog"]), "labels must hold numbers, .* got a str"),
+        (lambda: sx.ops.rms_norm("x", Q[0, 0, 0]), "x must hold numbers, .* got a str"),
+        (lambda: tiny.model("llama").loss(IDS, "an answer"), "targets must hold numbers, .* got dtype <U9"),
+    ],
+)
+def test_an_error_names_the_argument_and_no_private_function(call, message):
+    with pytest.raises(TypeError, match=f"^{message}$"):
+        call()

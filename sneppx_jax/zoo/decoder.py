@@ -27,6 +27,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from sneppx_jax import ops, quant, tensor
 from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range
+from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.module import Module, count_parameters
 from sneppx_jax._core.trees import nbytes
 from sneppx_jax.lm.protocol import Counts, Logits, Tokens, check_token_ids, checked_counts, token_array
@@ -407,13 +408,13 @@ def _hidden_states(model: BaseDecoder, inputs: Inputs, backend: BackendName | No
     return model._on_rows(Forward.hidden_states, inputs, backend).swapaxes(0, 1)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _loss(model: BaseDecoder, inputs: Inputs, targets: Array, mask: Array | None, backend: BackendName | None) -> Array:
     x = model._on_rows(functools.partial(Forward.hidden, for_training=True), inputs, backend)
     return model._head_loss(x, targets, mask, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend", inline=True)
+@one_call("backend")
 def _extend(
     model: BaseDecoder, tokens: Tokens, cache: Cache, counts: Counts, backend: BackendName | None
 ) -> tuple[Logits, Cache]:
