@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from sneppx_jax._core.trees import differentiable
-from sneppx_jax.train import evaluation, parts
+from sneppx_jax.train import evaluation, optimizers, parts
 from sneppx_jax.train.layout import Layout, OneRun
 from sneppx_jax.train.recipe import Hyperparameters, MakeRecipe, Recipe
-from sneppx_jax.train.step import MetricsWithAux, TrainState, train_step
+from sneppx_jax.train.step import MetricsWithAux, TrainState, evaluation_model, train_step
 
 MAX_STEPS_A_CALL = 32
 """On a CPU a call may have to fault in its temporary memory, which costs as much as half a small step."""
@@ -26,7 +26,7 @@ class RunState(NamedTuple):
     """
 
     train: TrainState
-    average: PyTree  # The model with averaged parameters, or None if the run does not average.
+    average: PyTree  # The model with the recipe's or a schedule-free optimizer's averaged parameters, or else None.
 
     @property
     def model(self) -> PyTree:
@@ -56,8 +56,13 @@ def first_state(recipe: Recipe, seed: int | Array, model: PyTree = None) -> RunS
     else:
         model = parts.from_arrays(model)
     train = TrainState.create(model, recipe.optimizer, key, wrt=recipe.wrt)
-    train = train._replace(model=parts.as_arrays(train.model), opt_state=parts.as_arrays(train.opt_state))
-    return RunState(train, None if recipe.average is None else train.model)
+    train = _as_arrays(train)
+    has_average = recipe.average is not None or optimizers.is_schedule_free(train.opt_state)
+    return RunState(train, train.model if has_average else None)
+
+
+def _as_arrays(train: TrainState) -> TrainState:
+    return train._replace(model=parts.as_arrays(train.model), opt_state=parts.as_arrays(train.opt_state))
 
 
 def next_state(recipe: Recipe, state: RunState, batch: PyTree) -> tuple[RunState, dict[str, Float[Array, ""]]]:
@@ -73,13 +78,16 @@ def next_state(recipe: Recipe, state: RunState, batch: PyTree) -> tuple[RunState
         privacy_key=recipe.privacy_key,
         wrt=recipe.wrt,
     )
-    train = train._replace(model=parts.as_arrays(train.model), opt_state=parts.as_arrays(train.opt_state))
-    average = None if recipe.average is None else _updated_average(recipe, state, train.model)
+    average = None
+    if recipe.average is not None:
+        average = _updated_average(recipe, state, parts.as_arrays(train.model))
+    elif optimizers.is_schedule_free(train.opt_state):
+        average = parts.as_arrays(evaluation_model(train, recipe.wrt))
 
     aux = metrics.aux if isinstance(metrics, MetricsWithAux) else {}
     if taken := [name for name in aux if name in _OUR_METRICS]:
         raise ValueError(f"the log has its own {taken[0]!r}; give the loss's metric another name")
-    return RunState(train, average), {"loss": metrics.loss, "grad_norm": metrics.grad_norm} | aux
+    return RunState(_as_arrays(train), average), {"loss": metrics.loss, "grad_norm": metrics.grad_norm} | aux
 
 
 def _updated_average(recipe: Recipe, state: RunState, model: PyTree) -> PyTree:

@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
 from sneppx_jax._core.trees import nbytes
-from sneppx_jax.train import compiled, hosts, parts, report
+from sneppx_jax.train import compiled, hosts, optimizers, parts, report
 from sneppx_jax.train.compiled import RunState
 from sneppx_jax.train.evaluation import Score
-from sneppx_jax.train.folder import Record
+from sneppx_jax.train.folder import Record, RunFolder
 from sneppx_jax.train.layout import Layout, StackedRuns, map_on_host
 from sneppx_jax.train.run import Run
 
@@ -70,13 +70,22 @@ class Loop:
     def _restored(self, run: Run) -> RunState | None:
         if run.folder is None:
             return run.state and parts.with_structure(self.shapes, run.state)
-        run.step, state = run.folder.latest(self.shapes)
+        run.step, state = self._latest(run.folder)
         with hosts.together():
             if hosts.is_first():
                 run.folder.rewind(run.step)
         run.saved_step = run.step
         run.records = run.folder.records(run.step)
         return state
+
+    def _latest(self, folder: RunFolder) -> tuple[int, RunState | None]:
+        """Earlier releases stored no average of a schedule-free optimizer. The next step derives it."""
+        if not optimizers.is_schedule_free(self.shapes.train.opt_state):
+            return folder.latest(self.shapes)
+        step, state = folder.latest(folder.matching(self.shapes))
+        if state is not None and state.average is None:
+            state = state._replace(average=jax.tree.map(lambda x: x.copy(), state.train.model))  # A step donates both.
+        return step, state
 
     def _first_state(self, run: Run, prepare_step: bool) -> RunState:
         single = self.layout.single

@@ -169,6 +169,13 @@ def train_step(
     return next_state, Metrics(result.mean, grad_norm)
 
 
+def evaluation_model(state: TrainState, wrt: Filter) -> PyTree:
+    """The model with the parameters that its optimizer means to be used."""
+    parts = split(state.model, wrt)
+    params = optimizers.evaluation_params(state.opt_state, _as_params(parts.trained))
+    return with_structure(state.model, parts._replace(trained=with_structure(parts.trained, params)).model())
+
+
 def _split_for_training(model: PyTree, wrt: Filter) -> Parts:
     parts = split(model, wrt)
     if not jax.tree.leaves(parts.trained):

@@ -35,7 +35,8 @@ def swept_rates(folder):
 
 
 @pytest.mark.parametrize("name", ["run", "lora", "full"])
-def test_a_run_opens_and_continues_without_its_options(expected, name):
+def test_a_run_opens_and_continues_without_its_options(expected, name, monkeypatch):
+    monkeypatch.setattr("sneppx_jax.data.windows.MAX_TABLE", 0)  # It keeps its order of windows, however many it has.
     logits = jax.jit(lambda model, tokens: model(tokens))(load_model(name), np.array([list(b"the q")]))
     np.testing.assert_allclose(logits[0, -1, :8], expected[name]["logits"], atol=1e-4)
     fit(TrainConfig(out=Path(name), data=Path("text.txt"), steps=4), progress=False)
