@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import inspect
 import reprlib
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +18,20 @@ from rich import filesize
 
 from sneppx_jax._core.trees import nbytes
 
+Record = TypeVar("Record")
+
 _MAX_NUMBERS_SHOWN = 8
 _SHORTENED = reprlib.Repr()
 _SHORTENED.maxstring = _SHORTENED.maxother = 100
 
 
-def brief_repr(record: Any) -> str:
-    """The `__repr__` of a named tuple or a dataclass that holds arrays or functions."""
+def brief_repr(record_class: type[Record]) -> type[Record]:
+    """Give a named tuple or a dataclass that holds arrays or functions a `__repr__` of one line."""
+    record_class.__repr__ = _fields_in_brief  # type: ignore[method-assign]
+    return record_class
+
+
+def _fields_in_brief(record: Any) -> str:
     if dataclasses.is_dataclass(record):
         names = [field.name for field in dataclasses.fields(record) if field.repr]
     else:

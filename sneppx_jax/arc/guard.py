@@ -49,6 +49,7 @@ THRESHOLD_STEP, MAX_THRESHOLD_STEP = 0.01, 0.25
 """How far an update moves the logarithm of the threshold: if twice the wanted share is flagged, and at most."""
 
 
+@brief_repr
 class Guard(NamedTuple):
     """Statistics of clean data. They are state, so no gradient reaches them."""
 
@@ -56,8 +57,6 @@ class Guard(NamedTuple):
     covariance: Float[Array, "dim dim"]
     whitener: Float[Array, "dim dim"]  # `(x - mean) @ whitener` has unit covariance.
     threshold: Float[Array, ""]
-
-    __repr__ = brief_repr
 
     @classmethod
     def calibrate(cls, clean: Rows, false_positive_rate: float = 0.01) -> Self:

@@ -42,6 +42,7 @@ def python_reference() -> bytes:
     return "\n\n".join(filter(None, dict.fromkeys(paragraphs))).encode()
 
 
+@brief_repr
 @dataclass(frozen=True)
 class Corpus:
     """A text to model in windows of `context` tokens. The last tenth of its bytes, up to 256 KiB, is held out.
@@ -57,8 +58,6 @@ class Corpus:
     context: int
     encode: Callable[[str], Sequence[int]] | None = None
     start: int | None = None
-
-    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "data", _as_bytes(self.data))

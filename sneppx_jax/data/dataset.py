@@ -32,6 +32,7 @@ from sneppx_jax.zoo.tokenizer import Tokenizer
 MAX_HELD_OUT_CONVERSATIONS = 256
 
 
+@brief_repr
 @dataclass(frozen=True)
 class Part:
     """Documents in rows of one length, from `batches`.
@@ -44,8 +45,6 @@ class Part:
     documents: Documents
     rows: Windows | ConversationRows
     too_long: int = 0
-
-    __repr__ = brief_repr
 
     def in_order(self, batch_size: int, rows: slice = ALL) -> Sequence[Batch]:
         """Every target once, in batches of one shape, each of which is read when it is asked for."""

@@ -52,6 +52,7 @@ class Match(NamedTuple):
         return self.similarity >= HIT
 
 
+@brief_repr
 class MemoryBank(NamedTuple):
     """A fixed number of slots for keys and values. A write returns a new bank."""
 
@@ -59,8 +60,6 @@ class MemoryBank(NamedTuple):
     values: Float[Array, "capacity value_dim"]
     hits: Int[Array, " capacity"]
     age: Int[Array, " capacity"]  # Writes to the bank since the entry came, its own included. 0 marks a free slot.
-
-    __repr__ = brief_repr
 
     @classmethod
     def create(cls, capacity: int, dim: int, value_dim: int | None = None) -> Self:

@@ -59,6 +59,7 @@ class Node(NamedTuple):
         return self._replace(bank=self.bank.write(keys, values, mask))
 
 
+@brief_repr
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Controller:
@@ -79,8 +80,6 @@ class Controller:
     anchors: Float[Array, "anchors dim"]
     budget: Budget
     step: Int[Array, ""]
-
-    __repr__ = brief_repr
 
     @classmethod
     def create(cls, config: FMConfig, anchors: Float[Array, "anchors dim"] | None = None, *, shares: int = 1) -> Self:

@@ -41,13 +41,12 @@ from sneppx_jax.layers import Linear, RMSNorm
 from sneppx_kernels.runtime.dispatch import BackendName
 
 
+@brief_repr
 class Reads(NamedTuple):
     """What a call looked up and found."""
 
     keys: Float[Array, "*batch dim"]
     match: Match
-
-    __repr__ = brief_repr
 
 
 class FM(Module):

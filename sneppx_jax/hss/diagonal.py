@@ -37,6 +37,7 @@ CHUNK = 1024
 """A long sequence is run this many tokens at a time."""
 
 
+@brief_repr
 class HSSState(NamedTuple):
     """All that a layer remembers. Its size does not depend on the length."""
 
@@ -44,8 +45,6 @@ class HSSState(NamedTuple):
     pending: Float[Array, "batch levels-1 inputs"]  # The sum over each level's unfinished window.
     position: Int[Array, " batch"]  # Tokens into the segment, modulo the longest window.
     segment: Int[Array, " batch"]
-
-    __repr__ = brief_repr
 
 
 class HSSLayer(Module):

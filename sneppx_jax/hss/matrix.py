@@ -30,13 +30,12 @@ CONV_SIZE = 4
 """Queries, keys and values each mix this many tokens, so one layer can store a token under the one before it."""
 
 
+@brief_repr
 class MatrixHSSState(NamedTuple):
     """All that a layer remembers. Its size does not depend on the length."""
 
     h: Float[Array, "batch levels state state"]
     history: History  # Of the convolution.
-
-    __repr__ = brief_repr
 
 
 class MatrixHSSLayer(Module):

@@ -25,6 +25,7 @@ Scales = Float[Array, "batch layers capacity kv_heads groups"]
 SegmentIds = Int[Array, "batch time"]
 
 
+@brief_repr
 class KVCache(NamedTuple):
     """The keys and values of one or more layers. In a compiled loop, or when it is donated, it is updated in place.
 
@@ -37,8 +38,6 @@ class KVCache(NamedTuple):
     length: Int[Array, " batch"]  # Each row's tokens so far, including those that have left a ring buffer.
     k_scales: Scales | None = None  # Only beside INT8.
     v_scales: Scales | None = None
-
-    __repr__ = brief_repr
 
     @classmethod
     def empty(

@@ -25,6 +25,7 @@ class _History(NamedTuple):
     length: Int[Array, " batch"]
 
 
+@brief_repr
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Uncached:
@@ -35,8 +36,6 @@ class _Uncached:
     vocab_size: int = field(metadata={"static": True})
     context: int = field(metadata={"static": True})
     source: str | None = field(metadata={"static": True})
-
-    __repr__ = brief_repr
 
     def __call__(self, tokens: Tokens) -> Logits:
         return self.logits_fn(self.model.original(), tokens)

@@ -49,15 +49,15 @@ from sneppx_kernels.scatter.rows import take_rows
 Memory = tuple[BlockMemory, ...]
 
 
+@brief_repr
 class State(NamedTuple):
     """What decoding carries from one call to the next."""
 
     blocks: tuple[BlockState, ...]
     ngrams: History | None
 
-    __repr__ = brief_repr
 
-
+@brief_repr
 class Output(NamedTuple):
     """What `Sneppx.forward` gives."""
 
@@ -65,9 +65,8 @@ class Output(NamedTuple):
     aux_loss: Float[Array, ""]  # To add to the training loss: SER's weighted balance losses.
     state: State | None
 
-    __repr__ = brief_repr
 
-
+@brief_repr
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Seen:
@@ -84,8 +83,6 @@ class Seen:
     segment_ids: Int[Array, "batch time"] | None
     mask: Bool[Array, "batch time"] | None
     backend: BackendName | None = field(metadata={"static": True})
-
-    __repr__ = brief_repr
 
 
 class Sneppx(Module):

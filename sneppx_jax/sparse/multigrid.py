@@ -34,6 +34,7 @@ class _Level(NamedTuple):
     restriction: SparseMatrix  # Its transpose, stored for a fast product.
 
 
+@brief_repr
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Multigrid:
@@ -49,8 +50,6 @@ class Multigrid:
 
     levels: tuple[_Level, ...]
     coarsest_inverse: Array
-
-    __repr__ = brief_repr
 
     @classmethod
     def from_matrix(cls, A: SparseMatrix) -> "Multigrid":

@@ -30,6 +30,7 @@ from sneppx_jax.sparse.values import as_array
 from sneppx_kernels.runtime.dispatch import BackendName, check_backend
 
 
+@brief_repr
 class PageRank(NamedTuple):
     """The ranks, and how the iteration ended."""
 
@@ -37,8 +38,6 @@ class PageRank(NamedTuple):
     iterations: Int[Array, ""]
     residual: Float[Array, ""]  # The L1 change of the last iteration.
     converged: Bool[Array, ""]
-
-    __repr__ = brief_repr
 
 
 def pagerank(

@@ -38,6 +38,7 @@ WORTH_OPTIMIZING = 1 << 20
 """From this many entries on, a solve without multigrid is usually long enough to pay for `A.optimize()`."""
 
 
+@brief_repr
 class Solution(NamedTuple):
     """A solution, and how the iteration ended. With several right-hand sides, each has its own count and residual."""
 
@@ -45,8 +46,6 @@ class Solution(NamedTuple):
     iterations: Array
     residual: Array  # The norm of `b - A @ x` over that of `b`.
     converged: Array
-
-    __repr__ = brief_repr
 
 
 class _Settings(NamedTuple):

@@ -15,6 +15,7 @@ from sneppx_jax.data.batch import EitherArray
 from sneppx_jax.train.losses import Loss, LossFn
 
 
+@brief_repr
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """How to train one model, for `fit`. A sweep takes a function from hyperparameters to this.
@@ -46,8 +47,6 @@ class Recipe:
     compute_dtype: DTypeLike | None = None
     privacy_key: PRNGKeyArray | None = None
     wrt: Filter = None
-
-    __repr__ = brief_repr
 
 
 Hyperparameters = dict[str, EitherArray]

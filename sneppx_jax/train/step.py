@@ -33,6 +33,7 @@ from sneppx_jax.train.losses import LossFn, LossResult, language_model_loss
 from sneppx_jax.train.parts import Parts, split, with_structure
 
 
+@brief_repr
 class TrainState(NamedTuple):
     """All that `train_step` carries from one update to the next."""
 
@@ -40,8 +41,6 @@ class TrainState(NamedTuple):
     opt_state: optax.OptState  # For what trains.
     step: Int[Array, ""]  # Updates so far.
     key: PRNGKeyArray  # Never changes: each step's key derives from it and the step.
-
-    __repr__ = brief_repr
 
     @classmethod
     def create(

@@ -15,14 +15,13 @@ from sneppx_jax.zoo.architecture import Stores
 from sneppx_jax.zoo.config import LLMConfig
 
 
+@brief_repr
 class Cache(NamedTuple):
     """How many tokens each row has had, and for each stack of layers an `sx.lm.KVCache` or a recurrent state."""
 
     lengths: Int[Array, " batch"]
     stores: Stores
     extent: Bool[Array, "capacity 0"]  # Its shape keeps the capacity, which windows and recurrent states do not show.
-
-    __repr__ = brief_repr
 
     @classmethod
     def empty(cls, c: LLMConfig, batch: int, capacity: int, dtype: DTypeLike, mesh_axis: str | None = None) -> Self:

@@ -153,9 +153,9 @@ class BaseDecoder(Module, abc.ABC):
         inputs = self._checked_inputs(Inputs(tokens, embeddings, segment_ids, positions))
         if key is not None and self.tuning.lora_dropout and not self.deterministic:
             inputs = inputs._replace(dropout_keys=jax.random.split(key, len(inputs.given)))
-        targets = token_array(targets)
+        targets = cast(Array, token_array(targets))
         loss = _loss(self, inputs, targets, mask, backend)
-        check_label_range(cast(Array, targets), mask, self.vocab_size)
+        check_label_range(targets, mask, self.vocab_size)
         return loss
 
     def target_log_probs(self, tokens: Tokens, targets: Tokens, *, backend: BackendName | None = None) -> Scores:
