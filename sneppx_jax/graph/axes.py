@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from jax import Array
 
 from sneppx_jax import ops
-from sneppx_jax.graph.batch import BatchShape, none_as_batch
+from sneppx_jax.graph.batch import BatchShape
 from sneppx_jax.graph.emitter import Emitter
 from sneppx_jax.graph.ir import ComputeBackend, Value
 
@@ -26,11 +26,11 @@ def concat(*parts: Array, axis: int) -> Array:
 class Axes(Emitter):
     def reshape(self, x: Value, shape: BatchShape) -> Value:
         """The same elements in row-major order, under other extents."""
-        return self._emit(ops.reshape, {"x": x}, shape=none_as_batch(shape))
+        return self._emit(ops.reshape, {"x": x}, shape=shape)
 
     def broadcast(self, x: Value, shape: BatchShape) -> Value:
         """`x` repeated along new leading axes and along those of size 1."""
-        return self._emit(ops.broadcast, {"x": x}, shape=none_as_batch(shape))
+        return self._emit(ops.broadcast, {"x": x}, shape=shape)
 
     def transpose(self, input: Value, backend: ComputeBackend = ComputeBackend.CPU) -> Value:
         """The last two axes swapped. There is no product in it, so both backends give the same.

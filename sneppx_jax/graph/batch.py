@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
+from sneppx_jax import tensor
 from sneppx_jax.tensor import Shape
 
 BATCH = cast(int, jax.export.symbolic_shape("batch")[0])  # It does an integer's arithmetic.
@@ -26,10 +27,16 @@ class BatchAxis(NamedTuple):
     factor: int
 
 
-def none_as_batch(shape: BatchShape) -> Shape:
-    if isinstance(shape, Sequence):
-        return tuple(BATCH if size is None else size for size in shape)
-    return shape
+def none_as_batch(sizes: Iterable[int | None]) -> tuple[int, ...]:
+    return tuple(BATCH if size is None else size for size in sizes)
+
+
+def as_shape(shape: BatchShape) -> tuple[int, ...]:
+    """A checked shape, whose only symbolic sizes are multiples of `BATCH`."""
+    sizes = tensor.as_shape(none_as_batch(shape) if isinstance(shape, Sequence) else shape)
+    for size in filter(is_symbolic, sizes):
+        factor_of(size)  # Data shows the batch size only through a multiple.
+    return sizes
 
 
 def factor_of(size: Any) -> int:

@@ -13,8 +13,10 @@ from jaxtyping import PyTree
 
 import sneppx_jax as sx
 from sneppx_jax import quant
+from sneppx_jax._core.checks import check_int
 from sneppx_jax.graph import saving
 from sneppx_jax.graph.axes import Axes
+from sneppx_jax.graph.batch import with_batch_size
 from sneppx_jax.graph.elementwise import Elementwise
 from sneppx_jax.graph.emitter import abstract_data, error_context
 from sneppx_jax.graph.images import Images
@@ -92,19 +94,27 @@ class GraphBuilder(Elementwise, Axes, Images, Products):
 
         return graph
 
-    def argument_types(self, outputs: PyTree[Value | str]) -> tuple[AbstractData, AbstractData]:
+    def argument_types(
+        self, outputs: PyTree[Value | str], batch_size: int | None = None
+    ) -> tuple[AbstractData, AbstractData]:
         """The shapes and dtypes of the parameters and the inputs that a compiled function needs, for `jax.export`.
 
         Args:
             outputs: As for `compile`.
+            batch_size: Fixes the batch size, as nodes on the NPU need. By default it stays symbolic.
         """
+        if batch_size is not None:
+            check_int(1, batch_size=batch_size)
         graph = self._graph
         needed = set(self._plan(outputs, device=None).sources)
 
+        def type_of(leaf: Value) -> ShapeDtypeStruct | quant.QuantizedWeights:
+            if batch_size is not None and leaf.batch_axis is not None:
+                return ShapeDtypeStruct(with_batch_size(leaf.shape, batch_size), leaf.dtype)
+            return abstract_data(leaf, leaf in graph.quantized)
+
         def types(leaves: dict[str, Value]) -> AbstractData:
-            return {
-                name: abstract_data(leaf, leaf in graph.quantized) for name, leaf in leaves.items() if leaf in needed
-            }
+            return {name: type_of(leaf) for name, leaf in leaves.items() if leaf in needed}
 
         return types(self.parameters), types(self.inputs)
 

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from sneppx_jax import ops, tensor
 from sneppx_jax._core.checks import check_choice, check_int32
 from sneppx_jax.graph import batch
-from sneppx_jax.graph.batch import BatchShape, none_as_batch
+from sneppx_jax.graph.batch import BatchShape
 from sneppx_jax.graph.emitter import Emitter, check_name, error_context
 from sneppx_jax.graph.ir import ElementType, Lifetime, Precision, Value, as_dtype
 from sneppx_jax.ops import TensorLayout
@@ -43,7 +43,6 @@ class Declarations(Emitter):
         Args:
             precision: Cactus's name for `dtype`.
         """
-        shape = none_as_batch(shape)
         if isinstance(name, Precision | DType):
             return self._declare("input", shape, dtype=name, lifetime=Lifetime.INPUT, layout=layout, name=None)
         return self._declare("input", shape, precision or dtype, Lifetime.INPUT, layout, name)
@@ -66,7 +65,7 @@ class Declarations(Emitter):
         return self.declare_like(like, like.shape, like.dtype, like.lifetime, debug_name)
 
     def declare_like(
-        self, like: Value, shape: Shape, dtype: ElementType, lifetime: Lifetime, debug_name: str | None = None
+        self, like: Value, shape: BatchShape, dtype: ElementType, lifetime: Lifetime, debug_name: str | None = None
     ) -> Value:
         """A leaf with the layout of `like`. If another leaf has the name, this one's gets its id as a suffix.
 
@@ -75,7 +74,7 @@ class Declarations(Emitter):
         """
         with error_context("declare_like", {"like": like}):
             self._graph.check("like", like)
-            layout = like.layout if len(tensor.as_shape(shape)) == 4 else None
+            layout = like.layout if len(batch.as_shape(shape)) == 4 else None
             check_choice(tuple(Lifetime), lifetime=lifetime)
             check_name(debug_name)
         name = debug_name
@@ -101,9 +100,9 @@ class Declarations(Emitter):
 
     def zeros(self, shape: BatchShape, dtype: ElementType = DType.FLOAT32) -> Value:
         """A tensor of zeros."""
-        return self._emit(ops.zeros, {}, shape=none_as_batch(shape), dtype=_resolve_dtype("zeros", dtype))
+        return self._emit(ops.zeros, {}, shape=shape, dtype=_resolve_dtype("zeros", dtype))
 
-    def zeros_like(self, like: Value, shape: Shape | None = None, dtype: ElementType = DType.FLOAT32) -> Value:
+    def zeros_like(self, like: Value, shape: BatchShape | None = None, dtype: ElementType = DType.FLOAT32) -> Value:
         """Zeros with the layout of `like`, and by default its shape."""
         with error_context("zeros_like", {"like": like}):
             layout = self._graph.check("like", like).layout
@@ -186,7 +185,7 @@ class Declarations(Emitter):
     def _declare(
         self,
         op: str,
-        shape: Shape,
+        shape: BatchShape,
         dtype: ElementType,
         lifetime: Lifetime,
         layout: TensorLayout | None,
@@ -194,11 +193,9 @@ class Declarations(Emitter):
     ) -> Value:
         graph = self._graph
         with error_context(op, {}):
-            shape = tensor.as_shape(shape)
-            for size in filter(batch.is_symbolic, shape):
-                batch.factor_of(size)  # Data shows the batch size only through a multiple.
-                if lifetime is Lifetime.PARAMETER:
-                    raise ValueError(f"a parameter's shape cannot depend on the batch size, got {list(shape)}")
+            shape = batch.as_shape(shape)
+            if lifetime is Lifetime.PARAMETER and batch.mentions_batch(shape):
+                raise ValueError(f"a parameter's shape cannot depend on the batch size, got {list(shape)}")
             dtype = as_dtype(dtype)
             check_name(name)
             if isinstance(name, DType):

@@ -19,6 +19,8 @@ from sneppx_jax.ops import TensorLayout
 
 Operands = Mapping[str, Value | None]
 
+_SHAPE_OPTIONS = ("shape", "image_shape", "input_shape")
+
 
 @contextlib.contextmanager
 def error_context(op: str, operands: Mapping[str, object]) -> Iterator[None]:
@@ -170,5 +172,6 @@ def _as_static(name: str, option: object) -> object:
     if isinstance(option, np.ndarray | np.generic | jax.Array):
         option = option.tolist()
     if isinstance(option, list | tuple):
-        return tuple(_as_static(name, entry) for entry in option)
+        entries = batch.none_as_batch(option) if name in _SHAPE_OPTIONS else option
+        return tuple(_as_static(name, entry) for entry in entries)
     return option

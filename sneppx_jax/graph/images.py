@@ -23,10 +23,10 @@ from typing import Any
 from jax import Array
 
 from sneppx_jax import ops
+from sneppx_jax.graph.batch import BatchShape
 from sneppx_jax.graph.emitter import Emitter, Operands
 from sneppx_jax.graph.ir import ComputeBackend, Value
 from sneppx_jax.ops import BatchNormGrads, BatchNormResult, ConvGeometry, PoolResult, TensorLayout
-from sneppx_jax.tensor import Shape
 
 NHWC = TensorLayout.NHWC
 
@@ -54,11 +54,13 @@ class Images(Emitter):
         """`im2col` with this many windows, which sets the padding at the bottom and the right."""
         return self._on_images(ops.im2col, {"x": x}, op="im2col_with_extents", g=g, out_h=out_h, out_w=out_w)
 
-    def col2im(self, cols: Value, image_shape: Shape, g: ConvGeometry) -> Value:
+    def col2im(self, cols: Value, image_shape: BatchShape, g: ConvGeometry) -> Value:
         """The adjoint of `im2col`."""
         return self._on_images(ops.col2im, {"cols": cols}, image_shape=image_shape, g=g)
 
-    def col2im_with_extents(self, cols: Value, image_shape: Shape, g: ConvGeometry, out_h: int, out_w: int) -> Value:
+    def col2im_with_extents(
+        self, cols: Value, image_shape: BatchShape, g: ConvGeometry, out_h: int, out_w: int
+    ) -> Value:
         """The adjoint of `im2col_with_extents`."""
         options = {"image_shape": image_shape, "g": g, "out_h": out_h, "out_w": out_w}
         return self._on_images(ops.col2im, {"cols": cols}, op="col2im_with_extents", **options)
@@ -95,7 +97,7 @@ class Images(Emitter):
         )
         return PoolResult(*outputs)
 
-    def maxpool2d_backward(self, dy: Value, indices: Value, input_shape: Shape, g: ConvGeometry) -> Value:
+    def maxpool2d_backward(self, dy: Value, indices: Value, input_shape: BatchShape, g: ConvGeometry) -> Value:
         """Each entry of `dy` added to the input at its index.
 
         Args:
@@ -107,7 +109,7 @@ class Images(Emitter):
         """The sum of each window over its full area."""
         return self._on_images(ops.avgpool2d, {"x": x}, g=g, out_h=out_h, out_w=out_w)
 
-    def avgpool2d_backward(self, dy: Value, input_shape: Shape, g: ConvGeometry) -> Value:
+    def avgpool2d_backward(self, dy: Value, input_shape: BatchShape, g: ConvGeometry) -> Value:
         """Each entry of `dy` spread over its window."""
         return self._on_images(ops.avgpool2d_backward, {"dy": dy}, input_shape=input_shape, g=g)
 
@@ -115,7 +117,7 @@ class Images(Emitter):
         """Each pixel repeated `scale_h` times down and `scale_w` times across."""
         return self._on_images(ops.upsample2d, {"x": x}, scale_h=scale_h, scale_w=scale_w)
 
-    def upsample2d_backward(self, dy: Value, input_shape: Shape, scale_h: int, scale_w: int) -> Value:
+    def upsample2d_backward(self, dy: Value, input_shape: BatchShape, scale_h: int, scale_w: int) -> Value:
         """The sum of the copies of each pixel."""
         options = {"input_shape": input_shape, "scale_h": scale_h, "scale_w": scale_w}
         return self._on_images(ops.upsample2d_backward, {"dy": dy}, **options)
@@ -124,7 +126,7 @@ class Images(Emitter):
         """The `[N, C]` mean over the pixels."""
         return self._on_images(ops.spatial_mean, {"x": x})
 
-    def spatial_mean_backward(self, dy: Value, input_shape: Shape) -> Value:
+    def spatial_mean_backward(self, dy: Value, input_shape: BatchShape) -> Value:
         """`dy / (H * W)` at every pixel."""
         return self._on_images(ops.spatial_mean_backward, {"dy": dy}, input_shape=input_shape)
 

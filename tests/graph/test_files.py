@@ -77,6 +77,17 @@ def test_quantised_arguments_and_named_results_are_serialised():
     assert (restored.in_tree, restored.out_tree) == (exported.in_tree, exported.out_tree)
 
 
+def test_nodes_on_the_npu_are_exported_for_one_batch_size():
+    g = GraphBuilder()
+    y = g.matmul(g.input((None, 4), "x"), g.parameter((4, 3), "w"), backend=ComputeBackend.NPU)
+    export = jax.export.export(g.compile(y))
+    with pytest.raises(ValueError, match="pass batch_size="):
+        export(*g.argument_types(y))
+    w = np.eye(4, 3, dtype=np.float32)
+    result = export(*g.argument_types(y, batch_size=2)).call({"w": w}, {"x": np.eye(2, 4, dtype=np.float32)})
+    np.testing.assert_allclose(result, w[:2], atol=0.01)
+
+
 def test_state_constants_and_names_come_back(path):
     g = GraphBuilder()
     x = g.input(2, "x")

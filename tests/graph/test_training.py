@@ -80,6 +80,13 @@ def test_each_run_sets_the_batch_size(tmp_path):
     assert g.compile("zeros")({}, {"x": x}).shape == (3,)
 
 
+def test_none_is_the_batch_size_in_every_shape():
+    g = GraphBuilder()
+    x, shape = g.input((None, 4), "x"), (None, 2, 2, 4)
+    values = g.zeros_like(x, shape), g.declare_like(x, shape, x.dtype, x.lifetime), g.spatial_mean_backward(x, shape)
+    assert {value.shape for value in values} == {(BATCH, 2, 2, 4)}
+
+
 def test_mistakes_with_the_batch_are_named():
     g = GraphBuilder()
     x, y = g.input((None, 2), "x"), g.input((2 * BATCH,), "y")
