@@ -3,7 +3,7 @@
 data/KEY/          for these paths and settings
 data/KEY/lock      held by the process that writes
 data/KEY/draft/    what it is writing, or was when it was killed
-data/KEY/VERSION/  whole, for the files as they were at some time
+data/KEY/VERSION/  whole, for the files as they were at some time. Its time of modification is its last use
 """
 
 import contextlib
@@ -31,6 +31,11 @@ from sneppx_jax.data.store import FORMAT_VERSION
 
 SMALLEST_KEPT = 1 << 20
 """Bytes of data. Less is read again in a moment."""
+
+UNUSED_DAYS = 30
+"""What has not been read for so long is deleted when something new is written."""
+
+_DIGEST_LENGTH = 32
 
 _CLOCK_TICK = 0.02
 """Seconds, within which a file can change again and keep its times."""
@@ -68,6 +73,7 @@ class Cache:
         names = [(str(file.resolve()), file.suffixes) for file in reader.files]
         key = _digest((FORMAT_VERSION, names, reader.settings, settings))
         folder = _root() / key / _digest(list(map(_version, statuses)))
+        _mark_used(folder)
         with _if_damaged_go_on():
             return read(folder)
         if not _make_writable(folder.parent):
@@ -78,6 +84,7 @@ class Cache:
                 return read(folder)  # Another process has written it meanwhile.
             for stale in folder.parent.glob("*/"):
                 shutil.rmtree(stale, ignore_errors=True)
+            _evict_unused()
             _write_whole(folder, write_with_bar, reader.files, statuses)
             return read(folder)
 
@@ -93,12 +100,27 @@ def _root() -> Path:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
     """A program can set a file's time of modification back, but not its time of change."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _mark_used(folder: Path) -> None:
+    with contextlib.suppress(OSError):  # It may be missing, or read-only.
+        os.utime(folder)
+
+
+def _evict_unused() -> None:
+    """A run that has mapped the tokens keeps them. Other names stay, since the root may hold the user's own files."""
+    digest = "[0-9a-f]" * _DIGEST_LENGTH
+    oldest_kept = time.time() - UNUSED_DAYS * 24 * 3600
+    for folder in [*_root().glob(f"{digest}/{digest}"), *_root().glob(f"{digest}/draft")]:
+        with contextlib.suppress(OSError):  # Another process may be deleting it too.
+            if folder.stat().st_mtime < oldest_kept:
+                shutil.rmtree(folder)
 
 
 def _if_damaged_go_on() -> contextlib.suppress:

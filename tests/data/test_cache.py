@@ -1,6 +1,7 @@
 import os
 import shutil
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,6 +37,22 @@ def test_data_is_tokenised_once_and_again_when_it_changes(write, writes, tmp_pat
     (tokens,) = tmp_path.glob("cache/data/*/*/tokens")
     assert tokens.parents[1].stat().st_mode & 0o077 == 0
     assert bytes(first[0].tokens.tolist()) == b"one"
+
+
+def test_new_data_evicts_only_tokens_that_were_not_used_for_a_month(write, writes, tmp_path):
+    paths = [write(f"{name}.txt", name) for name in ("unused", "used", "new")]
+    still_open = sx.data.tokenize(paths[0])
+    text(paths[1])
+    own = tmp_path / "cache/data/my/corpus"
+    own.mkdir(parents=True)
+    month_ago = time.time() - 31 * 24 * 3600
+    for folder in tmp_path.glob("cache/data/*/*"):
+        os.utime(folder, (month_ago, month_ago))
+    text(paths[1])
+    text(paths[2])
+    assert {file.read_bytes() for file in tmp_path.glob("cache/data/*/*/tokens")} == {b"used", b"new"}
+    assert own.exists()
+    assert bytes(still_open[0].tokens.tolist()) == b"unused"
 
 
 def test_another_template_or_tokenizer_gets_its_own_tokens(write, writes, chatml):
