@@ -13,6 +13,7 @@ from sneppx_jax import lm
 from sneppx_jax._core.checks import check_array, check_int, check_range, known
 from sneppx_jax._core.sharding import automatically_sharded
 from sneppx_jax._core.text import harmless
+from sneppx_jax._core.traceable import traceable
 from sneppx_jax.lm import decoding
 from sneppx_jax.lm.protocol import LanguageModel, check_fits_context, check_model, check_token_ids, context_of
 from sneppx_jax.lm.settings import Setting, asks_to_sample, resolve
@@ -63,7 +64,7 @@ def generate(
         stops=jnp.zeros(model.vocab_size, bool),
         key=jax.random.key(0) if key is None else key,
     )
-    return _generate(model, prompts, policy, max_new_tokens)
+    return _generate(traceable(model), prompts, policy, max_new_tokens)
 
 
 @functools.partial(jax.jit, static_argnames="count")

@@ -60,6 +60,7 @@ def test_an_equinox_model_continues_and_scores_as_its_logits_say(has_cache):
     prompts = [[1, 2, 3, 4, 5], [6]]
     for prompt, new in zip(prompts, sx.lm.generate(model, prompts, 7), strict=True):
         assert new == logits(prompt + new)[len(prompt) - 1 : -1].argmax(-1).tolist()
+    assert sx.model.generate(model, np.array([prompt]), 7).tolist() == [new]
     expected = jax.nn.log_softmax(logits([1, 2]))[np.array([0, 1]), np.array([2, 3])]
     np.testing.assert_allclose(sx.lm.log_probs(model, [[1, 2, 3]])[0], expected, atol=1e-5)
 
