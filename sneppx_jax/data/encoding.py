@@ -5,11 +5,12 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import cast
 
 import numpy as np
 
 from sneppx_jax.data.answers import Transcriber, Transcript
+from sneppx_jax.data.groups import Item, in_groups
 from sneppx_jax.data.holding_out import mark_tail
 from sneppx_jax.data.reader import Reader
 from sneppx_jax.data.records import Conversation, Piece
@@ -22,8 +23,6 @@ END_BYTE = 0
 _GROUP_SIZE = 1 << 21
 _SIZE_OF_A_RECORD = 256
 """What a group counts for each record beside its text, since very short ones take memory too."""
-
-Item = TypeVar("Item")
 
 
 def end_token(tokenizer: Tokenizer | None, summary: Summary) -> int | None:
@@ -62,17 +61,7 @@ def write_tokens(
 
 
 def _groups(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    group: list[Item] = []
-    total = 0
-    for item in items:
-        group.append(item)
-        total += size(item) + _SIZE_OF_A_RECORD
-        if total >= _GROUP_SIZE:
-            yield group
-            group = []
-            total = 0
-    if group:
-        yield group
+    return in_groups(items, lambda item: size(item) + _SIZE_OF_A_RECORD, _GROUP_SIZE)
 
 
 def _with_tokens(pieces: Iterable[Piece], tokenizer: Tokenizer | None) -> Iterator[tuple[Piece, np.ndarray]]:

@@ -10,8 +10,10 @@ import numpy as np
 
 from sneppx_jax._core.traceable import traceable
 from sneppx_jax.data.documents import Document, Documents
+from sneppx_jax.data.groups import in_groups
 from sneppx_jax.lm.protocol import LanguageModel, check_model, check_token_ids, context_of
 from sneppx_jax.lm.scoring import Window, context_and_stride, target_log_probs, windows
+from sneppx_jax.lm.sequences import padded_size
 from sneppx_kernels.runtime.dispatch import BackendName
 
 DEFAULT_CONTEXT = 2048
@@ -63,24 +65,13 @@ def score(
     check_token_ids("the tokenised data", np.array([documents.summary.highest_id]), model.vocab_size)
 
     def scored() -> Iterator[Scored]:
-        for group in _groups(documents):
+        texts = (_as_text(documents[number], documents) for number in range(len(documents)))
+        for group in in_groups(texts, lambda text: len(text.tokens), _GROUP_TOKENS):
             for length, rows in _rows_by_length(group, context, stride).items():
                 _fill_scores(model, rows, length, documents.start, backend)
             yield from (Scored(text.tokens[1:][text.counts], text.log_probs[text.counts]) for text in group)
 
     return scored()
-
-
-def _groups(documents: Documents) -> Iterator[list[_Text]]:
-    group: list[_Text] = []
-    total = 0
-    for number in range(len(documents)):
-        group.append(_as_text(documents[number], documents))
-        total += len(group[-1].tokens)
-        if total >= _GROUP_TOKENS or number == len(documents) - 1:
-            yield group
-            group = []
-            total = 0
 
 
 def _as_text(document: Document, documents: Documents) -> _Text:
@@ -98,8 +89,8 @@ def _rows_by_length(group: list[_Text], context: int, stride: int) -> dict[int, 
     for text in group:
         for window in windows(len(text.counts), context, stride):
             if text.counts[window.first_scored : window.stop].any():
-                length = max(1 << (window.stop - window.start - 1).bit_length(), _SHORTEST_ROW)
-                rows[min(length, context)].append((text, window))
+                length = padded_size(window.stop - window.start, _SHORTEST_ROW, context)
+                rows[length].append((text, window))
     return rows
 
 

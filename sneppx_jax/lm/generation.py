@@ -92,7 +92,7 @@ def _speculative_steps(
 ) -> Iterator[Chosen]:
     """Without a guess it takes plain steps. After good guesses they are few at a time, since a copy soon goes on."""
     text = prompt
-    steps_unguessed = 3 * MAX_STEPS_BETWEEN_GUESSES
+    steps_unguessed = 3 * MAX_STEPS_BETWEEN_GUESSES  # No guess has paid yet, so the first stride is 4.
     while (done := len(text) - len(prompt)) < steps:
         guesses = guesser.guess(text, done) if steps - done > GUESSES else None
         if guesses is None:
@@ -104,9 +104,10 @@ def _speculative_steps(
         else:
             sequences.reserve(len(text) + GUESSES + 1)
             chosen = sequences.verify(policy, guesses)
-            right = len(chosen) - 1
-            guesser.record(right)
-            if right >= PAYING_GUESSES:
+            right_guesses = len(chosen) - 1
+            paid = right_guesses >= PAYING_GUESSES
+            guesser.record(paid)
+            if paid:
                 steps_unguessed = 0
         yield chosen
         text = np.append(text, chosen)

@@ -25,8 +25,8 @@ class Guesser(Protocol):
     def guess(self, text: Ids, step: int) -> Ids | None:
         """`GUESSES` tokens that may follow the text, of which the last `step` are new, or None if it has no idea."""
 
-    def record(self, right: int) -> None:
-        """Learn how many of the latest guesses were right."""
+    def record(self, paid: bool) -> None:
+        """Learn whether enough of the latest guesses were right to pay for their pass."""
 
 
 class PromptLookup:
@@ -53,8 +53,8 @@ class PromptLookup:
             return None
         return np.resize(text[ends[-1] :], GUESSES)  # A short period repeats.
 
-    def record(self, right: int) -> None:
-        if right >= PAYING_GUESSES:
+    def record(self, paid: bool) -> None:
+        if paid:
             self._needed = max(self._needed // 2, MIN_MATCH)
         else:
             self._needed = min(self._needed + 1, MAX_MATCH)
@@ -81,8 +81,8 @@ class DraftModel:
         guesses = self._sequences.decode(self._policy, GUESSES)[:, 0]
         return np.maximum(guesses, 0)  # After a stop token, any will do.
 
-    def record(self, right: int) -> None:
-        if right < PAYING_GUESSES:
-            self._pause = min(max(2 * self._pause, 1), MAX_PAUSE)
-        else:
+    def record(self, paid: bool) -> None:
+        if paid:
             self._pause //= 4
+        else:
+            self._pause = min(max(2 * self._pause, 1), MAX_PAUSE)

@@ -26,7 +26,8 @@ Ids = Int[np.ndarray, " time"]
 Chosen = Int[np.ndarray, "steps batch"]
 
 
-def _power_of_two(size: int, smallest: int, largest: int) -> int:
+def padded_size(size: int, smallest: int, largest: int) -> int:
+    """The next power of two, within these limits."""
     rounded_up = 1 << (size - 1).bit_length()
     return min(max(smallest, rounded_up), largest)
 
@@ -44,7 +45,7 @@ def _chunks(first: int, length: int, capacity: int) -> Iterator[slice]:
         yield slice(first, length)
         return
     while first < length:
-        size = _power_of_two(length - first, MIN_CHUNK, MAX_CHUNK)
+        size = padded_size(length - first, MIN_CHUNK, MAX_CHUNK)
         if first + size - length > MAX_PADDING:
             size //= 2
         size = min(size, capacity - first)  # A model may write a whole chunk into its cache.
@@ -161,7 +162,7 @@ class Sequences:
         return None if self.state.log_probs is None else np.array(self.state.log_probs)
 
     def _capacity_for(self, length: int) -> int:
-        return _power_of_two(length, MIN_CAPACITY, context_of(self.model))
+        return padded_size(length, MIN_CAPACITY, context_of(self.model))
 
     def _cached_tokens(self) -> Ids:
         """Those of a single sequence. A call that was interrupted has used the cache up."""

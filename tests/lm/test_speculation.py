@@ -86,9 +86,9 @@ def test_lookup_follows_the_longest_match_and_learns_what_to_trust():
     assert guess([1, 2] * 8) == [1, 2, 1, 2, 1]
     short = [1, 2, 3, 4, 5, 6, 7, 1, 2]
     assert guess(short) is None
-    lookup.record(GUESSES)
+    lookup.record(paid=True)
     assert guess(short) == [3, 4, 5, 6, 7]
-    lookup.record(0)
+    lookup.record(paid=False)
     assert guess(short) is None
 
 
