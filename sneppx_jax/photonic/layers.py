@@ -1,4 +1,12 @@
-"""Layers that run on the chip. The device is an argument of each call, so a checkpoint never fixes it."""
+"""Layers that run on the chip. The device is an argument of each call, so a checkpoint never fixes it.
+
+Args:
+    in_features: The width of the input.
+    out_features: The width of the output.
+    x: The input, with its features last.
+    device: The chip to emulate.
+    key: Draws the noise of a noisy device.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,11 @@ from sneppx_jax.photonic.device import IDEAL, Device
 
 
 class PhotonicLinear(Module):
-    """`x @ weights.T` on the chip, plus a digital bias."""
+    """`x @ weights.T` on the chip, plus a digital bias.
+
+    Args:
+        use_bias: Whether to add the bias.
+    """
 
     def __init__(self, in_features: int, out_features: int, *, use_bias: bool = True, rngs: nnx.Rngs) -> None:
         check_int(1, in_features=in_features, out_features=out_features)
@@ -28,6 +40,7 @@ class PhotonicLinear(Module):
     def __call__(
         self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
     ) -> Float[Array, "*batch out"]:
+        """The layer's output on a device."""
         _, in_features = self.weights.shape
         check_array("x", x, "*batch in", jnp.floating, **{"in": in_features})
         y = emulation.matmul(x, self.weights[...], device=device, key=key)
@@ -40,6 +53,9 @@ class FourierLayer(Module):
     """A Kolmogorov-Arnold layer: `y[j] = b[j] + sum of a[j, i, k] tcos(k x[i] + phi[j, i, k])` over i and k = 1..G.
 
     Each term comes from the chip's periodic nonlinearity; the phases and the sum are digital.
+
+    Args:
+        grid_size: G, the number of frequencies for each input.
     """
 
     def __init__(self, in_features: int, out_features: int, grid_size: int, *, rngs: nnx.Rngs) -> None:
@@ -53,6 +69,7 @@ class FourierLayer(Module):
     def __call__(
         self, x: Float[Array, "*batch in"], *, device: Device = IDEAL, key: Array | None = None
     ) -> Float[Array, "*batch out"]:
+        """The layer's output on a device."""
         out_features, in_features, grid_size = self.phases.shape
         *batch, _ = check_array("x", x, "*batch in", jnp.floating, **{"in": in_features})
         chip = prepare(device, key)

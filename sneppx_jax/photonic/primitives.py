@@ -1,6 +1,12 @@
 """The calls of the vendor's native API. R stands for rounding to bfloat16, ties to even.
 
 Each takes JAX, NumPy or other DLPack arrays, and neither casts nor broadcasts them.
+
+Args:
+    us: The first factors.
+    vs: The second factors.
+    device: The chip to emulate.
+    key: Draws the noise of a noisy device.
 """
 
 from __future__ import annotations
@@ -117,6 +123,10 @@ def linear_fprop(
 ) -> BFloat16[Array, "batch out"]:
     """`features @ weights.T` for bfloat16 matrices: each product is rounded, and they are added in order in float32.
 
+    Args:
+        features: The inputs, as `[batch, in]`.
+        weights: The weights, as `[out, in]`.
+
     >>> linear_fprop(jnp.bfloat16([[17, 1]]), jnp.bfloat16([[17, -288]])).tolist()
     [[0.0]]
     """
@@ -133,7 +143,12 @@ def calc_scaled_periodic_nl_fprop(
     key: Array | None = None,
     backend: BackendName | None = None,
 ) -> BFloat16[Array, " length"]:
-    """R(R(tcos u) v) for two bfloat16 vectors of one length. On the ideal device, tcos is the cosine."""
+    """R(R(tcos u) v) for two bfloat16 vectors of one length. On the ideal device, tcos is the cosine.
+
+    Args:
+        features: The phases u.
+        weights: The amplitudes v.
+    """
     chip = prepare(device, key)
     phases = _operand("features", features, "length", jnp.bfloat16)
     amplitudes = _operand("weights", weights, "length", jnp.bfloat16, length=len(phases))

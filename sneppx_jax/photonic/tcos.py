@@ -38,6 +38,11 @@ class Tcos(NamedTuple):
     offset: Number = 0.0
 
     def __call__(self, phases: ArrayLike) -> Array:
+        """The response at each phase.
+
+        Args:
+            phases: In radians.
+        """
         phases = jnp.asarray(phases)
         series = jnp.zeros_like(phases) + self.offset
         for wave, amplitudes in ((jnp.cos, self.cosines), (jnp.sin, self.sines)):
