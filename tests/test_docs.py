@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from markdown.extensions.toc import slugify
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -52,7 +53,15 @@ def test_the_readme_quotes_its_ratios_from_the_benchmarks():
     assert [row for row in rows if row.replace("docs/benchmarks.md", "") not in PAGES["docs/benchmarks.md"]] == []
 
 
-def test_the_readme_links_to_files_that_exist():
+@pytest.mark.parametrize("page", ["README.md", "CHANGELOG.md"])
+def test_links_from_outside_the_site_lead_somewhere(page):
     """The site's strict build checks the links of the other pages."""
-    paths = re.findall(r"\]\(([^)#]+)", PAGES["README.md"])
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (ROOT / page).read_text(encoding="utf-8"))
+    assert links
+    assert [path for path, _ in links if not (ROOT / path).exists()] == []
+    assert [anchor for path, anchor in links if anchor and anchor not in anchors(ROOT / (path or page))] == []
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.+)", path.read_text(encoding="utf-8"), re.MULTILINE)
+    return [slugify(heading, "-") for heading in headings]
