@@ -4,7 +4,7 @@ The function runs digitally. Each product sends the host a histogram of what one
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from sneppx_jax.photonic.batches import compiled_for_each
 from sneppx_jax.photonic.chip import Chip
 from sneppx_jax.photonic.converters import largest_code
 from sneppx_jax.photonic.device import Device
+from sneppx_jax.photonic.placements import Placement
 from sneppx_jax.photonic.replacements import ProductCall
 from sneppx_jax.photonic.survey import Survey
 from sneppx_jax.rewrite.programs import Program
@@ -47,17 +48,54 @@ Histograms = dict[_Layer, Int[np.ndarray, "tiles bins"]]
 
 
 def calibrate(
-    surveys: Sequence[Survey], ranges: Ranges, field: str, quantile: float | None, per_tile: bool
-) -> dict[str, Float[Array, "layers tiles"]]:
-    """One kind of range for each stack that has a use for it, given the other `ranges`."""
-    histograms = _observe(surveys, ranges, field, per_tile)
+    surveys: Sequence[Survey], given: Ranges, fields: Collection[str] | None, quantile: float | None, per_tile: bool
+) -> Ranges:
+    """The given ranges, with new ones for these fields."""
     devices = {stack: own for survey in surveys for stack, own in survey.devices.items()}
+    wanted = {field: _stacks_to_calibrate(surveys, given, field, fields) for field in FIELDS}
+    if not any(wanted.values()):
+        raise ValueError(
+            "no layer on the chip has a range to calibrate: give the device output_bits, "
+            'or pass fields="input_range" to replace the range of each row by a fixed one'
+        )
+    ranges = {stack: dict(own) for stack, own in given.items()}
+    for field, stacks in wanted.items():
+        histograms = _observe(surveys, stacks, ranges, field, per_tile) if stacks else {}
+        for stack, values in _choose(histograms, devices, field, quantile).items():
+            ranges.setdefault(stack, {})[field] = values
+    return ranges
+
+
+def _stacks_to_calibrate(
+    surveys: Sequence[Survey], given: Ranges, field: str, fields: Collection[str] | None
+) -> set[str]:
+    def has_use(placement: Placement, device: Device) -> bool:
+        if field == "output_range":
+            return device.output_bits is not None or device.output_range is not None
+        is_fixed = device.input_range is not None or field in given.get(placement.layer, ())
+        # Attention scales its operands token by token.
+        return placement.attention is None and (is_fixed or fields is not None)
+
+    if fields is not None and field not in fields:
+        return set()
+    return {
+        placement.layer
+        for survey in surveys
+        for placement in survey.on_chip
+        if any(has_use(placement, device) for device in survey.devices[placement.layer] if device is not None)
+    }
+
+
+def _choose(
+    histograms: Histograms, devices: Mapping[str, Sequence[Device | None]], field: str, quantile: float | None
+) -> dict[str, Float[Array, "layers tiles"]]:
+    """The ranges of each stack that met anything but zeros."""
     chosen = {}
     for stack in dict.fromkeys(layer.stack for layer in histograms):
         seen = {layer.number: counts for layer, counts in histograms.items() if layer.stack == stack}
         if any(counts[:, _BINS].any() for counts in seen.values()):
             raise ValueError(f"layer {stack!r} meets infinities or NaN in these batches, so it has no {field}")
-        if len({len(counts) for counts in seen.values()}) > 1:
+        if len({len(counts) for counts in seen.values()}) > 1:  # Its layers are tiled in different ways.
             seen = {number: counts.sum(0, keepdims=True) for number, counts in seen.items()}
 
         values = np.zeros((len(devices[stack]), max(map(len, seen.values()))))
@@ -69,7 +107,9 @@ def calibrate(
     return chosen
 
 
-def _observe(surveys: Sequence[Survey], ranges: Ranges, field: str, per_tile: bool) -> Histograms:
+def _observe(
+    surveys: Sequence[Survey], stacks: Collection[str], ranges: Ranges, field: str, per_tile: bool
+) -> Histograms:
     received: list[tuple[_Layer, np.ndarray]] = []  # Callbacks may run in several threads, so they only append.
 
     def receive(stack: str, index: Array, counts: Array) -> None:
@@ -89,10 +129,10 @@ def _observe(surveys: Sequence[Survey], ranges: Ranges, field: str, per_tile: bo
         chips = survey.chips(jax.random.key(0))  # No noise is drawn.
 
         def compute(call: ProductCall) -> Array:
-            own = chips[call.placement.layer]
-            if not _has_use(field, call, own):
+            stack = call.placement.layer
+            if stack not in stacks or not call.lhs.size or not call.rhs.size:
                 return call.digital()
-            return call.with_own_chip(functools.partial(observed, call), own, ranges)
+            return call.with_own_chip(functools.partial(observed, call), chips[stack], ranges)
 
         return survey.run(program, compute, jax.random.key(0))
 
@@ -104,14 +144,6 @@ def _observe(surveys: Sequence[Survey], ranges: Ranges, field: str, per_tile: bo
             histograms[layer] = _added(histograms.get(layer, np.zeros_like(counts)), counts)
         received.clear()
     return histograms
-
-
-def _has_use(field: str, call: ProductCall, chips: Sequence[Chip | None]) -> bool:
-    if not call.lhs.size or not call.rhs.size:
-        return False
-    if field == "input_range":
-        return call.placement.attention is None  # Attention scales its operands token by token.
-    return any(chip is not None and chip.converts_sums for chip in chips)
 
 
 def _converted(

@@ -11,7 +11,7 @@ from sneppx_jax.photonic.products import PRODUCT_PRIMITIVES
 from sneppx_jax.photonic.sources import Fact, Pick, Source, operand_sources, preceding_layer
 from sneppx_jax.rewrite.evaluation import Input, Iteration, Operand
 from sneppx_jax.rewrite.programs import Path
-from sneppx_jax.rewrite.sites import Site, walk
+from sneppx_jax.rewrite.sites import Site
 from sneppx_jax.rewrite.tracing import TracedCall
 
 
@@ -43,14 +43,14 @@ class Placement:
         return indices
 
 
-def place(call: TracedCall) -> dict[Path, Placement]:
-    """Each product that lies where it can be replaced, by its path."""
+def place(call: TracedCall, sites: Iterable[Site]) -> dict[Path, Placement]:
+    """Each product among these sites that lies where it can be replaced, by its path."""
     given = given_arrays(call)
     all_origins = origins.operand_origins(call.program, given)
     sources = operand_sources(call.program, given, all_origins)
-    sites = {site.path: site for site in walk(call.program)}
-    products = [path for path in sources if sites[path].name in PRODUCT_PRIMITIVES]
-    return {path: _placement(sites[path], all_origins[path], sources[path], sites) for path in products}
+    by_path = {site.path: site for site in sites}
+    products = [path for path, site in by_path.items() if site.name in PRODUCT_PRIMITIVES and path in sources]
+    return {path: _placement(by_path[path], all_origins[path], sources[path], by_path) for path in products}
 
 
 def _placement(

@@ -29,6 +29,7 @@ class Product:
         layer: The name of its layer or stack of layers, which is the path of the weights.
         indices: Which layers of a stack it runs.
         weights: Which operand holds stored weights: "left", "right", or None if both are computed.
+        converts_products: Whether an ADC converts each product, and not only their sums.
         device: The device that `offload` gives it.
     """
 
@@ -44,6 +45,7 @@ class Product:
     layer: str = ""
     indices: tuple[int, ...] = ()
     weights: str | None = "right"
+    converts_products: bool = False
     device: Device | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
@@ -67,14 +69,14 @@ class Product:
         stays = costs.weights_stay and self.weights is not None
 
         sums = 0
-        if device.adc_bits is None or device.output_bits is not None:
+        if not self.converts_products or device.output_bits is not None:
             sums = pairs * vectors * outputs * len(tile_terms(self.inner, device.tile_size))
         work = Work(
             calls=self.calls,
             npu_macs=self.macs,
             inputs=pairs * vectors * self.inner * passes,
             weights=0 if stays else pairs * outputs * self.inner,
-            products=0 if device.adc_bits is None else self.macs,
+            products=self.macs if self.converts_products else 0,
             sums=sums,
         )
         return estimate_of(work, costs, device)

@@ -25,6 +25,8 @@ from sneppx_jax.rewrite.programs import Program, operand_types, result_type
 from sneppx_jax.rewrite.sites import Site, walk
 from sneppx_jax.rewrite.tracing import TracedCall
 from sneppx_kernels.photonic import rules
+from sneppx_kernels.photonic.tiles.rules import product_kernel
+from sneppx_kernels.runtime.kernel import Kernel
 
 _MAY_MULTIPLY = re.compile(
     "dot|matmul|matvec|spmv|spmm|sparse|solve|cholesky|^(lu|qr|svd|eigh?|fft)$|ffi_call|callback|pallas"
@@ -43,17 +45,17 @@ class Survey:
 
     def __init__(self, call: TracedCall, device: Device, layers: Layers, where: Filter | None) -> None:
         self.call = call
-        placements = place(call)
+        self.sites = list(walk(call.program, enter=lambda equation: not _is_on_chip(equation)))
+        placements = place(call, self.sites)
         self.makes_weights = {path for placement in placements.values() for path in placement.weights_made_by}
         self.placements = {path: each for path, each in placements.items() if path not in self.makes_weights}
         self.stack_sizes = stack_sizes(self.placements.values())
         self.devices = assign(device, layers, self.stack_sizes)
-        self.sites = list(walk(call.program, enter=lambda equation: not _is_on_chip(equation)))
         self.products: list[Product] = []
         self.on_chip: list[Placement] = []
         for site in self.sites:
             if _is_on_chip(site.equation):
-                self.products.append(_product(site))
+                self.products.append(_already_on_chip(site))
             elif site.name in PRODUCT_PRIMITIVES:
                 self._add(site, where)
 
@@ -90,9 +92,8 @@ class Survey:
         return evaluate(program, replacements.plan(self.on_chip, compute), key)
 
     def report(self) -> Report:
-        products = [site for site in self.sites if site.name in PRODUCT_PRIMITIVES or _is_on_chip(site.equation)]
-        others = [site for site in self.sites if site.name not in PRODUCT_PRIMITIVES and not _is_on_chip(site.equation)]
-        suspects = [site for site in others if _MAY_MULTIPLY.search(site.name)]
+        products = [site for site in self.sites if _is_product(site)]
+        suspects = [site for site in self.sites if not _is_product(site) and _MAY_MULTIPLY.search(site.name)]
 
         # An operation is accounted for by whatever was found inside it.
         found = products + suspects
@@ -102,11 +103,22 @@ class Survey:
 
 def _is_on_chip(equation: core.JaxprEqn) -> bool:
     """Whether the function itself has put this product on the chip, as `PhotonicLinear` does."""
-    return equation.primitive is rules.linear
+    return equation.primitive in (rules.linear, product_kernel)
+
+
+def _is_product(site: Site) -> bool:
+    return site.name in PRODUCT_PRIMITIVES or _is_on_chip(site.equation)
 
 
 def _product(site: Site) -> Product:
     return Product(site.name, site.scope, *_sizes(site.equation), site.calls, site.conditional)
+
+
+def _already_on_chip(site: Site) -> Product:
+    """Its kernel's parameters tell how it is tiled and converted, but not with how many bits."""
+    params = site.equation.params
+    device = Device(tile_size=params.get("tile_size"))
+    return dataclasses.replace(_product(site), device=device, converts_products=params.get("integer", False))
 
 
 def _by_device(product: Product, devices: list[Device | None]) -> Iterator[Product]:
@@ -125,6 +137,7 @@ def _by_device(product: Product, devices: list[Device | None]) -> Iterator[Produ
             digital_because="by layers=" if device is None else None,
             indices=tuple(group) if product.indices else (),
             device=device,
+            converts_products=device is not None and device.adc_bits is not None,
         )
 
 
@@ -149,9 +162,9 @@ class _Sizes(NamedTuple):
 
 def _sizes(equation: core.JaxprEqn) -> _Sizes:
     params = equation.params
-    lhs, rhs = operand_types(equation)
-    if _is_on_chip(equation):
-        batch = math.prod(rules.linear.batch_shape([lhs, rhs]))
+    lhs, rhs, *others = operand_types(equation)
+    if isinstance(equation.primitive, Kernel):
+        batch = math.prod(equation.primitive.batch_shape([lhs, rhs, *others]))
         rows, inner = lhs.shape[-2:]
         columns = rhs.shape[-2] if params["transposed"] else rhs.shape[-1]
     elif equation.primitive.name == "dot_general":

@@ -70,7 +70,7 @@ class Offloaded:
         self,
         batches: Batches,
         *,
-        fields: Collection[str] = calibration.FIELDS,
+        fields: Collection[str] | None = None,
         quantile: float | None = None,
         per_tile: bool = True,
     ) -> Ranges:
@@ -82,23 +82,18 @@ class Offloaded:
         Args:
             batches: A list or iterator. Each item is a tuple of the function's arguments, or its only argument.
             fields: Which ranges to fix, of "input_range" and "output_range". The second is set only where sums are
-                converted. Without the first, each row keeps its own range.
+                converted. By default the first is set only where the device has a fixed one already, since a range
+                for each row is usually the more accurate.
             quantile: In place of that balance, the share of the nonzero values that is not clipped, such as 0.999 or 1.
             per_tile: Whether each tile has its own range, and not only each layer.
         """
         fields = [fields] if isinstance(fields, str) else fields
-        for field in fields:
+        for field in fields or ():
             check_choice(calibration.FIELDS, fields=field)
         if quantile is not None and quantile != 1:
             check_range(0, 1, open_low=True, quantile=quantile)
 
-        surveys = self._surveys(batches)
-        ranges = {stack: dict(own) for stack, own in self.ranges.items()}
-        for field in calibration.FIELDS:
-            if field in fields:
-                for stack, values in calibration.calibrate(surveys, ranges, field, quantile, per_tile).items():
-                    ranges.setdefault(stack, {})[field] = values
-        return ranges
+        return calibration.calibrate(self._surveys(batches), self.ranges, fields, quantile, per_tile)
 
     def rank(self, batches: Batches, *, key: Array | None = None, whole_stacks: bool = False) -> Ranking:
         """The layers by what each costs when it alone is on the chip. It takes a run for each layer and batch.

@@ -22,7 +22,7 @@ def scanned(w, x):
 
 
 def test_each_tile_of_each_layer_gets_the_range_of_its_own_values():
-    ranges = offload(scanned, TILED).calibrate(iter(BATCHES), quantile=1)["w"]
+    ranges = offload(scanned, TILED).calibrate(iter(BATCHES), fields=["output_range", "input_range"], quantile=1)["w"]
     x = X.reshape(-1, 8)
     for layer, w in enumerate(STACK):
         x_tiles, w_tiles = x.reshape(-1, 2, 4), w.reshape(2, 4, 8)
@@ -37,7 +37,7 @@ def test_each_tile_of_each_layer_gets_the_range_of_its_own_values():
 def test_the_default_range_is_the_known_optimum_for_gaussian_values():
     """For 15 levels, the uniform quantiser with the least squared error has steps of 0.3534 (Max, 1960)."""
     x = np.float32(RNG.normal(size=(4096, 8)))
-    ranges = offload(lambda w, x: x @ w, Device(dac_bits=4)).calibrate([(STACK[0], x)])
+    ranges = offload(lambda w, x: x @ w, Device(dac_bits=4, input_range=1.0)).calibrate([(STACK[0], x)])
     assert list(ranges["w"]) == ["input_range"]
     np.testing.assert_allclose(ranges["w"]["input_range"], [[7 * 0.3534]], rtol=0.06)
 
@@ -54,8 +54,8 @@ def test_ranges_are_applied_to_their_layers_and_have_gradients():
 
 def test_calibration_changes_no_state():
     model = nnx.Sequential(nnx.Linear(8, 4, rngs=nnx.Rngs(0)), nnx.BatchNorm(4, rngs=nnx.Rngs(0)))
-    ranges = offload(model, Device(dac_bits=8, tile_size=4)).calibrate([X[0]], per_tile=False)
-    assert ranges["layers.0.kernel"]["input_range"].shape == (1, 1)
+    ranges = offload(model, TILED).calibrate([X[0]], per_tile=False)
+    assert jax.tree.map(np.shape, ranges) == {"layers.0.kernel": {"output_range": (1, 1)}}
     np.testing.assert_array_equal(model.layers[1].mean[...], 0)
 
 
@@ -66,6 +66,7 @@ def test_calibration_changes_no_state():
         ((STACK, X[0]), {}, TypeError, "must be a list"),
         (BATCHES, {"quantile": 99.9}, ValueError, "quantile"),
         (BATCHES, {"fields": ["weights"]}, ValueError, "fields"),
+        (BATCHES, {"fields": []}, ValueError, "no layer on the chip has a range to calibrate"),
         ([(STACK, X[0] * np.nan)], {}, ValueError, "'w' meets infinities or NaN"),
     ],
 )

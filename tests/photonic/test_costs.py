@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from sneppx_jax.photonic import Costs, Device, offload
+from sneppx_jax.photonic import Costs, Device, matmul, offload
 
 X, STACK = np.ones((5, 10), np.float32), np.ones((3, 10, 10), np.float32)
 
@@ -41,6 +41,15 @@ def test_stored_weights_stay_and_features_are_converted_for_each_tile_of_columns
 
 def test_computed_operands_are_converted_every_time():
     assert offload(lambda x: x @ x.T).report(X).estimate(Costs(weights_stay=True)).dac_conversions == 2 * X.size
+
+
+@pytest.mark.parametrize("converter", ["adc_bits", "output_bits"])
+def test_a_product_that_is_on_the_chip_already_is_counted_and_left_alone(converter):
+    device = Device(tile_size=5, **{converter: 8})
+    by_hand = offload(lambda w, x: matmul(x, w, device=device), Device(dac_bits=2)).report(STACK[0], X)
+    offloaded = offload(lambda w, x: x @ w, device).report(STACK[0], X)
+    assert by_hand.layers == []
+    assert by_hand.estimate(Costs()) == offloaded.estimate(Costs())
 
 
 def test_mistakes_are_named():

@@ -55,7 +55,7 @@ define_derivatives(
     _encode, differentiable=["x", "fixed_ranges"], result_ranks={"codes": 2, "peaks": 2}, optional_outputs={"ranges": 2}
 )
 
-_product = Kernel(
+product_kernel = Kernel(
     "photonic_tiles",
     ranks={"x": 2, "w": 2, "x_ranges": 2, "w_ranges": 2, "readout": Readout(0, 1, 0, 1, 2)},
     results=_multiplied,
@@ -63,7 +63,7 @@ _product = Kernel(
     tuned=_on_cpu("cpu"),
     xla_if_partitioned=True,
 )
-define_derivatives(_product, differentiable=list(_VARIES), result_ranks={"y": 2, "sums": 3}, on_demand=_VARIES)
+define_derivatives(product_kernel, differentiable=list(_VARIES), result_ranks={"y": 2, "sums": 3}, on_demand=_VARIES)
 
 
 def encode(
@@ -99,4 +99,4 @@ def product(
     if sharding.left_to_xla(backend, x, w):
         return xla.product(*operands, tile_size=tile_size, transposed=transposed)[0]
     varies = dict.fromkeys(_VARIES.values(), False)
-    return _product(*operands, tile_size=tile_size, transposed=transposed, backend=backend, **varies)[0]
+    return product_kernel(*operands, tile_size=tile_size, transposed=transposed, backend=backend, **varies)[0]
