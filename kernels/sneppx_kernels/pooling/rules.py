@@ -1,6 +1,7 @@
 """Max pooling, whose derivatives follow the winning taps, and two linear kernels that transpose into each other."""
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from jax import Array, ShapeDtypeStruct
@@ -53,8 +54,9 @@ _window_maxima = Kernel(
 )
 
 
-def _drop_unused_taps(used: Sequence[bool], call: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused_taps(used: Sequence[bool], *context: object) -> tuple[list[bool], JaxprEqn | None]:
     """JAX's dead-code elimination calls this. The maxima alone take a third of the time."""
+    call = cast(JaxprEqn, context[-1])  # Later versions of JAX first say which operands are live.
     needs_maxima, needs_taps = used
     if needs_taps:
         return [True], call
