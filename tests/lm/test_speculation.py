@@ -41,7 +41,8 @@ def guess_with_mistakes(monkeypatch, expected):
 
 
 def test_any_guesses_give_the_same_sample_and_the_very_same_scores(monkeypatch, passes):
-    model = MODEL.quantized("int8")
+    # XLA normalises a single row of under 64 channels, and rounds otherwise than the kernel.
+    model = tiny.with_random_weights(tiny.config("llama", hidden_size=64)).quantized("int8")
     expected, scores = lm.generate_with_log_probs(model, [PROMPT], 40, stop_tokens=(), speculate=False, **SAMPLING)
     assert not passes
     guess_with_mistakes(monkeypatch, expected[0])
