@@ -60,6 +60,7 @@ def test_each_command_answers_help_and_typos_without_importing_jax():
         ("generate", "MODEL"),
         ("generate . --no-chat", "PROMPT"),
         ("generate . hello --quantize int3", "int3"),
+        ("generate . hello --max-new-tokens -1", "length must be in"),
         ("generate . hello", "neither a run nor a model"),
         ("pagerank a.txt --top many", "--top"),
         ("pagerank .", "directory"),
@@ -75,6 +76,19 @@ def test_a_mistake_is_one_line(words, named, capsys, tmp_path, monkeypatch):
     out, error = capsys.readouterr()
     assert (out, error.count("\n"), error.isascii()) == ("", 1, True)
     assert named in error
+
+
+@pytest.mark.parametrize(("name", "message"), [("runs/frist", "did you mean runs/first?"), ("runs/zzz", "no network")])
+def test_a_mistyped_run_is_not_blamed_on_the_hub(name, message, capsys, tmp_path, monkeypatch):
+    def download(*args, **options):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/first").mkdir(parents=True)
+    (tmp_path / "runs/first/run.json").touch()
+    assert main(["generate", name, "hello"]) == 1
+    assert message in capsys.readouterr().err
 
 
 def test_an_array_that_xla_cannot_allocate_is_one_line(monkeypatch, capsys):

@@ -1,6 +1,9 @@
 """The model that a command's MODEL argument names."""
 
+import contextlib
+import difflib
 import runpy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +24,19 @@ def _own_model(file: Path, function: str) -> "sx.lm.LanguageModel":
     return model
 
 
+@contextlib.contextmanager
+def _suggesting_run(folder: Path) -> Iterator[None]:
+    """A mistyped run, such as runs/frist, looks like a name on the hub, whose error would blame the network."""
+    try:
+        yield
+    except OSError as error:
+        runs = [file.parent.name for file in folder.parent.glob("*/run.json")]
+        similar = difflib.get_close_matches(folder.name, runs, n=1)
+        if folder.exists() or not similar:
+            raise
+        raise FileNotFoundError(f"{folder} does not exist; did you mean {folder.with_name(similar[0])}?") from error
+
+
 def load_model(
     name: str, quantize: Literal["int8", "int4"] | None, revision: str | None, adapters: str | None = None
 ) -> "sx.lm.LanguageModel":
@@ -30,7 +46,8 @@ def load_model(
     is_own = file.endswith(".py") and not folder.is_dir()
     has_config = (folder / "config.json").exists() or (folder / "adapter_config.json").exists()
     if not is_own and (has_config or not folder.is_dir()):
-        return sx.zoo.load(name, quantize=quantize, revision=revision, adapters=adapters)
+        with _suggesting_run(folder):
+            return sx.zoo.load(name, quantize=quantize, revision=revision, adapters=adapters)
     if not is_own and not (folder / "run.json").exists():
         raise ValueError(f"{name} has no run.json and no config.json, so it is neither a run nor a model")
     if adapters is not None:

@@ -20,7 +20,7 @@ def generate(
     model: Annotated[str, tyro.conf.arg(metavar="MODEL")],
     prompt: Annotated[str | None, tyro.conf.arg(metavar="PROMPT")] = None,
     /,
-    length: int | None = None,
+    length: Annotated[int | None, tyro.conf.arg(aliases=["--max-new-tokens"])] = None,
     temperature: float | None = None,
     seed: int = 0,
     quantize: Literal["int8", "int4"] | None = None,
