@@ -83,9 +83,8 @@ def eval(
 def _context_of_run(path: Path) -> int | None:
     from sneppx_jax.train.folder import RunFolder
 
-    if not (path / "run.json").is_file():
-        return None
-    return RunFolder(path).manifest.read()["config"]["context"]
+    config = RunFolder(path).stored_config() if path.is_dir() else None
+    return None if config is None else config.context
 
 
 def _totals(scored: Iterable["sx.data.Scored"], file: TextIO | None) -> tuple[int, float]:

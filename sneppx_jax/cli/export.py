@@ -28,21 +28,21 @@ def export(
         pretrained: Where the base model is now, if it has moved.
     """
     from sneppx_jax.train.folder import RunFolder
+    from sneppx_jax.train.manifest import config_of
     from sneppx_jax.train.pretrained import Base
     from sneppx_jax.zoo.saving import check_is_new
 
     check_is_new(out)
     description = RunFolder(folder).manifest.read()
-    config = description.get("config", {})
-    if not config.get("pretrained"):
+    config = config_of(description)
+    if config is None or config.pretrained is None:
         raise ValueError(f"{folder} is not a run of sneppx train --pretrained, so Transformers has no class for it")
-    if adapters and not config.get("lora_rank"):
+    if adapters and not config.lora_rank:
         raise ValueError(f"{folder} trained every weight and has no adapters; leave out --adapters")
     model = sx.train.load_model(folder, pretrained=pretrained, step=step)
     if adapters:
         # The model's source is not its base if the run has a chat template of its own.
-        base = Base(pretrained) if pretrained else Base(config["pretrained"], description.get("base_revision"))
-        sx.zoo.save_adapters(model, out, base=base.folder)
+        sx.zoo.save_adapters(model, out, base=Base.of_run(description, pretrained).folder)
         print(f"Wrote adapters for PEFT to {out}.")
     else:
         sx.zoo.save(model, out)

@@ -120,6 +120,7 @@ def _sweep(arguments: Sequence[str]) -> None:
 
     space: dict[str, Any] = dict(ranges)
     for name, given in values.items():
+        # A new sweep counts even a single rate as swept, so that a later call can add more.
         is_swept = len(given) > 1 or name in folder.swept or (name == "lr" and not folder.trials)
         if is_swept and name not in ranges:
             space[name] = [settings(each.config)[name] for each in parsed[: len(given)]]

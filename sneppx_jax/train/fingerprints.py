@@ -61,9 +61,9 @@ def digest(arrays: PyTree, text: str = "") -> str:
 
 def needs_replay(run: Run) -> bool:
     """Whether the run's folder knows its recipe only by a digest from other libraries."""
-    if run.folder is None or not run.folder.holds_work():
+    if run.folder is None:
         return False
-    code_digests = run.folder.manifest.read().get("code_sha256", {})
+    code_digests = run.folder.stored_description().get("code_sha256", {})
     return bool(code_digests) and libraries() not in code_digests
 
 

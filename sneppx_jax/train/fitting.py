@@ -118,10 +118,8 @@ def _fit_recipe(
 
 def _stored_options(folder: RunFolder | None) -> Description:
     """What the recipe's run in this folder was last started with."""
-    if folder is None or not folder.holds_work():
-        return {}
-    description = folder.manifest.read()
-    if "config" in description:
+    description = folder.stored_description() if folder else {}
+    if not description or "config" in description:
         return {}
     return description.get("options", {}) | {"seed": description["settings"]["seed"]}
 

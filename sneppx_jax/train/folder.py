@@ -48,11 +48,13 @@ class RunFolder:
         has_metrics = self._metrics.is_file() and self._metrics.stat().st_size > 0
         return self.manifest.path.is_file() and (has_metrics or bool(self.checkpoints.steps()))
 
+    def stored_description(self) -> Description:
+        """The content of run.json, or nothing if the folder holds no work."""
+        return self.manifest.read() if self.holds_work() else {}
+
     def stored_config(self) -> TrainConfig | None:
         """What the run that is here was last started with."""
-        if not self.holds_work():
-            return None
-        description = self.manifest.read()
+        description = self.stored_description()
         if "config" not in description:
             return None
         options = description.get("options", {}) | {"out": self.path}

@@ -15,7 +15,7 @@ from sneppx_jax._settings.training import BYTE_VALUES, TrainConfig
 from sneppx_jax.data.corpus import python_reference
 from sneppx_jax.model import Sneppx
 from sneppx_jax.train.folder import TOKENIZER, RunFolder
-from sneppx_jax.train.manifest import Description
+from sneppx_jax.train.manifest import Description, config_of
 from sneppx_jax.train.pretrained import Base
 
 DATA_VERSION = 2
@@ -46,7 +46,7 @@ class Inputs:
         if config.pretrained is None:
             return None
         if config.pretrained not in self._bases:
-            stored = _stored(config)
+            stored = RunFolder(config.out).stored_description()
             is_same = stored.get("config", {}).get("pretrained") == config.pretrained
             self._bases[config.pretrained] = Base(config.pretrained, stored.get("base_revision") if is_same else None)
         return self._bases[config.pretrained]
@@ -55,7 +55,7 @@ class Inputs:
         return self.run_data(config).dataset
 
     def run_data(self, config: TrainConfig) -> RunData:
-        stored = _stored(config)
+        stored = RunFolder(config.out).stored_description()
         earlier = stored.get("data", {"version": 1} if "config" in stored else {})
         version = earlier.get("version", DATA_VERSION)
         if version > DATA_VERSION:
@@ -78,10 +78,9 @@ class Inputs:
 
     def _tokenizer_options(self, config: TrainConfig, stored: Description) -> dict[str, Any]:
         """A run that continues keeps its tokenizer, whatever has become of the one that it was copied from."""
-        if stored.get("data", {}).get("has_own_tokenizer"):
-            earlier = TrainConfig.from_identity(stored["config"])
-            if (earlier.tokenizer, earlier.chat_template) == (config.tokenizer, config.chat_template):
-                return {"tokenizer": RunFolder(config.out).path / TOKENIZER, "chat_template": None, "vocab_size": None}
+        earlier = config_of(stored) if stored.get("data", {}).get("has_own_tokenizer") else None
+        if earlier and (earlier.tokenizer, earlier.chat_template) == (config.tokenizer, config.chat_template):
+            return {"tokenizer": RunFolder(config.out).path / TOKENIZER, "chat_template": None, "vocab_size": None}
         base = self.base(config)
         return {} if base is None else {"tokenizer": base.folder}
 
@@ -107,11 +106,6 @@ class Inputs:
         if dataset.kind == "text" and dataset.tokenizer is None and config.model.vocab_size != BYTE_VALUES:
             raise ValueError(f"model.vocab_size must be 256 to model bytes, got {config.model.vocab_size}")
         return dataset
-
-
-def _stored(config: TrainConfig) -> Description:
-    folder = RunFolder(config.out)
-    return folder.manifest.read() if folder.holds_work() else {}
 
 
 def _loading_options(config: TrainConfig, version: int, date: str) -> dict[str, Any]:

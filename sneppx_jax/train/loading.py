@@ -15,7 +15,7 @@ from sneppx_jax.train.evaluation import in_evaluation_mode
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.inputs import ready_for_text, with_vocabulary
 from sneppx_jax.train.language import LanguageRecipe, traced_hyperparameters
-from sneppx_jax.train.manifest import Description
+from sneppx_jax.train.manifest import Description, config_of
 from sneppx_jax.train.pretrained import Base, with_adapters
 from sneppx_jax.train.recipe import Recipe
 from sneppx_jax.zoo import Decoder
@@ -37,10 +37,10 @@ def load_model(
     """
     folder = RunFolder(path)
     description = folder.manifest.read()
-    if "config" in description:
+    if config := config_of(description):
         if recipe is not None:
             raise ValueError(f"{path} was trained from a config, and loads without a recipe")
-        return _model_of_config(folder, description, pretrained, step)
+        return _model_of_config(folder, description, config, pretrained, step)
     if recipe is None:
         raise ValueError(
             f"{path} was trained by a recipe, so open it with load_model(folder, recipe=recipe); "
@@ -62,13 +62,13 @@ def _model_of_recipe(folder: RunFolder, description: Description, recipe: Recipe
 
 
 def _model_of_config(
-    folder: RunFolder, description: Description, pretrained: str | Path | None, step: int | None
+    folder: RunFolder, description: Description, config: TrainConfig, pretrained: str | Path | None, step: int | None
 ) -> Sneppx | Decoder:
-    config = with_vocabulary(TrainConfig.from_identity(description["config"]), description)
+    config = with_vocabulary(config, description)
     make_recipe = LanguageRecipe.create(config)
     frozen = None
     if config.pretrained is not None:
-        base = Base(pretrained) if pretrained else Base(config.pretrained, description.get("base_revision"))
+        base = Base.of_run(description, pretrained)
         base.check_is_base_of(folder.path, description.get("base_sha256", {}), with_weights=bool(config.lora_rank))
         architecture = dataclasses.replace(base.config, tie_word_embeddings=description.get("base_tied", False))
         make_recipe = LanguageRecipe.create(config, architecture, str(base.folder))

@@ -73,6 +73,11 @@ class Manifest:
             self.write(updated)
 
 
+def config_of(description: Description) -> TrainConfig | None:
+    """The settings that decide a run's weights, or None if a recipe trained it."""
+    return TrainConfig.from_identity(description["config"]) if "config" in description else None
+
+
 def _as_json(description: Description) -> Description:
     return json.loads(json.dumps(description))
 

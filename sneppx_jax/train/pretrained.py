@@ -41,6 +41,11 @@ class Base:
         self.config = loading.read_config(self.folder)
         self.frozen = functools.lru_cache(maxsize=1)(self._frozen)
 
+    @classmethod
+    def of_run(cls, description: Description, moved_to: str | Path | None) -> "Base":
+        """The base that a run.json names, at the commit that it was fine-tuned from."""
+        return cls(moved_to) if moved_to else cls(description["config"]["pretrained"], description.get("base_revision"))
+
     @functools.cached_property
     def architecture(self) -> zoo.LLMConfig:
         """The config as `zoo.load` will find it."""

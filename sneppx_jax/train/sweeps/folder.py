@@ -20,7 +20,7 @@ from sneppx_jax._core.options import settings as settings_of
 from sneppx_jax._settings.training import DERIVED, TrainConfig
 from sneppx_jax.train import files, report
 from sneppx_jax.train.folder import TOKENIZER, RunFolder
-from sneppx_jax.train.manifest import Description, Manifest
+from sneppx_jax.train.manifest import Description, Manifest, config_of
 from sneppx_jax.train.sweeps.results import SweepResult
 from sneppx_jax.train.sweeps.rungs import Halving, Rung
 from sneppx_jax.train.sweeps.space import Settings, folder_name, plain_value
@@ -145,9 +145,9 @@ def _stored_trial(folder: RunFolder, swept: list[str]) -> Planned | None:
         values = description["trial"]
     elif not re.search(r"(^|,)seed=\d+|,[0-9a-f]{10}$", folder.path.name):
         return None
-    elif "config" in description:
+    elif config := config_of(description):
         # Version 1 has a config's swept steps only in the folder's name.
-        values = settings_of(TrainConfig.from_identity(description["config"]))
+        values = settings_of(config)
         if steps := re.search(r"(?:^|,)steps=(\d+)", folder.path.name):
             values["steps"] = int(steps[1])
     else:
