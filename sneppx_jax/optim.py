@@ -68,8 +68,11 @@ def adam(
 ) -> optax.GradientTransformation:
     """Adam (Kingma and Ba, 2015).
 
-    m = beta1 * m + (1 - beta1) * g;  v = beta2 * v + (1 - beta2) * g^2
-    p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
+    Each step computes:
+
+        m = beta1 * m + (1 - beta1) * g
+        v = beta2 * v + (1 - beta2) * g^2
+        p -= lr * m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + eps)
     """
     _check(beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
     return _optimizer(lr, optax.add_decayed_weights(weight_decay), _scale_by_adam(beta1, beta2, eps))
@@ -108,8 +111,9 @@ def muon(
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al., 2024) for matrices, and AdamW for the other leaves, at one learning rate.
 
-    p -= lr * weight_decay * p;  m = momentum * m + g
-    p -= lr * 0.2 * sqrt(max(rows, columns)) * orthogonalize(g + momentum * m)
+        p -= lr * weight_decay * p
+        m = momentum * m + g
+        p -= lr * 0.2 * sqrt(max(rows, columns)) * orthogonalize(g + momentum * m)
 
     `ns_steps` of the Newton-Schulz iteration bring the singular values near 1. The factor makes an update about as
     large as AdamW's (Liu et al., 2025), as `adjust_lr_fn="match_rms_adamw"` does in PyTorch.

@@ -1,14 +1,18 @@
-"""The manual builds without a broken link, and its reference has every public name."""
+"""The manual builds without a broken link, and its reference has every public name and argument."""
 
 import inspect
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import griffe
+
 import sneppx_jax as sx
 
 ROOT = Path(__file__).parents[1]
+HIDDEN = r"_(?!_call__)|tree_(un)?flatten"  # As the filters in mkdocs.yml.
 
 
 def public(title):
@@ -43,3 +47,36 @@ def test_the_built_reference_has_every_public_name(tmp_path):
         page = (tmp_path / "site" / "reference" / f"{title}.html").read_text()
         assert f"(reference/{title}.md)" in index
         assert [name for name in public(title) if f'id="sneppx_jax.{title}.{name}"' not in page] == []
+
+
+def public_callables(part):
+    """The part's public functions and classes, and those classes' public methods, as the reference reads them."""
+    for member in part.members.values():
+        if member.is_public and not member.is_module:
+            yield member
+            if member.is_class:
+                yield from (x for name, x in member.all_members.items() if not re.match(HIDDEN, name))
+
+
+def test_the_reference_describes_every_argument():
+    extensions = griffe.load_extensions("dataclasses", str(ROOT / "docs/docstrings.py"))
+    loader = griffe.GriffeLoader(
+        search_paths=[ROOT, ROOT / "kernels"],
+        extensions=extensions,
+        docstring_parser="google",
+        docstring_options={"warnings": False},
+    )
+    loader.load("sneppx_kernels")
+    package = loader.load("sneppx_jax")
+    pages = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    parts = [package[name] for name in re.findall(r"^::: sneppx_jax\.([a-z_.]+)$", pages, re.MULTILINE)]
+    callables = [x for part in parts for x in public_callables(part) if x.is_function or x.is_class]
+    assert len(callables) > 500
+
+    undescribed = []
+    for thing in callables:
+        sections = thing.docstring.parsed if thing.docstring else []
+        rows = [row for x in sections if isinstance(x, griffe.DocstringSectionParameters) for row in x.value]
+        known = {"self", "cls", "_"} | {row.name.lstrip("*") for row in rows}
+        undescribed += [f"{thing.path}({x.name})" for x in thing.parameters if x.name not in known]
+    assert undescribed == []
