@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from sneppx_jax._core.checks import check_array, check_broadcast, known
 from sneppx_jax._core.numerics import widen
@@ -21,7 +22,7 @@ NEWTON_STEPS = 4
 MAX_RADII = 1e9
 """The longest `delta` for `project_l2`, in radii. Its square must stay in range."""
 
-_ROUNDING_MARGIN = 1 - 2**-20
+ROUNDING_MARGIN = 1 - 2**-20
 """Shrinks a projected step, so that rounding errors leave it inside the ball."""
 
 
@@ -58,7 +59,13 @@ def per_example(values: Array, like: Array) -> Array:
     return values.reshape(len(like), *feature_axes)
 
 
-def _sum_features(x: Array) -> Array:
+def select(condition: Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    """For each example, its rows of one tree of arrays or of the other."""
+    return jax.tree.map(lambda a, b: jnp.where(per_example(condition, a), a, b), if_true, if_false)
+
+
+def sum_features(x: Array) -> Array:
+    """Each example's sum, shaped to broadcast against the examples."""
     return x.sum(tuple(range(1, x.ndim)), keepdims=True)
 
 
@@ -74,7 +81,7 @@ def polar(x: Array) -> Polar:
     largest_divisor = jnp.finfo(x.dtype).max / 2**20  # XLA multiplies by the reciprocal, which must not underflow.
     unit = jnp.where(largest > 0, jnp.minimum(largest, largest_divisor), 1)
     scaled = x / unit
-    scaled_length = jnp.sqrt(_sum_features(scaled**2))
+    scaled_length = jnp.sqrt(sum_features(scaled**2))
     return Polar(length=unit * scaled_length, direction=scaled / jnp.maximum(scaled_length, 1))
 
 
@@ -97,6 +104,7 @@ class Ball(NamedTuple):
     """The moves of an attack within a ball around each example."""
 
     sample: Callable[[Array], Array]  # From a key to a uniformly random point.
+    move: Callable[[Array, Array], Array]  # From a point and a step to the nearest point that is allowed.
     ascend: Callable[[Array, Array, Array], Array]  # From a point, its gradient and a step size to the next point.
 
 
@@ -116,7 +124,7 @@ def linf_ball(x: Array, eps: Array, box: Box | None) -> Ball:
         step = jnp.where(gradient > 0, step_size, jnp.where(gradient < 0, -step_size, 0))
         return move(point, step)
 
-    return Ball(sample, ascend)
+    return Ball(sample, move, ascend)
 
 
 def l2_ball(x: Array, eps: Array, box: Box | None) -> Ball:
@@ -128,11 +136,13 @@ def l2_ball(x: Array, eps: Array, box: Box | None) -> Ball:
         in_unit_ball = on_sphere[:, :features].reshape(x.shape)
         return project_l2(x, eps * in_unit_ball, eps, box)
 
-    def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
-        step = jnp.minimum(step_size, MAX_RADII * eps) * polar(gradient).direction
-        return project_l2(x, widen(point) - x + step, eps, box)
+    def move(point: Array, delta: Array) -> Array:
+        return project_l2(x, widen(point) - x + delta, eps, box)
 
-    return Ball(sample, ascend)
+    def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
+        return move(point, jnp.minimum(step_size, MAX_RADII * eps) * polar(gradient).direction)
+
+    return Ball(sample, move, ascend)
 
 
 def project_l2(x: Array, delta: Array, eps: Array, box: Box | None) -> Array:
@@ -142,17 +152,17 @@ def project_l2(x: Array, delta: Array, eps: Array, box: Box | None) -> Array:
     """
     chex.assert_equal_shape([x, delta])
     squares = (delta / eps) ** 2
-    t_squared = 1 / jnp.maximum(_sum_features(squares), 1)
+    t_squared = 1 / jnp.maximum(sum_features(squares), 1)
     if box is not None:
         wall = jnp.where(delta > 0, box.high, box.low)
         squared_room = ((wall - x) / eps) ** 2
         for _ in range(NEWTON_STEPS):
-            slack = 1 - _sum_features(jnp.minimum(t_squared * squares, squared_room))
+            slack = 1 - sum_features(jnp.minimum(t_squared * squares, squared_room))
             unclipped = t_squared * squares < squared_room
-            slope = _sum_features(jnp.where(unclipped, squares, 0))
+            slope = sum_features(jnp.where(unclipped, squares, 0))
             newton_step = jnp.maximum(slack, 0) / jnp.maximum(slope, 1e-30)
             t_squared = jnp.minimum(t_squared + newton_step, 1)
-    return displace(x, _ROUNDING_MARGIN * jnp.sqrt(t_squared) * delta, box)
+    return displace(x, ROUNDING_MARGIN * jnp.sqrt(t_squared) * delta, box)
 
 
 BALLS = {"linf": linf_ball, "l2": l2_ball}

@@ -22,11 +22,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array, check_choice, check_int, check_range, known
 from sneppx_jax._core.numerics import widen
-from sneppx_jax.arc._geometry import BALLS, Bounds, Box, Norm, check_examples, per_example
+from sneppx_jax.arc._geometry import BALLS, Bounds, Box, Norm, check_examples, select
 from sneppx_jax.rewrite.staging import stage
 
 Examples = Float[Array, "batch *features"]
@@ -38,19 +38,26 @@ def class_margins(logits: Float[Array, "batch classes"], labels: Int[Array, " ba
     """How far each wrong class's logit lies above the right one's."""
     batch, classes = check_array("logits", logits, "batch classes")
     check_array("labels", labels, "batch", jnp.integer, batch=batch)
-    if classes < 2:
-        raise ValueError(f"logits must have at least two classes, got shape {logits.shape}")
-    with jax.ensure_compile_time_eval():
-        labels = jnp.asarray(labels)[:, None]
-        valid = (labels >= 0) & (labels < classes)
-        if not known(valid=valid.all()).get("valid", True):
-            raise ValueError(f"labels must be in [0, {classes}), got {labels[~valid][0]}")
+    valid = check_labels(labels, classes)[:, None]
+    labels = jnp.asarray(labels)[:, None]
     logits = widen(logits)
     is_label = jnp.arange(classes)[None] == labels
     right = jnp.where(is_label, logits, 0).sum(1, keepdims=True)
     before_label = jnp.arange(classes - 1)[None] < labels
     wrong = jnp.where(before_label, logits[:, :-1], logits[:, 1:])
     return jnp.where(valid, wrong - right, jnp.nan)
+
+
+def check_labels(labels: Int[Array, " batch"], classes: int) -> Bool[Array, " batch"]:
+    """Require labels of these classes. Traced labels cannot raise, so it also returns which are valid."""
+    if classes < 2:
+        raise ValueError(f"logits must have at least two classes, got {classes}; for one logit z, stack 0 and z")
+    with jax.ensure_compile_time_eval():
+        labels = jnp.asarray(labels)
+        valid = (labels >= 0) & (labels < classes)
+        if not known(valid=valid.all()).get("valid", True):
+            raise ValueError(f"labels must be in [0, {classes}), got {labels[~valid][0]}")
+    return valid
 
 
 def margin_loss(logits: Float[Array, "batch classes"], labels: Int[Array, " batch"]) -> Float[Array, " batch"]:
@@ -62,7 +69,7 @@ def fgsm(
     loss_fn: LossFn, x: Examples, *, eps: float | Array, norm: Norm = "linf", bounds: Bounds | None = None
 ) -> Examples:
     """One step of length `eps` up the gradient: along its sign for "linf", and along itself for "l2"."""
-    box = _check_attack(x, eps, norm, bounds)
+    box = check_attack(x, eps, norm, bounds)
     return _fgsm(_stage_loss(loss_fn, x), x, eps, box, norm=norm)
 
 
@@ -93,7 +100,7 @@ def pgd(
         check_range(0, open_low=True, **known(step_size=step_size))
     if restarts > 1 and key is None:
         raise ValueError(f"restarts={restarts} needs a key, or every start would be the same")
-    box = _check_attack(x, eps, norm, bounds)
+    box = check_attack(x, eps, norm, bounds)
     return _pgd(_stage_loss(loss_fn, x), x, eps, box, key, step_size, steps=steps, restarts=restarts, norm=norm)
 
 
@@ -105,7 +112,7 @@ def with_gradient(loss_fn: LossFn, x: Examples) -> tuple[Float[Array, " batch"],
     return widen(losses), gradient
 
 
-def _check_attack(x: Examples, eps: float | Array, norm: Norm, bounds: Bounds | None) -> Box | None:
+def check_attack(x: Examples, eps: float | Array, norm: Norm, bounds: Bounds | None) -> Box | None:
     check_range(0, open_low=True, **known(eps=eps))
     check_choice(BALLS, norm=norm)
     return check_examples(x, bounds)
@@ -137,7 +144,7 @@ class _Best(NamedTuple):
 
     def or_higher(self, loss: Array, point: Array) -> "_Best":
         higher = loss >= self.loss  # A saturated loss ties, and the later point has gone further. NaN never wins.
-        return _Best(jnp.where(higher, loss, self.loss), jnp.where(per_example(higher, point), point, self.point))
+        return select(higher, _Best(loss, point), self)
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "restarts", "norm"))

@@ -1,8 +1,8 @@
 """The L2 attack of Carlini and Wagner (2017): minimise |delta| ** 2 + c * max(confidence - loss, 0), searching for c.
 
 >>> w = jnp.array([3.0, 4.0])
->>> nearest = cw(lambda x: x @ w - 5, jnp.zeros((1, 2)))
->>> print(f"{jnp.linalg.norm(nearest):.2f}")
+>>> nearest, distances = cw(lambda x: x @ w - 5, jnp.zeros((1, 2)), return_distances=True)
+>>> print(f"{distances[0]:.2f}")
 1.00
 """
 
@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, overload
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from jaxtyping import Array, Float
 
 from sneppx_jax._core.checks import check_int, check_range, known
 from sneppx_jax._core.numerics import widen
-from sneppx_jax.arc._geometry import Bounds, Box, check_examples, displace, per_example, polar
+from sneppx_jax.arc._geometry import Bounds, Box, check_examples, displace, per_example, polar, select
 from sneppx_jax.arc.attacks import Examples, with_gradient
 from sneppx_jax.rewrite.staging import refusing_training_mode, stage
 
@@ -39,11 +39,7 @@ class _Candidate(NamedTuple):
         return self.distance < jnp.inf
 
     def or_nearer(self, other: "_Candidate") -> "_Candidate":
-        return _select(other.distance < self.distance, other, self)
-
-
-def _select(condition: Array, if_true: _Candidate, if_false: _Candidate) -> _Candidate:
-    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+        return select((other.distance < self.distance).ravel(), other, self)
 
 
 _Visit = Callable[[Array], tuple[_Candidate, Array]]
@@ -59,15 +55,45 @@ class _Search(NamedTuple):
     enough: Array  # The last that succeeded, or infinity.
 
 
+GoalsFn = Callable[[Examples], Float[Array, "batch *goals"]]
+
+
+@overload
 def cw(
-    loss_fn: Callable[[Examples], Float[Array, "batch *goals"]],
+    loss_fn: GoalsFn,
+    x: Examples,
+    *,
+    steps: int = ...,
+    searches: int = ...,
+    confidence: float = ...,
+    bounds: Bounds | None = ...,
+    return_distances: Literal[False] = ...,
+) -> Examples: ...
+
+
+@overload
+def cw(
+    loss_fn: GoalsFn,
+    x: Examples,
+    *,
+    steps: int = ...,
+    searches: int = ...,
+    confidence: float = ...,
+    bounds: Bounds | None = ...,
+    return_distances: Literal[True],
+) -> tuple[Examples, Float[Array, " batch"]]: ...
+
+
+def cw(
+    loss_fn: GoalsFn,
     x: Examples,
     *,
     steps: int = 100,
     searches: int = 6,
     confidence: float = 0.0,
     bounds: Bounds | None = None,
-) -> Examples:
+    return_distances: bool = False,
+) -> Examples | tuple[Examples, Float[Array, " batch"]]:
     """The nearest points found whose loss exceeds `confidence`. An example for which none is found stays as it is.
 
     Args:
@@ -78,6 +104,7 @@ def cw(
         searches: Values of c to try. The first comes from the gradient at `x`, so no setting depends on scale.
         confidence: The margin by which an attack must succeed.
         bounds: The lowest and highest valid values: numbers, or arrays that broadcast to `x`.
+        return_distances: Also return each point's L2 distance from its example, which is infinite where none is found.
     """
     check_int(1, steps=steps, searches=searches)
     check_range(0, **known(confidence=confidence))
@@ -96,7 +123,8 @@ def cw(
 
     goals = jnp.arange(loss_shape[1] if has_goals else 1)
     staged = stage(loss_and_gradient, x, jax.ShapeDtypeStruct((), goals.dtype))
-    return _cw(staged, x, goals, box, steps, searches)
+    best = _cw(staged, x, goals, box, steps, searches)
+    return (best.point, best.distance.ravel()) if return_distances else best.point
 
 
 @functools.partial(jax.jit, static_argnames=("steps", "searches"))
@@ -107,7 +135,7 @@ def _cw(
     box: Box | None,
     steps: int,
     searches: int,
-) -> Array:
+) -> _Candidate:
     x, box = jax.lax.stop_gradient((x, box))
 
     def attack(best: _Candidate, goal: Array) -> tuple[_Candidate, None]:
@@ -125,7 +153,7 @@ def _cw(
 
     failure = _Candidate(jnp.full_like(polar(x).length, jnp.inf), x)
     best, _ = jax.lax.scan(attack, failure, goals)
-    return best.point
+    return best
 
 
 def _search(
@@ -189,4 +217,4 @@ def _tighten(visit: _Visit, x: Array, found: _Candidate, box: Box | None) -> _Ca
     whole_line = jnp.zeros_like(found.distance), jnp.ones_like(found.distance)
     _, fraction = jax.lax.fori_loop(0, BISECTIONS, halve, whole_line)
     tight = candidate_at(fraction * (1 + OVERSHOOT))
-    return _select(tight.succeeded, tight, found)
+    return select(tight.succeeded.ravel(), tight, found)

@@ -28,8 +28,8 @@ class _StagedFunction:
     result_structure: jax.tree_util.PyTreeDef
     jaxpr: core.Jaxpr = field(compare=False)
 
-    def __call__(self, constants: list[Array], *args: Array) -> PyTree:
-        results = Speedup(Program(self.jaxpr, constants))(*args)
+    def __call__(self, constants: list[Array], *args: PyTree) -> PyTree:
+        results = Speedup(Program(self.jaxpr, constants))(*jax.tree.leaves(args))
         return jax.tree.unflatten(self.result_structure, results)
 
 
@@ -45,7 +45,7 @@ def refusing_training_mode() -> Iterator[None]:
 
 
 @refusing_training_mode()
-def stage(function: Callable[..., PyTree], *args: Array | jax.ShapeDtypeStruct) -> Callable[..., PyTree]:
+def stage(function: Callable[..., PyTree], *args: PyTree[Array | jax.ShapeDtypeStruct]) -> Callable[..., PyTree]:
     """`function` for arrays like `args`, on our tuned kernels, as a pytree that can be passed to a jitted function.
 
     Its leaves are the arrays that `function` closes over. No gradient reaches them.

@@ -168,7 +168,9 @@ def test_carlini_wagner_finds_a_linear_models_margin(scale, size):
 
 def test_carlini_wagner_with_bounds_confidence_and_no_way_out():
     x = jnp.array([[0.9, 0.0], [1.0, 0.9], [0.0, 0.0]])
-    attacked = arc.cw(lambda x: x.sum(1) - jnp.array([1.0, 1.0, 3.0]), x, confidence=0.5, bounds=(0, 1))
+    options = {"confidence": 0.5, "bounds": (0, 1), "return_distances": True}
+    attacked, found = arc.cw(lambda x: x.sum(1) - jnp.array([1.0, 1.0, 3.0]), x, **options)
+    np.testing.assert_allclose(found, [np.hypot(0.1, 0.5), 0, np.inf], atol=5e-3)
     np.testing.assert_allclose(attacked, [[1, 0.5], [1, 0.9], [0, 0]], atol=5e-3)
 
 
