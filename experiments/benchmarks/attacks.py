@@ -6,7 +6,6 @@ The networks are stock JAX. torchattacks pins an old `requests`: `pip install --
 
 import functools
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import foolbox
@@ -19,60 +18,36 @@ from jax import Array
 from torch import nn
 
 from experiments.benchmarks.harness import Contender, race, report
+from experiments.benchmarks.torch_to_jax import FlattenChannelsLast, Weights, convert
 from sneppx_jax import arc
 
 EPS, STEP, STEPS = 8 / 255, 2 / 255, 20
-LAYOUT = "NHWC", "OHWI", "NHWC"
-
-Network = Callable[[Any, Array], Array]
 
 
-def _weights(model: nn.Module) -> list[tuple[Array, Array]]:
-    """Convolutions go from [out, in, h, w] to [out, h, w, in], and dense layers to [in, out]."""
-    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return jax.device_put(
-        [
-            (np.moveaxis(w, 1, -1) if w.ndim == 4 else w.T, b)
-            for w, b in ([p.numpy() for p in x.parameters()] for x in layers)
-        ]
-    )
-
-
-def mlp(*sizes: int) -> tuple[nn.Module, Network]:
-    def ours(weights: Any, x: Array) -> Array:
-        for w, b in weights[:-1]:
-            x = jax.nn.relu(x @ w + b)
-        return x @ weights[-1][0] + weights[-1][1]
-
+def mlp(*sizes: int) -> nn.Sequential:
     layers = [layer for pair in itertools.pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU(True))]
-    return nn.Sequential(*layers[:-1]), ours
+    return nn.Sequential(*layers[:-1])
 
 
-def cnn(channels: int) -> tuple[nn.Module, Network]:
+def cnn(channels: int) -> nn.Sequential:
     """Three 3 x 3 convolutions, the last two with stride 2, then a mean over the image and a dense layer."""
     layers = ((channels, 32, 1), (32, 64, 2), (64, 64, 2))
-
-    def ours(weights: Any, x: Array) -> Array:
-        for (w, b), (_, _, stride) in zip(weights, layers, strict=False):
-            x = jax.lax.conv_general_dilated(x, w, (stride, stride), [(1, 1)] * 2, dimension_numbers=LAYOUT)
-            x = jax.nn.relu(x + b)
-        return x.mean((1, 2)) @ weights[-1][0] + weights[-1][1]
-
     stack = [layer for a, b, stride in layers for layer in (nn.Conv2d(a, b, 3, stride, 1), nn.ReLU(True))]
-    return nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10)), ours
+    return nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), FlattenChannelsLast(), nn.Linear(64, 10))
 
 
-def compare(name: str, model: nn.Module, network: Network, shape: tuple[int, ...]) -> None:
+def compare(name: str, model: nn.Sequential, shape: tuple[int, ...]) -> None:
     rng, model = np.random.default_rng(0), model.eval().requires_grad_(False)
     x, labels = jax.device_put((rng.random(shape, np.float32), rng.integers(10, size=shape[0], dtype=np.int32)))
-    weights, key = _weights(model), jax.random.key(0)
+    weights, network = convert(model)
+    key = jax.random.key(0)
     images, targets = torch.tensor(np.asarray(x)).movedim(-1, 1), torch.tensor(np.asarray(labels)).long()
     model = model.to(memory_format=torch.channels_last)  # As `images` is, and PyTorch's fastest.
 
-    def loss(weights: Any, x: Array) -> Array:
+    def loss(weights: Weights, x: Array) -> Array:
         return optax.softmax_cross_entropy_with_integer_labels(network(weights, x), labels)
 
-    def ours(weights: Any, x: Array) -> Array:
+    def ours(weights: Weights, x: Array) -> Array:
         options: dict[str, Any] = {"eps": EPS, "steps": STEPS, "step_size": STEP, "key": key, "bounds": (0, 1)}
         return arc.pgd(functools.partial(loss, weights), x, **options)
 
@@ -93,11 +68,11 @@ def compare(name: str, model: nn.Module, network: Network, shape: tuple[int, ...
 
 def main() -> None:
     torch.manual_seed(0)
-    compare("MLP 64-128-128-10, batch 256", *mlp(64, 128, 128, 10), (256, 64))
-    compare("MLP 784-256-256-10, batch 32", *mlp(784, 256, 256, 10), (32, 784))
-    compare("MLP 784-256-256-10, batch 256", *mlp(784, 256, 256, 10), (256, 784))
-    compare("CNN on 64 x 8 x 8 x 1", *cnn(1), (64, 8, 8, 1))
-    compare("CNN on 32 x 32 x 32 x 3", *cnn(3), (32, 32, 32, 3))
+    compare("MLP 64-128-128-10, batch 256", mlp(64, 128, 128, 10), (256, 64))
+    compare("MLP 784-256-256-10, batch 32", mlp(784, 256, 256, 10), (32, 784))
+    compare("MLP 784-256-256-10, batch 256", mlp(784, 256, 256, 10), (256, 784))
+    compare("CNN on 64 x 8 x 8 x 1", cnn(1), (64, 8, 8, 1))
+    compare("CNN on 32 x 32 x 32 x 3", cnn(3), (32, 32, 32, 3))
 
 
 if __name__ == "__main__":
