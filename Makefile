@@ -5,7 +5,7 @@ PYTEST := JAX_PLATFORMS=cpu $(BIN)/pytest --numprocesses auto --maxprocesses 4
 JAXLIB = $$($(BIN)/python -c 'import jaxlib.version as v; print(v.__version__)')
 BENCHMARKS ?= $(basename $(notdir $(shell grep -l __main__ experiments/benchmarks/[a-z]*.py))) llm wide accelerate
 
-.PHONY: train test test-optimized test-peers test-accelerators test-processors test-arm test-notebooks test-install docs lint bench gpu
+.PHONY: train test test-optimized test-peers test-accelerators test-processors test-arm test-notebooks test-privacy test-install docs lint bench gpu
 
 train: $(VENV)/.installed
 	$(BIN)/sneppx train $(ARGS)
@@ -36,6 +36,9 @@ test-arm: $(VENV)/.installed-dev
 test-notebooks: $(VENV)/.installed-dev $(VENV)/.installed-notebooks
 	$(PYTEST) --dist worksteal -m notebooks tests/test_notebooks.py $(ARGS)
 
+test-privacy: $(VENV)-privacy/.installed
+	JAX_PLATFORMS=cpu $(VENV)-privacy/bin/pytest -m privacy tests/privacy $(ARGS)
+
 test-install: $(VENV)/.installed-dev
 	.ci/install $(BIN)/uv $(BIN)/python $$(.ci/python312)
 
@@ -60,6 +63,11 @@ $(BIN)/python:
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)-privacy/.installed: pyproject.toml | $(VENV)/.installed-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable '.[privacy-checks]'
 	touch $@
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
