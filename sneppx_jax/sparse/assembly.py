@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from sneppx_jax.sparse.failures import report_if
@@ -50,6 +51,18 @@ class Compressed(NamedTuple):
         if self.is_exact:
             return np.diff(self.row_ptrs)
         return jnp.diff(jnp.minimum(self.row_ptrs, jnp.sum(self.col_indices >= 0, dtype=jnp.int32)))
+
+    def to_scipy(self, values: np.ndarray) -> scipy.sparse.csr_array:
+        """An exact structure with these values."""
+        return scipy.sparse.csr_array((values, self.col_indices, self.row_ptrs), self.shape)
+
+    def marked(self, mark: bool | np.integer) -> scipy.sparse.csr_array:
+        """With one value in every entry, so that SciPy works out a result's structure."""
+        return self.to_scipy(np.full(len(self.col_indices), mark))
+
+    def numbered(self, start: int = 0) -> scipy.sparse.csr_array:
+        """With each entry's number as its value, so that a result tells where its values come from."""
+        return self.to_scipy(np.arange(start, start + len(self.col_indices), dtype=np.int32))
 
 
 class Pattern(NamedTuple):
@@ -175,7 +188,10 @@ def _refuse_overflow() -> None:
 
 
 def transposed(a: Compressed) -> Compressed:
-    """`a.T` for traced indices, by one counting sort."""
+    """`a.T`, by one counting sort."""
+    if a.is_exact:
+        by_column = a.numbered().tocsc()
+        return Compressed(a.values.take(by_column.data), by_column.indices, by_column.indptr, (a.shape[1], a.shape[0]))
     layout = Rows(a.row_ptrs, a.col_indices)
     row_ptrs, col_indices, sources = edges.transpose(layout, shape=a.shape, backend=None)
     values = jnp.asarray(a.values).at[sources].get(unique_indices=True, mode="promise_in_bounds")

@@ -6,12 +6,12 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from sneppx_jax.sparse.assembly import Compressed, Entries, Shape, Vector, concatenate, library_for, locate
 from sneppx_jax.sparse.structure import check_result
+from sneppx_kernels.runtime.host import aligned_zeros
 from sneppx_kernels.scatter.rows import take_rows
 
 Operation = Callable[..., Array]
@@ -75,28 +75,30 @@ def at_all_entries(operation: Operation, first: Entries, second: Entries, shape:
     return Compressed(operation(left, right), col_indices, row_ptrs, shape)
 
 
+def at_all_exact_entries(operation: Operation, first: Compressed, second: Compressed) -> Compressed:
+    """The same for two exact structures, whose sorted rows SciPy merges."""
+    only_first, only_second = np.int8(1), np.int8(2)
+    union = first.marked(only_first) + second.marked(only_second)
+    dtype = jnp.result_type(first.values, second.values)
+    left = _spread(first.values.astype(dtype), np.flatnonzero(union.data != only_second), union.nnz)
+    right = _spread(second.values.astype(dtype), np.flatnonzero(union.data != only_first), union.nnz)
+    return Compressed(operation(left, right), union.indices, union.indptr, first.shape)
+
+
 def _spread(values: Vector, slots: Vector, size: int) -> Array:
     if library_for(values, slots) is jnp:
         return jnp.zeros(size, values.dtype).at[slots].set(values, mode="drop")
-    spread = np.zeros(size, values.dtype)
+    spread = aligned_zeros(size, values.dtype)
     spread[slots] = values
-    return jnp.asarray(spread)
+    return jax.device_put(spread)
 
 
-def common_entries(first: Entries, second: Entries, shape: tuple[int, int]) -> Entries:
-    """The products at the places that both have. The places must be known."""
-    first_numbers = _numbered(first, shape)
-    second_numbers = _numbered(second, shape)
-    in_first = first_numbers.multiply(second_numbers.astype(bool)).tocoo()
-    in_second = second_numbers.multiply(first_numbers.astype(bool))
+def common_entries(first: Compressed, second: Compressed) -> Compressed:
+    """The products at the places that both have. Both structures are exact."""
+    in_first = first.numbered(start=1).multiply(second.marked(True))  # From 1, because SciPy drops zeros.
+    in_second = second.numbered(start=1).multiply(in_first.astype(bool))
     values = jnp.multiply(first.values[in_first.data - 1], second.values[in_second.data - 1])
-    return Entries(in_first.row, in_first.col, values)
-
-
-def _numbered(entries: Entries, shape: tuple[int, int]) -> scipy.sparse.csr_array:
-    """A matrix that holds the number of each entry, from 1 because SciPy drops zeros."""
-    numbers = np.arange(1, len(entries.values) + 1, dtype=np.int32)
-    return scipy.sparse.csr_array((numbers, (np.asarray(entries.rows), np.asarray(entries.columns))), shape)
+    return Compressed(values, in_first.indices, in_first.indptr, first.shape)
 
 
 def sparse_products(first: Entries, second: Entries) -> Array:

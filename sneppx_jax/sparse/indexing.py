@@ -6,7 +6,6 @@ from types import EllipsisType
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array, lax
 
 from sneppx_jax.sparse.assembly import Compressed, Entries, Shape, Vector, assemble, check_capacity, library_for
@@ -96,12 +95,13 @@ def _submatrix(a: Compressed, rows: Vector, columns: Vector) -> Compressed:
         return padded._replace(shape=shape)  # `jit` turned it into arrays.
     remedy = "select fewer repeats of long rows and columns"
     check_result("this index", int(a.row_lengths()[rows].sum(dtype=np.int64)), remedy)
-    numbers = np.arange(len(a.values), dtype=np.int32)
-    part = scipy.sparse.csr_array((numbers, a.col_indices, a.row_ptrs), a.shape)[rows]
-    repeats = np.bincount(columns, minlength=a.shape[1])
-    check_result("this index", int(repeats[part.indices].sum()), remedy)
-    part = part[:, columns].sorted_indices()
-    return Compressed(a.values[part.data], part.indices, part.indptr, shape)
+    part = a.numbered()[rows]
+    if not np.array_equal(columns, np.arange(a.shape[1], dtype=np.int32)):
+        repeats = np.bincount(columns, minlength=a.shape[1])
+        check_result("this index", int(repeats[part.indices].sum()), remedy)
+        part = part[:, columns]
+        part.sort_indices()
+    return Compressed(a.values.take(part.data), part.indices, part.indptr, shape)
 
 
 @functools.partial(jax.jit, static_argnames="shape")

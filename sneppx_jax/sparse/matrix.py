@@ -186,7 +186,7 @@ class SparseMatrix(Stored):
         A = self._broadcast_to(shape)
         B = other._broadcast_to(shape)
         if A._is_exact() and B._is_exact():
-            return _csr(assemble(elementwise.common_entries(A._operand(), B._operand(), shape), shape))
+            return _csr(elementwise.common_entries(A._compressed(), B._compressed()))
         # The number of common entries cannot be known yet, so the result keeps all those of A.
         return A.with_values(elementwise.sparse_products(Entries(*A._coordinates(), A.values), B.entries()))
 
@@ -252,6 +252,8 @@ class SparseMatrix(Stored):
         if other.shape != self.shape:
             raise ValueError(f"the matrices must have one shape, got {self.shape} and {other.shape}")
         elementwise.check_stays_sparse(operation, 0)
+        if self._is_exact() and other._is_exact():
+            return _csr(elementwise.at_all_exact_entries(operation, self._compressed(), other._compressed()))
         return _csr(elementwise.at_all_entries(operation, self._operand(), other._operand(), self.shape))
 
     # Parts and reductions

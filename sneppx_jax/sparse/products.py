@@ -34,20 +34,18 @@ def sparse_product(A: Stored, B: Stored) -> Compressed:
     if isinstance(a.values, jax.core.Tracer) or isinstance(b.values, jax.core.Tracer):
         return _term_by_term(a, b, terms)
 
-    first = _for_scipy(a, np.ones(len(a.values), bool))
-    second = _for_scipy(b, np.ones(len(b.values), bool))
+    first = a.marked(True)
+    second = b.marked(True)
     check_result("A @ B, by an estimate,", _estimated_entries(first, second, terms), _REMEDY)
-    pattern = (first @ second).sorted_indices()
     dtype = jnp.result_type(a.values, b.values)
-    first.data = at_least_float32(np.asarray(a.values, dtype))
-    second.data = at_least_float32(np.asarray(b.values, dtype))
-    product = (first @ second).sorted_indices()  # SciPy leaves out what comes to zero.
-    values = product.data if product.nnz == pattern.nnz else product[pattern.nonzero()]
-    return Compressed(values.astype(dtype), pattern.indices, pattern.indptr, pattern.shape)
-
-
-def _for_scipy(a: Compressed, values: np.ndarray) -> scipy.sparse.csr_array:
-    return scipy.sparse.csr_array((values, a.col_indices, a.row_ptrs), a.shape)
+    left, right = (M.to_scipy(at_least_float32(np.asarray(M.values, dtype))) for M in (a, b))
+    product = left @ right
+    product.sort_indices()
+    pattern = first @ second
+    if product.nnz == pattern.nnz:
+        return Compressed(product.data.astype(dtype, copy=False), product.indices, product.indptr, product.shape)
+    pattern.sort_indices()  # SciPy has left out what came to zero.
+    return Compressed(product[pattern.nonzero()].astype(dtype), pattern.indices, pattern.indptr, pattern.shape)
 
 
 def _estimated_entries(first: scipy.sparse.csr_array, second: scipy.sparse.csr_array, terms: np.ndarray) -> int:

@@ -29,7 +29,7 @@ class Transposed(SparseMatrix):
         return self.matrix._host_entries().T
 
     def _compressed(self) -> Compressed:
-        if self._is_exact() or self.nnz == 0:
+        if self.nnz == 0:
             return super()._compressed()
         return assembly.transposed(self.matrix._compressed())
 
