@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from typing import Literal
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -19,6 +18,7 @@ from sneppx_jax._core.eager import one_call
 from sneppx_jax.ops._windows import IMAGE, ConvGeometry, Image, check_geometry, windows
 from sneppx_kernels.convolution import rules
 from sneppx_kernels.convolution.windows import Window
+from sneppx_kernels.convolution.xla import plus_bias
 from sneppx_kernels.runtime.dispatch import BackendName
 
 Padding = int | tuple[int, int] | Literal["causal"]
@@ -43,11 +43,6 @@ def _check_bias(x: Array, bias: Array | None, outputs: int) -> None:
     if bias is not None:
         check_array("bias", bias, "out", out=outputs)
         check_same_dtype(x=x, bias=bias)
-
-
-def _add_bias(y: Array, bias: Array | None) -> Array:
-    _check_bias(y, bias, y.shape[-1])
-    return y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
 
 
 @one_call("g", "out_h", "out_w", "groups", "backend")
@@ -123,7 +118,9 @@ def conv_transpose2d(
     columns = window("out_w", out_w, width, g.kernel_w, g.stride_w, g.dilation_w, g.pad_left)
     sizes = {"channels": channels, "kernel_h": g.kernel_h, "kernel_w": g.kernel_w}
     w = _kernel_filters(x, weight, "channels kernel_h kernel_w out", groups, **sizes)
-    return _add_bias(rules.convolve_transposed(jnp.asarray(x), w, (rows, columns), groups, backend=backend), bias)
+    y = rules.convolve_transposed(jnp.asarray(x), w, (rows, columns), groups, backend=backend)
+    _check_bias(x, bias, y.shape[-1])
+    return plus_bias(y, bias)
 
 
 @one_call("stride", "dilation", "padding", "groups", "backend")
@@ -160,16 +157,10 @@ def conv1d(
     before, after = _zeros_around(padding, reach)
     if before + time + after <= reach:
         raise ValueError(f"a window of {reach + 1} steps does not fit in {time}; use more padding")
-    y = rules.conv(
-        jnp.asarray(x),
-        w,
-        strides=[stride],
-        padding=[(before, after)],
-        dilation=[dilation],
-        groups=groups,
-        backend=backend,
-    )
-    return _add_bias(y, bias)
+    _check_bias(x, bias, len(weight))
+    one_row = Window.fitting(1, 1, 1, 1, 0)
+    steps = Window.padded(time, len(w), stride, dilation, (before, after))
+    return rules.convolve(jnp.asarray(x)[:, None], w[None], bias, (one_row, steps), groups, backend=backend)[:, 0]
 
 
 def _zeros_around(padding: Padding, reach: int) -> tuple[int, int]:
