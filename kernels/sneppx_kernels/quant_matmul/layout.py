@@ -30,8 +30,9 @@ def to_blocks(codes: AnyArray, scales: AnyArray) -> tuple[AnyArray, AnyArray]:
     """Whole tiles of codes [..., columns, inner] and scales [..., columns, groups] as [..., tiles, groups, block]."""
     *stack, columns, groups = scales.shape
     tiles = columns // COLUMNS
-    quads = codes.reshape(*stack, tiles, COLUMNS, groups * GROUP // QUAD, QUAD).swapaxes(-2, -3)
-    blocks = quads.reshape(*stack, tiles, groups, COLUMNS * GROUP)
+    # A quad moves as one word, which NumPy does several times as fast as its four bytes.
+    quads = codes.ravel().view(np.uint32).reshape(*stack, tiles, COLUMNS, groups * GROUP // QUAD)
+    blocks = quads.swapaxes(-1, -2).ravel().view(np.uint8).reshape(*stack, tiles, groups, COLUMNS * GROUP)
     return blocks, scales.reshape(*stack, tiles, COLUMNS, groups).swapaxes(-1, -2)
 
 
