@@ -112,11 +112,11 @@ def theirs(
     return contender
 
 
-def contenders(kind: str) -> dict[str, Contender]:
-    m = matrices.power_law(NODES, EDGES) + scipy.sparse.eye_array(NODES, dtype=np.float32)
+def contenders(kind: str, nodes: int = NODES, edges: int = EDGES) -> dict[str, Contender]:
+    m = matrices.power_law(nodes, edges) + scipy.sparse.eye_array(nodes, dtype=np.float32)
     m = scipy.sparse.csr_array(m * m.sum(1)[:, None] ** -0.5 * m.sum(0) ** -0.5)
     m.sort_indices()
-    data = normal(NODES, FEATURES), jnp.asarray(np.random.default_rng(0).integers(CLASSES, size=NODES))
+    data = normal(nodes, FEATURES), jnp.asarray(np.random.default_rng(0).integers(CLASSES, size=nodes))
 
     pairs = torch.tensor(np.stack(m.nonzero()[::-1])).long()
     weights = torch.tensor(m.data)

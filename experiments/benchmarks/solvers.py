@@ -6,7 +6,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 
 import sneppx_jax as sx
-from experiments.benchmarks.harness import race, report
+from experiments.benchmarks.harness import Contender, race, report
 
 TOLERANCE = 1e-4
 """float32 reaches this."""
@@ -24,27 +24,38 @@ def poisson(side: int, axes: int) -> scipy.sparse.csr_array:
     return scipy.sparse.csr_array((m.data, m.indices.astype(np.int32), m.indptr.astype(np.int32)))
 
 
+def _right_side(m: scipy.sparse.csr_array) -> np.ndarray:
+    return np.random.default_rng(1).standard_normal(m.shape[0]).astype(m.dtype)
+
+
+def _ours(
+    A: sx.sparse.SparseMatrix, b: np.ndarray, preconditioner: sx.sparse.solvers.Preconditioner
+) -> sx.sparse.Solution:
+    solution = sx.sparse.solve(A, b, method="cg", preconditioner=preconditioner, tolerance=TOLERANCE, return_info=True)
+    return jax.block_until_ready(solution)
+
+
+def with_jacobi(m: scipy.sparse.csr_array) -> dict[str, Contender]:
+    b = _right_side(m)
+    A = sx.sparse.CSR.from_scipy(m)
+    scales = 1 / m.diagonal()
+    jacobi = scipy.sparse.linalg.LinearOperator(m.shape, lambda r: scales * r, dtype=m.dtype)
+    return {
+        "ours": lambda: _ours(A, b, "jacobi").x,
+        "SciPy": lambda: scipy.sparse.linalg.cg(m, b, rtol=TOLERANCE, M=jacobi)[0],
+    }
+
+
 def compare(name: str, m: scipy.sparse.csr_array) -> None:
-    b = np.random.default_rng(1).standard_normal(m.shape[0]).astype(m.dtype)
+    b = _right_side(m)
     A = sx.sparse.CSR.from_scipy(m)
     optimized = A.optimize()
     multigrid = sx.sparse.Multigrid.from_matrix(A)
-    scales = 1 / m.diagonal()
-    jacobi = scipy.sparse.linalg.LinearOperator(m.shape, lambda r: scales * r, dtype=m.dtype)
-
-    def ours(A: sx.sparse.SparseMatrix, preconditioner: sx.sparse.solvers.Preconditioner) -> sx.sparse.Solution:
-        solution = sx.sparse.solve(
-            A, b, method="cg", preconditioner=preconditioner, tolerance=TOLERANCE, return_info=True
-        )
-        return jax.block_until_ready(solution)
-
-    contenders = {
-        "ours": lambda: ours(A, "jacobi").x,
-        "SciPy": lambda: scipy.sparse.linalg.cg(m, b, rtol=TOLERANCE, M=jacobi)[0],
-        "ours, optimised before": lambda: ours(optimized, "jacobi").x,
-        "ours with multigrid": lambda: ours(optimized, multigrid).x,
+    contenders = with_jacobi(m) | {
+        "ours, optimised before": lambda: _ours(optimized, b, "jacobi").x,
+        "ours with multigrid": lambda: _ours(optimized, b, multigrid).x,
     }
-    iterations = [int(ours(optimized, preconditioner).iterations) for preconditioner in ("jacobi", multigrid)]
+    iterations = [int(_ours(optimized, b, preconditioner).iterations) for preconditioner in ("jacobi", multigrid)]
     report(f"{name}, {m.dtype}", race(contenders, rounds=3, tolerance=2e-2), f"iterations: {iterations}")
 
 

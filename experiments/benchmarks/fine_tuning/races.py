@@ -57,7 +57,7 @@ def _with_kept_memory(step: Turn) -> Turn:
     return keeping_freed_memory()(step)
 
 
-def _unpacked(batches: Sequence[sx.data.Batch]) -> list[theirs.Batch]:
+def unpacked(batches: Sequence[sx.data.Batch]) -> list[theirs.Batch]:
     return [theirs.Batch(batch.inputs, batch.targets) for batch in batches]
 
 
@@ -86,7 +86,7 @@ def steps(
 def _race_steps(model: str, works: list[Work], context: int, modes: Sequence[str], rounds: int) -> None:
     batches = text_batches(works[0].model, max(1, 512 // context), context)
     ours = {work.precision: Ours(work, batches) for work in works}
-    others = peers(works[0], ours[works[0].precision], _unpacked(batches), modes)
+    others = peers(works[0], ours[works[0].precision], unpacked(batches), modes)
     their_turns = {mode: _with_kept_memory(peer.step) for mode, peer in others.items()}
     their_results = [turn(0) for turn in their_turns.values()]
     for precision, trainer in ours.items():
@@ -166,7 +166,7 @@ def held_out_loss(model: str = SMALL, steps: int = 20, held_out: int = 4) -> Non
     batches = text_batches(work.model, 2, 256)
     scored = range(len(batches) - held_out, len(batches))
     ours = Ours(work, batches)
-    (peer,) = peers(work, ours, _unpacked(batches), ["eager"]).values()
+    (peer,) = peers(work, ours, unpacked(batches), ["eager"]).values()
 
     def show(moment: str) -> None:
         own, other = (np.mean([trainer.loss(number) for number in scored]) for trainer in (ours, peer))

@@ -1,6 +1,5 @@
 """Write a Llama model of the zoo as GGUF, and let llama.cpp quantise it."""
 
-import ctypes
 from pathlib import Path
 
 import gguf
@@ -8,6 +7,7 @@ import numpy as np
 
 from experiments.benchmarks.llm import store
 from experiments.benchmarks.llm.engine import Source
+from experiments.benchmarks.wide import scripts
 from sneppx_jax._core import tensor_files
 from sneppx_jax.zoo import loading
 from sneppx_jax.zoo.formats.safetensors_folder import WEIGHTS
@@ -15,7 +15,7 @@ from sneppx_jax.zoo.formats.safetensors_folder import WEIGHTS
 KINDS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
-def _write_floats(folder: Path, path: Path) -> None:
+def write_floats(folder: Path, path: Path) -> None:
     c, writer = loading.read_config(folder), gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(c.vocab_size)
@@ -42,13 +42,8 @@ def converted(source: Source) -> Path:
     kind = KINDS[source.precision]
 
     def write(path: Path) -> None:
-        import llama_cpp
-
         floats = path.with_name("floats.gguf")
-        _write_floats(loading.locate(source.model), floats)
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(floats), bytes(path), ctypes.byref(settings)):
-            raise RuntimeError(f"llama.cpp could not quantise {source.model}")
+        write_floats(loading.locate(source.model), floats)
+        scripts.quantize(floats, path, kind)
 
     return store.kept(f"{source.stem}-{kind}.gguf", write)

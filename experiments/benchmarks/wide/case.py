@@ -80,7 +80,7 @@ def _compile_seconds(function: Callable[..., Any], arguments: tuple[Any, ...]) -
 
 
 def measure(case: Case, size: Size, modes: tuple[str, ...], seconds: float) -> Iterator[tuple[str, dict[str, float]]]:
-    """The contenders' times in each mode. Compile times leave out the kernels' own, which `commands` covers."""
+    """The contenders' times in each mode. Compile times leave out the kernels' own, which `startup` covers."""
     functions = {"ours": case.ours, "JAX": case.stock}
     transforms: dict[str, Callable[[Any], Any]] = {
         "eager": lambda f: f,

@@ -20,7 +20,7 @@ WINDOW = ops.ConvGeometry(3, 3, 2, 2, pad_top=1, pad_left=1)
 PADDING = (1, 1), (1, 1)
 
 
-def _channels_first(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+def channels_first(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda *xs: function(*(x.permute(0, 3, 1, 2) if x.ndim == 4 else x for x in xs)).permute(0, 2, 3, 1)
 
 
@@ -124,18 +124,18 @@ def conv2d(s: Size) -> Case:
         return lax.conv_general_dilated(x, w, (2, 2), PADDING, dimension_numbers=("NHWC", "OHWI", "NHWC")) + bias
 
     arguments = s.images(), s.array(s.width // 3, 3, 3, s.width // 4), s.array(s.width // 3)
-    peer = _channels_first(functools.partial(F.conv2d, stride=2, padding=1))
+    peer = channels_first(functools.partial(F.conv2d, stride=2, padding=1))
     return Case(functools.partial(ops.conv2d, g=WINDOW), stock, arguments, peer)
 
 
 def maxpool2d(s: Size) -> Case:
-    peer = _channels_first(lambda x: F.max_pool2d(x, 3, 2, 1))
+    peer = channels_first(lambda x: F.max_pool2d(x, 3, 2, 1))
     stock = functools.partial(linen.max_pool, window_shape=(3, 3), strides=(2, 2), padding=PADDING)
     return Case(lambda x: ops.maxpool2d(x, WINDOW)[0], stock, (s.images(),), peer)
 
 
 def avgpool2d(s: Size) -> Case:
-    peer = _channels_first(lambda x: F.avg_pool2d(x, 3, 2, 1))
+    peer = channels_first(lambda x: F.avg_pool2d(x, 3, 2, 1))
     stock = functools.partial(linen.avg_pool, window_shape=(3, 3), strides=(2, 2), padding=PADDING)
     return Case(lambda x: ops.avgpool2d(x, WINDOW), stock, (s.images(),), peer)
 
@@ -144,13 +144,13 @@ def batchnorm2d(s: Size) -> Case:
     def stock(x: Array, gain: Array, bias: Array) -> Array:
         return (jax.nn.standardize(x.astype(jnp.float32), (0, 1, 2)) * gain + bias).astype(x.dtype)
 
-    peer = _channels_first(lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, True))
+    peer = channels_first(lambda x, gain, bias: F.batch_norm(x, None, None, gain, bias, True))
     arguments = s.images(), s.array(s.width // 4), s.array(s.width // 4, seed=1)
     return Case(lambda *x: ops.batchnorm2d(*x)[0], stock, arguments, peer)
 
 
 def upsample2d(s: Size) -> Case:
-    peer = _channels_first(lambda x: F.interpolate(x, scale_factor=2))
+    peer = channels_first(lambda x: F.interpolate(x, scale_factor=2))
     return Case(lambda x: ops.upsample2d(x, 2, 2), lambda x: x.repeat(2, 1).repeat(2, 2), (s.images(),), peer)
 
 

@@ -1,0 +1,56 @@
+"""The photonic NPU, robustness, and the files of computation graphs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from experiments.benchmarks.harness import jitted, normal, to_torch
+from experiments.benchmarks.wide.task import Setting, Timings, timed
+from sneppx_jax import graph, photonic
+
+
+def dft(s: Setting) -> Timings:
+    """On the ideal device, from bfloat16 to bfloat16."""
+    x = normal(s.size(1, 65), s.choose(24, 1000), 2).astype(jnp.bfloat16)
+    signals = torch.from_dlpack(x).clone()
+
+    def theirs() -> torch.Tensor:
+        return torch.view_as_real(torch.fft.fft(torch.view_as_complex(signals.float()))).bfloat16()
+
+    yield "{} x {}".format(*x.shape), timed({"ours": jitted(photonic.dft, x), "PyTorch": theirs}, tolerance=0.01)
+
+
+def graph_file(s: Setting) -> Timings:
+    """Save an MLP with its weights, and load it. TorchScript is the quickest of PyTorch's formats that hold a graph."""
+    depth = s.size(1, 4)
+    width = s.choose(24, 500)
+    x = normal(3, width)
+    weights = {f"w{number}": normal(width, width, seed=number) / width**0.5 for number in range(depth)}
+
+    g = graph.GraphBuilder()
+    y = g.input(x.shape, "x")
+    layers = torch.nn.Sequential()
+    for name, matrix in weights.items():
+        y = g.tanh(g.matmul(y, g.parameter(matrix.shape, name)))
+        layers.extend([torch.nn.Linear(width, width, bias=False), torch.nn.Tanh()])
+        layers[-2].weight.data = to_torch(matrix.T)
+    g.label(y, "y")
+    script = torch.jit.trace(layers, to_torch(x))
+
+    def ours() -> graph.GraphBuilder:
+        g.save(s.folder / "ours", weights)
+        loaded = graph.load(s.folder / "ours")
+        jax.block_until_ready(dict(loaded.weights))
+        return loaded
+
+    def theirs() -> torch.nn.Module:
+        torch.jit.save(script, s.folder / "theirs")
+        return torch.jit.load(s.folder / "theirs")
+
+    loaded = ours()
+    np.testing.assert_allclose(loaded.compile("y")(loaded.weights, {"x": x}), theirs()(to_torch(x)).detach(), atol=1e-4)
+    yield f"{depth} layers of {width}", timed({"ours": ours, "TorchScript": theirs}, tolerance=None)
+
+
+TASKS = dft, graph_file
