@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from math import prod
+from math import ceil, prod
 from typing import Literal
 
 import jax.numpy as jnp
@@ -11,13 +11,14 @@ from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu_activations, cpu_blocks
 from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL, STAGED_DEPTH
+from sneppx_kernels.grouped_matmul.winograd import blocks as winograd
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.partition import block_count, block_shape, sum_parts, wanted_tasks
-from sneppx_kernels.runtime.target import LANES, MULTIPLIES_PAIRS, compiled, inlined
+from sneppx_kernels.runtime.partition import TASKS_PER_CORE, block_count, block_shape, sum_parts, wanted_tasks
+from sneppx_kernels.runtime.target import ADDS_BESIDE_MULTIPLYING, LANES, MULTIPLIES_PAIRS, compiled, inlined
 
-__all__ = ["affine", "affine_with_slopes", "outer", "product", "unsupported"]
+__all__ = ["affine", "affine_with_slopes", "normwise_outer", "normwise_product", "outer", "product", "unsupported"]
 
 SMALLEST_BLOCK = 32, 64
 LARGEST_BLOCK = 1024, 256
@@ -33,8 +34,11 @@ SHARE_ROWS = 512
 
 Arrays = tuple[np.ndarray, ...]
 
-Method = Literal["floats", "pairs", "staged floats", "staged pairs"]
-"""Whether floats or pairs of bfloat16s are multiplied, and whether the operands are first copied to that form."""
+Method = Literal["floats", "pairs", "staged floats", "staged pairs", "winograd"]
+"""Whether floats or pairs of bfloat16s are multiplied, and whether the operands are first copied to that form.
+
+The last has a *normwise* error, which a caller must allow: see `winograd`.
+"""
 
 
 @inlined
@@ -84,6 +88,7 @@ def _tasks(method: Method) -> dict[str, Callable[..., None]]:
         "pairs": cpu_blocks.multiply_pairs,
         "staged floats": cpu_blocks.staged(paired=False),
         "staged pairs": cpu_blocks.staged(paired=True),
+        "winograd": winograd.multiply,
     }
     multiply = by_method[method]
 
@@ -144,16 +149,20 @@ def _method_for(x: Array, w: Array, transposed: tuple[bool, bool], few_rows: boo
     return "pairs" if lies_in_pairs else "staged pairs"
 
 
-class _Plan:
-    """How to compute a result of this shape in about `tasks` tasks from `x` and `w`, which may be transposed."""
+def _suits_winograd(x: Array, *sides: int) -> bool:
+    """`sides` are those of one group's product."""
+    return ADDS_BESIDE_MULTIPLYING and x.dtype == jnp.float32 and min(sides) >= winograd.SMALLEST
 
-    def __init__(
-        self, x: Array, w: Array, transposed: tuple[bool, bool], tasks: int, shape: tuple[int, int], few_rows: bool
-    ) -> None:
-        self.method = _method_for(x, w, transposed, few_rows)
-        self.dtype = jnp.float32 if self.method == "floats" else x.dtype
+
+class _Plan:
+    """How to compute a result of this shape in about `tasks` tasks, from operands that may be transposed."""
+
+    def __init__(self, method: Method, transposed: tuple[bool, bool], tasks: int, shape: tuple[int, int]) -> None:
+        self.method = method
         if self.method == "floats":
             self.block = block_shape(shape, tasks, SMALLEST_BLOCK, LARGEST_BLOCK)
+        elif self.method == "winograd":
+            self.block = winograd.block_for(shape, threads=ceil(tasks / TASKS_PER_CORE))
         elif self.method == "pairs":
             self.block = block_shape(shape, tasks, SMALLEST_BLOCK, LARGEST_PAIRS_BLOCK)
         else:  # Small blocks convert their operands more often.
@@ -164,6 +173,8 @@ class _Plan:
     def _scratch(self, transposed: tuple[bool, bool]) -> Tree:
         if self.method == "floats":
             return floats(*PANEL)
+        if self.method == "winograd":
+            return winograd.scratch_for(self.block)
         height, width = self.block
         x_transposed, w_transposed = transposed
         x_stage = (STAGED_DEPTH, height) if x_transposed else (height, STAGED_DEPTH)
@@ -176,16 +187,22 @@ class _Plan:
 class _Product:
     """A call that multiplies the rows of `x` by `w`, which has a matrix for each of `groups`."""
 
-    def __init__(self, x: Array, w: Array, groups: int, transposed: bool, batch: tuple[int, ...]) -> None:
+    def __init__(
+        self, x: Array, w: Array, groups: int, transposed: bool, batch: tuple[int, ...], normwise: bool = False
+    ) -> None:
         *row_axes, inner = x.shape[len(batch) :]
         rows = prod(row_axes)
         columns = w.shape[-2 if transposed else -1]
         self.batch = batch
         self.cost = 2 * (rows + 16 * min(rows, groups)) * inner * columns
         tasks = wanted_tasks(self.cost, prod(batch))
-        self.plan = _Plan(x, w, (False, transposed), tasks, (rows, columns), few_rows=rows <= FEW_DOTS * groups)
-        self.factors = x.astype(self.plan.dtype), w
-        self.result = ShapeDtypeStruct((*row_axes, columns), self.plan.dtype)
+        method = _method_for(x, w, (False, transposed), few_rows=rows <= FEW_DOTS * groups)
+        if normwise and _suits_winograd(x, rows // max(groups, 1), inner, columns):
+            method = "winograd"
+        self.plan = _Plan(method, (False, transposed), tasks, (rows, columns))
+        dtype = jnp.float32 if method == "floats" else x.dtype
+        self.factors = x.astype(dtype), w
+        self.result = ShapeDtypeStruct((*row_axes, columns), dtype)
 
     def launch(self, name: str, others: tuple[Array, ...], results: Tree, *settings: int) -> Tree:
         return launch(
@@ -201,16 +218,18 @@ class _Product:
         )
 
 
-def product(x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...]) -> Sequence[Array]:
+def product(
+    x: Array, w: Array, ends: Array, *, transposed: bool, batch: tuple[int, ...], normwise: bool = False
+) -> Sequence[Array]:
     first = jnp.zeros((1,) * len(batch), jnp.int32)
-    return product_from_stack(x, w, ends, first, transposed=transposed, batch=batch)
+    return product_from_stack(x, w, ends, first, transposed=transposed, batch=batch, normwise=normwise)
 
 
 def product_from_stack(
-    x: Array, stack: Array, ends: Array, first: Array, *, transposed: bool, batch: tuple[int, ...]
+    x: Array, stack: Array, ends: Array, first: Array, *, transposed: bool, batch: tuple[int, ...], normwise: bool
 ) -> Sequence[Array]:
     """The groups' matrices are those of the stack from `first` on."""
-    call = _Product(x, stack, ends.shape[-1], transposed, batch)
+    call = _Product(x, stack, ends.shape[-1], transposed, batch, normwise)
     return [call.launch("product", (ends, first), call.result, transposed).astype(x.dtype)]
 
 
@@ -234,7 +253,7 @@ def affine(
 affine_with_slopes = functools.partial(affine, with_slopes=True)
 
 
-def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequence[Array]:
+def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...], normwise: bool = False) -> Sequence[Array]:
     *row_axes, inner = x.shape[len(batch) :]
     rows = prod(row_axes)
     columns = y.shape[-1]
@@ -244,7 +263,10 @@ def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequenc
     tasks = wanted_tasks(cost // max(groups, 1), prod(batch) * groups)
     most_shares = rows // (SHARE_ROWS * max(groups, 1))
     shares = max(1, min(most_shares, tasks // max(block_count(shape, SHARED_BLOCK), 1)))
-    plan = _Plan(x, y, (True, False), tasks // shares, shape, few_rows=False)
+    method = _method_for(x, y, (True, False), few_rows=False)
+    if normwise and _suits_winograd(x, rows // max(groups, 1), inner, columns):
+        method = "winograd"
+    plan = _Plan(method, (True, False), max(tasks // shares, 1), shape)
     parts = launch(
         _tasks(plan.method)["outer"],
         variant=plan.method,
@@ -257,3 +279,7 @@ def outer(x: Array, y: Array, ends: Array, *, batch: tuple[int, ...]) -> Sequenc
         settings=plan.block,
     )
     return [sum_parts(parts.reshape(*batch, groups, shares, *shape), axis=-3).astype(x.dtype)]
+
+
+normwise_product = functools.partial(product, normwise=True)
+normwise_outer = functools.partial(outer, normwise=True)

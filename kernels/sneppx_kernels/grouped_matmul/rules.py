@@ -38,13 +38,15 @@ def _define(
     xla_product: Callable[..., Sequence[Array]],
     xla_outer: Callable[..., Sequence[Array]],
     dense: bool = False,
+    prefix: str = "",
 ) -> Kernel:
+    """The backends' functions are "product" and "outer", after the `prefix`."""
     product = Kernel(
         name,
         ranks={"x": 2, "w": 3, "ends": 1},
         results=_like_product,
         xla=xla_product,
-        tuned=_tuned("product", grouped=not dense),
+        tuned=_tuned(f"{prefix}product", grouped=not dense),
         xla_for_gpu=None if dense else xla_gpu.product,
         xla_if_partitioned=dense,
     )
@@ -53,7 +55,7 @@ def _define(
         ranks={"x": 2, "y": 2, "ends": 1},
         results=lambda x, y, ends: [ShapeDtypeStruct((len(ends), x.shape[1], y.shape[1]), x.dtype)],
         xla=xla_outer,
-        tuned=_tuned("outer", grouped=not dense),
+        tuned=_tuned(f"{prefix}outer", grouped=not dense),
         xla_for_gpu=None if dense else xla_gpu.outer,
         xla_if_partitioned=dense,
     )
@@ -85,6 +87,7 @@ def _define(
 
 grouped = _define("grouped_matmul", xla.product, xla.outer)
 _dense = _define("linear", xla.dense_product, xla.dense_outer, dense=True)
+_normwise = _define("normwise_linear", xla.dense_product, xla.dense_outer, dense=True, prefix="normwise_")
 
 
 def grouped_matmul(
@@ -124,6 +127,15 @@ def linear(
         bias = jnp.zeros(w.shape[0 if transposed else 1], x.dtype) if bias is None else bias
         (y,) = _affine(matrix, w, bias, transposed=transposed, activation=activation, backend=backend)
     return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def normwise_product(
+    x: Inexact[Array, "rows inner"], w: Inexact[Array, "_ _"], *, transposed: bool, backend: str | None
+) -> Inexact[Array, "rows columns"]:
+    """Like `linear`, with an error that may be relative to the norms of a row and a column, which is faster on AMD."""
+    if sharding.left_to_xla(backend, x, w):
+        return linear(x, w, transposed=transposed, backend=backend)
+    return _normwise(x, w[None], jnp.full(1, len(x), jnp.int32), transposed=transposed, backend=backend)[0]
 
 
 def _product(x: Array, w: Array, **params: Static) -> Array:

@@ -70,7 +70,7 @@ def product(
     gated: bool = False,
 ) -> Sequence[Array]:
     if format is None:
-        return grouped.product_from_stack(x, values, ends, first, transposed=True, batch=batch)
+        return grouped.product_from_stack(x, values, ends, first, transposed=True, batch=batch, normwise=True)
     rows, inner = x.shape[-2:]
     matrices_read = min(rows, ends.shape[-1])
     cost = (rows + 32 * matrices_read) * inner * columns

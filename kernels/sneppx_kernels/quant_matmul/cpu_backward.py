@@ -71,7 +71,7 @@ def product(
     batch: tuple[int, ...],
 ) -> Sequence[Array]:
     if format is None:
-        return grouped.product_from_stack(x, values, ends, first, transposed=transposed, batch=batch)
+        return grouped.product_from_stack(x, values, ends, first, transposed=transposed, batch=batch, normwise=True)
     if transposed:  # Only forward-mode derivatives come here.
         one_example = functools.partial(through_floats, format=format, features=features, transposed=True)
         return over_batch(one_example, batch, x, values, scales, ends, first)

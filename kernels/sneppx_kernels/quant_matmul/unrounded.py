@@ -37,7 +37,7 @@ def through_floats(
     w = xla.matrices(ShapeDtypeStruct((x.shape[0], inner), x.dtype), values, scales, ends, first, format, columns)
     if len(ends) == 1:
         dense_backend = None if backend == "triton" else backend  # A GPU's dense products are left to XLA.
-        return [floats.linear(x, w[0], transposed=transposed, backend=dense_backend)]
+        return [floats.normwise_product(x, w[0], transposed=transposed, backend=dense_backend)]
     return floats.grouped(x, w, ends, transposed=transposed, backend=backend)
 
 
