@@ -213,9 +213,9 @@ def _clip(grads: T, max_norm: float | Array) -> T:
     within = norm / scale <= max_norm
     # max_norm / global_norm may underflow, so each leaf is first brought to length 1.
     scale = jnp.where(within, 1, scale)
-    norm = jnp.where(within, 1, norm)
+    inverse = 1 / jnp.where(within, 1, norm)  # XLA fuses a product into each of its users, but stores a quotient.
     length = jnp.where(within, 1, max_norm)
-    return jax.tree.map(lambda g: (widen(g) * scale / norm * length).astype(g.dtype), grads)
+    return jax.tree.map(lambda g: (widen(g) * scale * inverse * length).astype(g.dtype), grads)
 
 
 def zero_grad(var: PyTree, requires_grad: Mask = True) -> PyTree:
