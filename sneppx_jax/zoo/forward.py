@@ -27,8 +27,11 @@ from sneppx_kernels.runtime.dispatch import BackendName, is_on_cpu
 LONG_CHUNK = 128
 """From this many tokens, the last layer stands outside the scan. For a prompt it then computes just keys and values."""
 
-UNROLLED_BYTES = 1 << 22
-"""A scan copies each layer's activations into a stack and out again. From this size, a CPU's training unrolls it."""
+UNROLLED_BYTES = 4 << 20, 32 << 20
+"""A scan copies each layer's activations into a stack and out again. Between these sizes, a CPU's training unrolls it.
+
+Smaller ones do not pay for the longer compilation. Larger ones are most of a run's memory, and unrolling adds half.
+"""
 
 HiddenStates = Float[Array, "batch layers+1 time width"]
 
@@ -193,8 +196,9 @@ class Forward(NamedTuple):
     def _gains_by_unrolling(self, x: Hidden) -> bool:
         """Unrolled layers recompute nothing, not even their norms, and so keep up to twice as much."""
         activation_bytes = self._activation_bytes(x)
-        is_large = activation_bytes >= UNROLLED_BYTES * len(self.architecture.layers)
-        return is_on_cpu() and is_large and checkpointing.activations_fit(2 * activation_bytes, nbytes(self.arrays))
+        least, most = UNROLLED_BYTES
+        pays = least <= activation_bytes // len(self.architecture.layers) <= most
+        return is_on_cpu() and pays and checkpointing.activations_fit(2 * activation_bytes, nbytes(self.arrays))
 
     def _activation_bytes(self, x: Hidden) -> int:
         batch, time, _ = x.shape

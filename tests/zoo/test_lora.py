@@ -67,7 +67,7 @@ def test_layers_are_recomputed_only_if_memory_is_short(monkeypatch):
 
 
 def test_unrolled_layers_read_their_weights_in_place_and_give_the_same_gradient(monkeypatch):
-    monkeypatch.setattr(forward, "UNROLLED_BYTES", 0)
+    monkeypatch.setattr(forward, "UNROLLED_BYTES", (0, 1 << 20))
     tokens = TOKENS[:1, :7]
     program = jax.jit(jax.grad(lambda model: model.loss(tokens, tokens))).lower(MODEL).compile()
     assert not re.search(r"f32\[1,144,48\]\S* (dynamic-)?slice\(", program.as_text())
