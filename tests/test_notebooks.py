@@ -15,13 +15,20 @@ LESSONS = {
         "STEPS, SWEEP_STEPS = 60, 60",
         "scored[-1]['val_bits_per_byte'] < scored[0]['val_bits_per_byte'] < 8",
         "3e-4 < result.best.settings['lr'] < 3e-1",
+        "np.allclose(fast(attention, x).out.kernel[...], stock(attention, x).out.kernel[...], atol=1e-6)",
     ),
-    "2": ("", "np.abs(plate @ np.asarray(temperature) - heat).max() < 1e-4", "np.allclose(taste, secret, atol=0.02)"),
+    "2": (
+        "",
+        "np.abs(plate.to_scipy() @ temperature - heat).max() < 1e-4",
+        "iterations['multigrid'] < iterations['jacobi'] / 4",
+        "np.allclose(taste, secret, atol=0.02)",
+    ),
     "3": (
         "",
         "abs(by_noise['hardware-aware'][0] - by_noise['trained digitally'][0]) < 2",
         "by_noise['hardware-aware'][4] > by_noise['trained digitally'][4] + 5",
         "by_bits['hardware-aware'][:2].sum() > by_bits['trained digitally'][:2].sum()",
+        "by_ranges['uncalibrated'] + 10 < by_ranges['digital'] - 3 < by_ranges['calibrated']",
     ),
     "4": (
         "SCORED_TOKENS, STEPS, QUESTIONS = 128, 8, 2",
@@ -36,7 +43,12 @@ LESSONS = {
         "min(certified['noisy'].sum(), certified['adversarial'].sum()) > 1.2 * certified['plain'].sum()",
         "np.mean(private[0]) < alone + 5 < 50 < np.mean(private[-1]) < exposed",
     ),
-    "6": ("STEPS = 300", "losses[-1] < 0.01", "abs(fitted.weights['drag'] - 0.08) < 0.003"),
+    "6": (
+        "STEPS = 300",
+        "losses[-1] < 0.01",
+        "set(classes.tolist()) == {0, 1, 2}",
+        "abs(fitted.weights['drag'] - 0.08) < 0.003",
+    ),
 }
 
 
