@@ -117,7 +117,7 @@ class Accelerated:
         return [(jax.tree_util.GetAttrKey("fn"), self.fn)], None
 
     @classmethod
-    def tree_unflatten(cls, function: Function | None, modules: list[Function]) -> "Accelerated":
+    def tree_unflatten(cls, function: Function | None, modules: list[Function]) -> Accelerated:
         return cls(*modules) if function is None else cls(function)
 
 

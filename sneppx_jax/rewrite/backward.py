@@ -11,10 +11,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from sneppx_jax.rewrite.graph import Graph, Node, between, compute
+from sneppx_jax.rewrite.graph import MOVES_AND_CASTS, Graph, Node, between, compute
 from sneppx_jax.rewrite.programs import Program
 
 
@@ -64,11 +63,9 @@ class BackwardFinder:
             gradients = {}
             for variable, steps, gradient in zip(variables, moves, template.outputs, strict=True):
                 found = self._sum_holding(copies[gradient])
-                if (
-                    found
-                    and copies[gradient] is not cotangent
-                    and found.node.position > max(last_input, cotangent.position)
-                ):
+                if found is None or copies[gradient] is cotangent:
+                    continue
+                if found.node.position > max(last_input, cotangent.position):
                     gradients[variable] = found._replace(moves=steps)
             if gradients:
                 yield Backward(cotangent, gradients)
@@ -126,13 +123,12 @@ class BackwardFinder:
         terms = self.graph.numbering.terms
         wanted = Counter(terms(gradient))
         pending = [node for number in wanted for node in self.graph.by_number.get(number, ())]
-        pending.sort(key=lambda node: node.position)
         while pending and gradient.scalar is None:
-            node = pending.pop(0)
+            node = min(pending, key=lambda node: node.position)
+            pending.remove(node)
             if wanted <= Counter(terms(node)):
                 return Sum(node, self._other_terms(node, wanted))
             pending += [user for user in node.users if user.op == "add_any" and user not in pending]
-            pending.sort(key=lambda node: node.position)
         return None
 
     def _other_terms(self, node: Node, unwanted: Counter[int]) -> list[Node]:
@@ -148,14 +144,11 @@ class BackwardFinder:
 def _moves_before(group: Sequence[Node], variable: Node) -> list[Node]:
     """The transposes, reshapes and casts that a variable goes through first. Others may add to their gradients."""
     users = [node for node in group if variable in node.operands]
-    if len(users) != 1 or users[0].type.size != variable.type.size or not is_differentiable(users[0]):
+    if len(users) != 1:
         return []
-    is_move = users[0].op in ("transpose", "reshape", "squeeze", "broadcast_in_dim", "convert_element_type")
-    return [users[0], *_moves_before(group, users[0])] if is_move else []
-
-
-def is_differentiable(node: Node) -> bool:
-    return node.scalar is None and jnp.issubdtype(node.type.dtype, jnp.floating)
+    (user,) = users
+    is_move = user.op in MOVES_AND_CASTS and user.type.size == variable.type.size and user.is_differentiable
+    return [user, *_moves_before(group, user)] if is_move else []
 
 
 def _follow(node: Node, path: Sequence[int]) -> Node | None:

@@ -71,6 +71,7 @@ def compiled(program: Program) -> Compiled:
 
 @functools.lru_cache(64)
 def _first_equal(entry: Compiled) -> Compiled:
+    """The cache answers with the earlier entry that has the same key, which holds the compiled function."""
     return entry
 
 

@@ -58,7 +58,10 @@ def invariant_operands(equation: core.JaxprEqn, operands: Sequence[T]) -> list[l
 
 
 def rebuild(equation: core.JaxprEqn, bodies: Sequence[Body], key: Key, operands: Sequence[Array]) -> list[Array]:
-    """The equation's results, with these bodies for its own. Each iteration of a loop gets a key of its own."""
+    """The equation's results, with these bodies for its own. Each iteration of a loop gets a key of its own.
+
+    A scan may be given more operands than its equation has. It scans over those too.
+    """
     if not can_rebuild(equation):
         raise ValueError(f"the equations inside {equation.primitive.name} cannot be replaced")
     rule = _RULES.get(equation.primitive.name, _inline)

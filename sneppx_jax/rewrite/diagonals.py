@@ -14,6 +14,9 @@ from sneppx_jax.rewrite.views import Factors, View, leaves, size_of
 EXACT = 2**24
 """Integers below this are exact in float32 and in int32."""
 
+MOST_STEPS = 200
+"""No mask takes more equations. This stops a search through all of a model's earlier layers."""
+
 
 class Line(NamedTuple):
     """The integer `per_query * query + per_key * key + offset`."""
@@ -48,7 +51,7 @@ class _Solver:
         self.queries = queries
         self.keys = keys
         self.distances = np.arange(1 - queries, keys)
-        self.steps_left = 200  # No mask takes more. This stops a search through all of a model's earlier layers.
+        self.steps_left = MOST_STEPS
 
     def as_diagonals(self, known: Known, dtype: np.dtype) -> np.ndarray | None:
         if not isinstance(known, Line):

@@ -3,11 +3,12 @@
 import functools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
@@ -27,7 +28,10 @@ from sneppx_jax.rewrite.programs import (
     run_unchanged,
 )
 
-_MOVES_ELEMENTS = "broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "copy"
+MOVES = "broadcast_in_dim", "reshape", "squeeze", "transpose"
+"""The primitives that only rearrange or repeat elements."""
+
+MOVES_AND_CASTS = *MOVES, "convert_element_type"
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -51,6 +55,19 @@ class Node:
     number: int = -1  # Nodes with equal numbers have equal values.
     position: int = -1
     users: list["Node"] = field(default_factory=list)
+
+    @property
+    def has_effects(self) -> bool:
+        return self.equation is not None and bool(self.equation.effects)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether computing it again gives the same value, and does nothing else."""
+        return self.op != "rng_uniform" and not self.has_effects
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.scalar is None and jnp.issubdtype(self.type.dtype, jnp.floating)
 
 
 Replacements = Mapping[Node, Node]
@@ -86,13 +103,13 @@ def _scalar_result(node: Node) -> np.ndarray | None:
     scalars = [x.scalar for x in node.operands if x.scalar is not None]
     if len(scalars) < len(node.operands):
         return None
-    return scalars[0] if node.op in _MOVES_ELEMENTS else fold(node.op, scalars, node.type)
+    return scalars[0] if node.op in (*MOVES, "slice", "copy") else fold(node.op, scalars, node.type)
 
 
 def _computation(node: Node) -> Hashable:
     if node.scalar is not None:
         return node.type.shape, node.type.dtype, node.scalar.tobytes()
-    if node.op in ("input", "constant", "rng_uniform") or (node.equation and node.equation.effects):
+    if node.op in ("input", "constant") or not node.is_repeatable:
         return node
     return _operation(node), *(x.number for x in node.operands)
 
@@ -124,7 +141,7 @@ class Graph:
             scalar = source.scalar if source else None
             self.inputs.append(self._add(Node("input", (), _unset, array_type(variable), scalar=scalar, outer=source)))
         self.outputs = self._inline(program, self.inputs, scope)
-        effects = [node for node in self.traced if node.equation and node.equation.effects]
+        effects = [node for node in self.traced if node.has_effects]
         self.roots = {*self.outputs, *effects}
 
         needed = self.needed({})
@@ -137,20 +154,17 @@ class Graph:
 
     def needed(self, replacements: Replacements) -> set[Node]:
         """The nodes that still have to be computed, once some are replaced."""
-        needed: set[Node] = set()
-        pending = list(self.roots)
-        while pending:
-            node = pending.pop()
-            if node not in needed:
-                needed.add(node)
-                pending.extend(replacements.get(node, node).operands)
-        return needed
+        return reachable(self.roots, lambda node: replacements.get(node, node).operands)
 
     def run(self, replacements: Replacements, *args: Array) -> list[Array]:
         """The program's results."""
         needed = self.needed(replacements)
         given = dict(zip(self.inputs, args, strict=True))
         return compute([node for node in self.nodes if node in needed], given, self.outputs, replacements)
+
+    def run_all(self, replacements: Replacements, *args: Array) -> list[Array]:
+        """Likewise, but with the nodes that no result needs, such as a loss of which only the gradient is returned."""
+        return compute(self.traced, dict(zip(self.inputs, args, strict=True)), self.outputs, replacements)
 
     def _add(self, node: Node) -> Node:
         node.position = len(self.traced)
@@ -197,7 +211,7 @@ class Graph:
         (body,) = bodies(equation)
         (definition,) = self._inline(body, operands, scope)
         steps = self.traced[start:]
-        del self.traced[start:]
+        del self.traced[start:]  # Patterns read them, but the call runs in their place.
 
         def run(*values: Array) -> Array:
             return run_unchanged(equation, values)[0]
@@ -261,30 +275,40 @@ def step(origin: Node, operands: Sequence[Node], compute: Callable) -> Node:
     return Node("replacement", operands, compute, equation=origin.equation)
 
 
-def ancestors(nodes: Iterable[Node], known: Collection[Node] = ()) -> list[Node]:
-    """In order, these nodes and all that they are computed from, if some are known already."""
+def reachable(
+    starts: Iterable[Node], neighbours: Callable[[Node], Iterable[Node]], avoided: Container[Node] = ()
+) -> set[Node]:
+    """These nodes, their neighbours, and so on, without passing through any that are avoided."""
     found: set[Node] = set()
-    pending = list(nodes)
+    pending = list(starts)
     while pending:
         node = pending.pop()
-        if node not in found and node not in known:
+        if node not in found and node not in avoided:
             found.add(node)
-            pending.extend(node.operands)
-    return sorted(found, key=operator.attrgetter("position"))
+            pending.extend(neighbours(node))
+    return found
+
+
+def descendants(nodes: Iterable[Node], avoided: Container[Node] = ()) -> set[Node]:
+    """These nodes, and all that are computed from them other than through the avoided ones."""
+    return reachable(nodes, lambda node: node.users, avoided)
+
+
+def ancestors(nodes: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """In order, these nodes and all that they are computed from, if some are known already."""
+    return _in_order(reachable(nodes, lambda node: node.operands, known))
 
 
 def between(inputs: Sequence[Node], result: Node) -> list[Node]:
     """The nodes on the paths from the inputs to the result, in order and without the inputs."""
     first = min(x.position for x in inputs)
-    found: set[Node] = set()
-    pending = [result]
-    while pending:
-        node = pending.pop()
-        if node.position > first and node not in found and node not in inputs:
-            found.add(node)
-            pending.extend(node.operands)
+    candidates = reachable([result], lambda node: [x for x in node.operands if x.position > first], inputs)
     reached = dict.fromkeys(inputs)
-    for node in sorted(found, key=operator.attrgetter("position")):
+    for node in _in_order(candidates):
         if any(x in reached for x in node.operands):
             reached[node] = None
     return [node for node in reached if node not in inputs]
+
+
+def _in_order(nodes: Iterable[Node]) -> list[Node]:
+    return sorted(nodes, key=operator.attrgetter("position"))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.graph import MOVES, Node
 from sneppx_jax.rewrite.programs import channels_last, is_sharded
 from sneppx_jax.rewrite.views import FLOATS, View, leaves, without
 
@@ -29,7 +29,7 @@ def assign_orders(nodes: Sequence[Node]) -> None:
             order = channels_last(node.params["dimension_numbers"].out_spec)
         elif any(x in follows_one for x in node.operands):
             order = _inherited_order(node)
-            if node.op in ("reshape", "squeeze", "broadcast_in_dim", "transpose"):
+            if node.op in MOVES:
                 follows_one.add(node)
         long_axes = [axis for axis in order if node.type.shape[axis] > 1]
         if long_axes != sorted(long_axes) and not is_sharded(node.type.sharding):

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from sneppx_jax.rewrite.backward import is_differentiable
 from sneppx_jax.rewrite.graph import Node
 from sneppx_jax.rewrite.programs import is_sharded
 from sneppx_jax.rewrite.views import FLOATS, Values
+
+TOO_SMALL = "it is so small that XLA is as fast"
 
 
 class Declined(Exception):
@@ -78,8 +79,8 @@ def require_same_types(pattern: Pattern, match: Match, group: Sequence[Node]) ->
     """Decline a match whose kernel would not keep the types and the roundings of the group."""
     result = group[-1]
     require(not result.type.weak_type, "its result is weakly typed")
-    widths = [x.type.dtype.itemsize for x in group if is_differentiable(x)]
-    outer_widths = [x.type.dtype.itemsize for x in (*match.inputs, result) if is_differentiable(x)]
+    widths = [x.type.dtype.itemsize for x in group if x.is_differentiable]
+    outer_widths = [x.type.dtype.itemsize for x in (*match.inputs, result) if x.is_differentiable]
     require(min(widths) >= min(outer_widths), "it rounds an intermediate to a narrower type")
     is_strict = jax.numpy_dtype_promotion.value == "strict"
     require(
@@ -96,9 +97,6 @@ def require_same_types(pattern: Pattern, match: Match, group: Sequence[Node]) ->
         except Exception:  # JAX has several errors for an operation whose sharding is ambiguous.
             keeps_type = False
     require(keeps_type, "it is sharded along more than its batch")
-
-
-TOO_SMALL = "it is so small that XLA is as fast"
 
 
 def apply_transpose(linear: Callable[[Array], Array], input_shape: Sequence[int], y: Array) -> Array:

@@ -11,10 +11,10 @@ from jax.extend import core, source_info_util
 from jaxtyping import PyTree
 
 from sneppx_jax.rewrite import custom_rules
-from sneppx_jax.rewrite.backward import BackwardFinder, is_differentiable
+from sneppx_jax.rewrite.backward import BackwardFinder
 from sneppx_jax.rewrite.control_flow import can_rebuild, invariant_operands, rebuild
 from sneppx_jax.rewrite.evaluation import evaluate
-from sneppx_jax.rewrite.graph import Graph, Node, between, step
+from sneppx_jax.rewrite.graph import Graph, Node, between, reachable, step
 from sneppx_jax.rewrite.hoisting import hoistable
 from sneppx_jax.rewrite.layouts import assign_orders, in_stored_order
 from sneppx_jax.rewrite.matching import Declined, Match, Pattern, require, require_same_types
@@ -135,7 +135,7 @@ class Speedup:
 
     def _with_backward(self, node: Node, match: Match, inputs: Sequence[Node]) -> dict[Node, Node]:
         """Replacements for the group, and for the gradients that the program takes of it."""
-        passes = list(self._backward.find([x for x in inputs if is_differentiable(x)], node))
+        passes = list(self._backward.find([x for x in inputs if x.is_differentiable], node))
         variables = list(dict.fromkeys(x for backward in passes for x in backward.gradients))
 
         def results_and_pullback(*values: Array) -> list[Array | Callable]:
@@ -161,17 +161,9 @@ class Speedup:
 
     def _is_needed(self, core_node: Node, inputs: Sequence[Node], replacements: dict[Node, Node]) -> bool:
         """Whether a path leads from the node to a result of the program, past all replacements."""
-        seen = set()
-        pending = [core_node]
-        while pending:
-            node = pending.pop()
-            if node in seen or node in replacements:
-                continue
-            if node in self.graph.roots or node in inputs or node in self.replacements:
-                return True
-            seen.add(node)
-            pending.extend(node.users)
-        return False
+        ends = {*self.graph.roots, *inputs, *self.replacements}
+        reached = reachable([core_node], lambda node: () if node in ends else node.users, replacements)
+        return not reached.isdisjoint(ends)
 
     def _enter(self, node: Node) -> None:
         """Speed up the programs inside an equation. A call of one of our kernels stays as its caller chose it."""

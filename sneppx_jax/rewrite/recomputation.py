@@ -14,7 +14,7 @@ from jax import Array
 
 from sneppx_jax.rewrite.control_flow import Key, can_rebuild, invariant_operands, rebuild
 from sneppx_jax.rewrite.evaluation import evaluate
-from sneppx_jax.rewrite.graph import Graph, Node, ancestors, compute, step
+from sneppx_jax.rewrite.graph import Graph, Node, ancestors, compute, descendants, step
 from sneppx_jax.rewrite.matching import Declined
 from sneppx_jax.rewrite.patterns import attention
 from sneppx_jax.rewrite.programs import Program, array_type, bodies, split_scan_operands
@@ -32,10 +32,7 @@ def with_recomputation(graph: Graph) -> Program | None:
                 replacements |= _Pair(graph, first, second).replacements()
     if not replacements:
         return None
-
-    def run(*args: Array) -> list[Array]:
-        return compute(graph.traced, dict(zip(graph.inputs, args, strict=True)), graph.outputs, replacements)
-
+    run = functools.partial(graph.run_all, replacements)
     return Program.of(jax.make_jaxpr(run)(*(x.type for x in graph.inputs)))
 
 
@@ -97,7 +94,7 @@ class _Body:
         self.results: list[Node] = []
         self.dropped: set[Node] = set()
         for result, scores in _attentions(self.forward):
-            if self._drop([result], _intermediates(scores, result)):
+            if self._drop([result], descendants([scores], avoided=[result])):
                 self.results.append(result)
                 for node in self.given.values():
                     is_mask = node.type.dtype == bool and node.type.ndim == scores.type.ndim
@@ -128,18 +125,16 @@ class _Body:
     def _can_repeat(self, node: Node) -> bool:
         if node.op == "input":
             return self.ways_in[node][1] in ("whole", "slice")
-        return node.op != "rng_uniform" and not (node.equation and node.equation.effects)
+        return node.is_repeatable
 
     def run_forward(self, key: Key, *args: Array) -> list[Array]:
-        forward = self.forward
-        outputs = compute(forward.traced, dict(zip(forward.inputs, args, strict=True)), forward.outputs, {})
-        return [
-            jnp.zeros_like(x) if node in self.dropped else x for node, x in zip(forward.outputs, outputs, strict=True)
-        ]
+        outputs = zip(self.forward.outputs, self.forward.run_all({}, *args), strict=True)
+        return [jnp.zeros_like(x) if node in self.dropped else x for node, x in outputs]
 
     def run_backward(self, inputs: Mapping[Node, Array], args: Sequence[Array]) -> list[Array]:
         """`inputs` has those of the first body that the second could be given."""
         known = dict(inputs) | {x: args[place] for place, x in self.given.items() if x not in self.dropped}
+        # Nothing reads these copies of attention's results, but the pattern starts its search from them.
         again = [step(x, x.operands, x.compute) for x in self.results]
         needed = ancestors([*self.dropped, *(x for result in self.results for x in result.operands)], known)
         values = compute(needed, known, [*self.given.values(), *again], {})
@@ -192,15 +187,3 @@ def _attentions(graph: Graph) -> Iterator[tuple[Node, Node]]:
             match = attention.match(node) if node.op == "dot_general" else None
             if match and match.core:
                 yield node, match.core
-
-
-def _intermediates(scores: Node, result: Node) -> set[Node]:
-    """All that is computed from the scores other than through the result."""
-    found = set()
-    pending = [scores]
-    while pending:
-        node = pending.pop()
-        if node is not result and node not in found:
-            found.add(node)
-            pending.extend(node.users)
-    return found

@@ -147,10 +147,16 @@ class View:
         """What the node computes, if it is a call with a `definition`. Otherwise this view."""
         return View.through(self.node.definition, self.layout) if self.node.definition else self
 
-    def pairs(self) -> list[tuple["View", "View"]]:
-        """The operands of a commutative operation, in both orders."""
+    def pairs(self, *ops: str) -> list[tuple["View", "View"]]:
+        """The operands in both orders, if the node is one of these commutative operations. Otherwise none."""
+        if self.op not in ops:
+            return []
         first, second = self.operands
         return [(first, second), (second, first)]
+
+    def summands(self) -> Sequence[tuple["View", "View | None"]]:
+        """The terms of a sum in both orders. Anything else is a sum of itself and None."""
+        return self.pairs("add") if self.op == "add" else [(self, None)]
 
     def reduced(self) -> tuple["View", Factors]:
         """The operand of a reduction, and the new factors of the axes that it removes."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -32,12 +32,17 @@ class Activation(NamedTuple):
 
 
 def activation_of(view: View) -> Activation | None:
-    found = None
-    if view.op in RECTIFIERS:
-        found = Activation(view.op, view.operands[0])
-    elif _is_near_a_curve(view.node, 4):
-        found = next((Activation(name, x) for name, result in _traced() if (x := _argument(view, result))), None)
+    found = Activation(view.op, view.operands[0]) if view.op in RECTIFIERS else _as_curve(view)
     return found if found and not without(view.factors, found.argument.factors) else None
+
+
+def _as_curve(view: View) -> Activation | None:
+    if not _is_near_a_curve(view.node, steps=4):
+        return None
+    for name, spelling in _traced():
+        if argument := _argument(view, spelling):
+            return Activation(name, argument)
+    return None
 
 
 def _is_near_a_curve(node: Node, steps: int) -> bool:
@@ -67,9 +72,11 @@ def _uses(view: View, spelling: View) -> list[View] | None:
     if spelling.scalar is not None:
         rounded = float(np.asarray(spelling.scalar, view.dtype))
         return [] if view.scalar is not None and math.isclose(view.scalar, rounded, rel_tol=2e-7) else None
-    if view.op != spelling.op or view.node.params.get("y") != spelling.node.params.get("y"):
+    same_exponent = view.node.params.get("y") == spelling.node.params.get("y")  # That of an `integer_pow`.
+    if view.op != spelling.op or not same_exponent:
         return None
-    for operands in view.pairs() if view.op in ("add", "mul") else [view.operands]:
+    orders: Sequence[Sequence[View]] = view.pairs("add", "mul")
+    for operands in orders or [view.operands]:
         parts = list(map(_uses, operands, spelling.operands))
         if None not in parts:
             return [use for part in parts for use in part or ()]

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.extend.random import threefry2x32_p
 
 from sneppx_jax.rewrite import folding
+from sneppx_jax.rewrite.diagonals import MOST_STEPS
 from sneppx_jax.rewrite.graph import Node
 from sneppx_jax.rewrite.views import Factor, Factors, Values, View, among, leaves, rearrange, size_of
 from sneppx_kernels.runtime import sharding
@@ -24,9 +25,6 @@ from sneppx_kernels.runtime.kernel import Kernel
 MOST_ELEMENTS = 2**24
 """An array over the scores is built whole up to this size, and beyond it in blocks of about this size."""
 FEWEST_QUERIES = 128
-
-MOST_STEPS = 200
-"""No mask takes more equations. This stops a search through all of a model's earlier layers."""
 
 _ELEMENTWISE = {
     *folding.ELEMENTWISE, "bitcast_convert_type", "exp", "floor", "integer_pow", "log1p", "logistic", "rem",

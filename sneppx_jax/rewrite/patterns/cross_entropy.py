@@ -70,13 +70,9 @@ def _gathered(view: View) -> Pick | None:
 
 def _by_one_hot(view: View) -> Pick | None:
     terms, classes = view.reduced()
-    if terms.op != "mul":
-        return None
-    for source, one_hot in terms.pairs():
+    for source, one_hot in terms.pairs("mul"):
         equality = one_hot.operands[0] if one_hot.op == "convert_element_type" else one_hot
-        if equality.op != "eq":
-            continue
-        for labels, counter in equality.pairs():
+        for labels, counter in equality.pairs("eq"):
             if counter.op != "iota" or counter.dtype != jnp.int32 or among(labels.factors, classes):
                 continue
             if leaves(counter.layout[counter.node.params["dimension"]]) == leaves(classes):

@@ -25,10 +25,11 @@ def match(node: Node) -> Match:
 def match_layer(node: Node) -> Match | None:
     """A product with its bias, its activation or both. None if `match` would decline it, and so report it."""
     result = View.whole(node)
-    name, argument = (None, result) if node.op == "add" else activation_of(result) or (None, None)
-    if argument is None:
+    activation = None if node.op == "add" else activation_of(result)
+    if activation is None and node.op != "add":
         return None
-    for view, bias in argument.pairs() if argument.op == "add" else [(argument, None)]:
+    name, argument = activation or (None, result)
+    for view, bias in argument.summands():
         if view.op != "dot_general" or without(result.factors, view.factors):
             continue
         try:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from sneppx_jax.rewrite.custom_rules import Rewrite
-from sneppx_jax.rewrite.graph import Graph, Node, ancestors, compute
+from sneppx_jax.rewrite.graph import Graph, Node, ancestors, compute, descendants
 from sneppx_jax.rewrite.hoisting import MOST_GROWTH
 from sneppx_jax.rewrite.matching import require, require_plain_product
 from sneppx_jax.rewrite.programs import bodies, is_sharded, split_scan_operands
@@ -27,6 +27,14 @@ class Term(NamedTuple):
 
     view: View
     columns: Factors
+    start: int
+
+
+class Part(NamedTuple):
+    """A piece of an array that is cut along one axis."""
+
+    whole: Node
+    axis: int
     start: int
 
 
@@ -50,7 +58,7 @@ def match(scan: Node, body: Graph, rewrite: Rewrite) -> Callable[..., list[Array
 
 def _gated(view: View) -> Iterator[tuple[View, View]]:
     """`gate` and `x`, if the view is `sigmoid(gate) * x`."""
-    for gate, x in view.pairs() if view.op == "mul" else []:
+    for gate, x in view.pairs("mul"):
         if gate.op == "logistic":
             yield gate.operands[0], x
 
@@ -58,9 +66,9 @@ def _gated(view: View) -> Iterator[tuple[View, View]]:
 def _gates_of(new_h: View, new_c: View, c: View) -> list[View] | None:
     """What goes into the input, forget, candidate and output gates, if this is a step of an LSTM."""
     for output_gate, squashed in _gated(new_h):
-        if squashed.op != "tanh" or not squashed.operands[0].equals(new_c) or new_c.op != "add":
+        if squashed.op != "tanh" or not squashed.operands[0].equals(new_c):
             continue
-        for kept, added in new_c.pairs():
+        for kept, added in new_c.pairs("add"):
             for (forget_gate, cell), (input_gate, candidate) in itertools.product(_gated(kept), _gated(added)):
                 if cell.equals(c) and candidate.op == "tanh":
                     return [input_gate, forget_gate, candidate.operands[0], output_gate]
@@ -71,22 +79,22 @@ def _terms(view: View, columns: Factors, start: int = 0) -> list[Term]:
     if view.op == "add":
         return [term for operand in view.operands for term in _terms(operand, columns, start)]
     part = _part_of(view.node)
-    if part is None or leaves(view.layout[part[1]]) != leaves(columns):
+    if part is None or leaves(view.layout[part.axis]) != leaves(columns):
         return [Term(view, columns, start)]
     whole, axis, offset = part
     wider = new_axis(whole.type.shape[axis])
     return _terms(View.through(whole, (*view.layout[:axis], wider, *view.layout[axis + 1 :])), wider, start + offset)
 
 
-def _part_of(node: Node) -> tuple[Node, int, int] | None:
-    """The array that a node is cut from along one axis, that axis, and where the node starts."""
+def _part_of(node: Node) -> Part | None:
     if node.op == "result" and node.operands[0].op == "split":
         (split,) = node.operands
-        return split.operands[0], int(split.params["axis"]), int(sum(split.params["sizes"][: node.params["index"]]))
+        earlier_sizes = split.params["sizes"][: node.params["index"]]
+        return Part(split.operands[0], int(split.params["axis"]), int(sum(earlier_sizes)))
     if node.op == "slice" and set(node.params["strides"] or [1]) == {1}:
         (whole,) = node.operands
         cut = [axis for axis, size in enumerate(node.type.shape) if size != whole.type.shape[axis]]
-        return (whole, cut[0], node.params["start_indices"][cut[0]]) if len(cut) == 1 else None
+        return Part(whole, cut[0], node.params["start_indices"][cut[0]]) if len(cut) == 1 else None
     return None
 
 
@@ -103,8 +111,8 @@ class _Layer:
         self.rows = leaves(*c.layout[:-1])
         self.width = size_of(c.layout[-1])
         _, carries, slices = split_scan_operands(self.equation, body.inputs)
-        self.on_state = _descendants(body, carries)
-        self.on_inputs = _descendants(body, slices)
+        self.on_state = descendants(carries)
+        self.on_inputs = descendants(slices)
 
         floats = [x.type for x in body.nodes if x in self.on_state and jnp.issubdtype(x.type.dtype, jnp.inexact)]
         require(all(x.dtype == jnp.float32 and not x.weak_type for x in floats), "its state is not float32")
@@ -123,7 +131,7 @@ class _Layer:
         self.before = ancestors(self.sources)
         largest = MOST_GROWTH * 4 * c.node.type.size
         for node in self.before:
-            is_simple = node.op != "rng_uniform" and not (node.equation and bodies(node.equation))
+            is_simple = node.is_repeatable and not (node.equation and bodies(node.equation))
             is_small = node.op == "input" or node not in self.on_inputs or node.type.size <= largest
             require(is_simple and is_small, "its steps do much with their inputs")
 
@@ -196,11 +204,3 @@ class _Layer:
 
         final = outputs(*(x[-1] for x in states))[:2]
         return final + list(map(in_order, jax.vmap(outputs)(*states)[2:]))
-
-
-def _descendants(graph: Graph, sources: Sequence[Node]) -> set[Node]:
-    found = set(sources)
-    for node in graph.nodes:
-        if any(x in found for x in node.operands):
-            found.add(node)
-    return found

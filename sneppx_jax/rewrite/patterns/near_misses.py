@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Iterator
 
-from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.graph import MOVES_AND_CASTS, Node
 from sneppx_jax.rewrite.patterns.normalization import spread_of
 from sneppx_jax.rewrite.views import View
 
 STEPS = 10
 """The most equations between the parts of a norm or a softmax."""
 
-_MOVES = "reshape", "broadcast_in_dim", "transpose", "convert_element_type", "squeeze"
-_STATISTICS = (*_MOVES, "add", "sub", "mul", "div", "max", "select_n", "stop_gradient", "psum", "psum_invariant")
-_SCALING = (*_MOVES, "add", "mul", "div", "integer_pow", "max")
+_ARITHMETIC = *MOVES_AND_CASTS, "add", "mul", "div", "max"
+_STATISTICS = *_ARITHMETIC, "sub", "select_n", "stop_gradient", "psum", "psum_invariant"
+_SCALING = *_ARITHMETIC, "integer_pow"
 
 
 def find(node: Node, reported: Collection[Node]) -> tuple[str, Node, str] | None:
@@ -33,7 +33,7 @@ def _norm(root: Node) -> tuple[str, Node, str] | None:
     result = next((x for x in _after(root, _SCALING) if x.op in ("mul", "div") and x.type.size == size), None)
     if result is None:
         return None
-    if any(x.op in ("add", "max") for x in _after(root, _MOVES)):
+    if any(x.op in ("add", "max") for x in _after(root, MOVES_AND_CASTS)):
         reason = "its epsilon lies outside the root"
     elif spread_of(View.whole(root), 1 if root.op == "rsqrt" else -1) is None:
         reason = "what lies under its root is not a plain mean of squares or a biased variance"
@@ -48,7 +48,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _softmax(weights: Node) -> tuple[str, Node, str] | None:
-    for quotient in _after(weights, _MOVES):
+    for quotient in _after(weights, MOVES_AND_CASTS):
         if quotient.op != "div" or quotient.type.size != weights.type.size:
             continue
         sums = [x for x in _before(quotient.operands[1], _STATISTICS) if x.op == "reduce_sum"]

@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.graph import MOVES_AND_CASTS, Node
 from sneppx_jax.rewrite.matching import Declined, Match
 from sneppx_jax.rewrite.patterns.activations import activation_of
 from sneppx_jax.rewrite.patterns.standardize import Norm, on_kernel
@@ -43,9 +43,9 @@ def match_with_activation(node: Node) -> Match | None:
 
 
 def _match(result: View, normalized: View, activation: str | None) -> Match | None:
-    if not _is_near_a_root(normalized.node, 8):
+    if not _is_near_a_root(normalized.node, steps=8):
         return None
-    for product, bias in normalized.pairs() if normalized.op == "add" else [(normalized, None)]:
+    for product, bias in normalized.summands():
         if product.op not in ("mul", "div") or without(result.factors, product.factors):
             continue
         for factor, power in _powers(product):
@@ -61,7 +61,7 @@ def _is_near_a_root(node: Node, steps: int) -> bool:
     """A quick test that spares most sums and products a closer look."""
     if node.op in ("rsqrt", "sqrt", "pow"):
         return node.scalar is None
-    passes = "add", "mul", "div", "integer_pow", "reshape", "broadcast_in_dim", "transpose", "convert_element_type"
+    passes = "add", "mul", "div", "integer_pow", *MOVES_AND_CASTS
     return steps > 0 and node.op in passes and any(_is_near_a_root(x, steps - 1) for x in node.operands)
 
 
@@ -85,11 +85,11 @@ def spread_of(factor: View, power: int) -> Spread | None:
         return None
     variance = factor.operands[0]
     epsilon = 0.0
-    for term, number in variance.pairs() if variance.op == "add" else []:
+    for term, number in variance.pairs("add"):
         if number.scalar is not None and number.scalar >= 0:
             variance, epsilon = term, number.scalar
     unclipped = variance
-    for term, number in variance.pairs() if variance.op == "max" else []:
+    for term, number in variance.pairs("max"):
         if number.scalar == 0:
             unclipped = term
 

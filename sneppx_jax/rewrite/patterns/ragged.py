@@ -13,10 +13,12 @@ def match(node: Node) -> Match:
     lhs, rhs, group_sizes = node.operands
     numbers = node.params["ragged_dot_dimension_numbers"]
     (lhs_inner, rhs_inner), (batch_axes, _) = numbers.dot_dimension_numbers
-    form = *lhs_inner, *rhs_inner, *numbers.lhs_ragged_dimensions, *numbers.rhs_group_dimensions
-    is_product = form in ((1, 1, 0, 0), (1, 2, 0, 0)) and rhs.type.ndim == 3
-    is_outer = form == (0, 0, 0) and rhs.type.ndim == 2
-    is_plain = lhs.type.ndim == 2 and not batch_axes and node.params["group_offset"] is None
+    summed_axes = *lhs_inner, *rhs_inner
+    group_axes = tuple(numbers.rhs_group_dimensions)
+    is_product = rhs.type.ndim == 3 and group_axes == (0,) and summed_axes in ((1, 1), (1, 2))
+    is_outer = rhs.type.ndim == 2 and not group_axes and summed_axes == (0, 0)  # The gradient in the weights.
+    has_ragged_rows = lhs.type.ndim == 2 and tuple(numbers.lhs_ragged_dimensions) == (0,)
+    is_plain = has_ragged_rows and not batch_axes and node.params["group_offset"] is None
     require(is_plain and (is_product or is_outer), "it has batch axes, an offset or an unusual order of axes")
     dtype = max(lhs.type.dtype, rhs.type.dtype, node.type.dtype, key=lambda x: x.itemsize)
 

@@ -67,10 +67,10 @@ def weights_of(view: View, steps: int = 4) -> Weights | None:
             return inner._replace(keep=(*inner.keep, Condition(others[0], place == 2)))
         if view.op == "div" and place == 0 and others[0].scalar:
             return inner._replace(gain=inner.gain / others[0].scalar)
-        multiplier = _as_gain_and_keep(others[0]) if view.op == "mul" else None
-        if multiplier is None:
+        gain_and_keep = _as_gain_and_keep(others[0]) if view.op == "mul" else None
+        if gain_and_keep is None:
             raise Declined(f"its weights go through `{view.op}` after the softmax")
-        gain, keep = multiplier
+        gain, keep = gain_and_keep
         return Weights(inner.softmax, inner.gain * gain, inner.keep + keep)
     return None
 
@@ -84,11 +84,12 @@ def _as_gain_and_keep(view: View) -> tuple[float, tuple[Condition, ...]] | None:
     if view.op in ("mul", "div") and view.operands[1].scalar:
         operand, number = view.operands
         inner = _as_gain_and_keep(operand)
-        return inner and (inner[0] * _power(number, view.op), inner[1])
+        return inner and (inner[0] * _multiplier(number, view.op), inner[1])
     return None
 
 
-def _power(number: View, op: str) -> float:
+def _multiplier(number: View, op: str) -> float:
+    """What a "mul" or a "div" by this known number multiplies by."""
     assert number.scalar
     return number.scalar if op == "mul" else 1 / number.scalar
 
@@ -121,7 +122,7 @@ def _step(op: str, operands: list[View], place: int, key: Factors, times: float,
     """The form of an operation whose operand in this place is the scores."""
     *_, other = operands[:place] + operands[place + 1 :]
     if op in ("mul", "div") and other.scalar and math.isfinite(other.scalar):
-        return scores_of(operands[place], key, times * _power(other, op), steps)
+        return scores_of(operands[place], key, times * _multiplier(other, op), steps)
     inner = scores_of(operands[place], key, times, steps)
     if op in ("mul", "div"):
         is_temperature = not (inner.edits or inner.softcap or among(other.factors, key))
@@ -145,7 +146,7 @@ def unscaled(q: View, product: Node) -> tuple[View, float]:
     earlier, number = q.operands
     is_private = all(len(x.users) == 1 for x in (q.node, *between([q.node], product)[:-1]))
     if is_private and earlier.scalar is None and number.scalar and math.isfinite(number.scalar):
-        return earlier, _power(number, q.op)
+        return earlier, _multiplier(number, q.op)
     return q, 1.0
 
 

@@ -56,7 +56,7 @@ def as_logsumexp_of(view: View, logits: View) -> Exponentials | None:
     axes = without(logits.factors, view.factors)
     if among(view.factors, logits.factors) != view.factors:
         return None
-    for logarithm, top in view.pairs() if view.op == "add" else [(view, None)]:
+    for logarithm, top in view.summands():
         total = logarithm.operands[0] if logarithm.op == "log" else None
         if total is not None and total.op == "abs":
             (total,) = total.operands

@@ -51,4 +51,5 @@ def match(node: Node) -> Match:
         unchanged = jax.checkpoint(node.compute)
         return [lax.cond(in_any_example(is_unsorted), unchanged, from_sorted_coordinates, *operands)]
 
-    return Match(node.operands, compute, detail="if its rows are in order" * (node.op == "bcoo_dot_general"))
+    detail = "if its rows are in order" if node.op == "bcoo_dot_general" else ""
+    return Match(node.operands, compute, detail=detail)

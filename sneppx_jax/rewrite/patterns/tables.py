@@ -5,13 +5,13 @@ XLA takes them for cheap. It fuses them into each loop that reads them, which th
 
 from jax import Array
 
-from sneppx_jax.rewrite.graph import Node
+from sneppx_jax.rewrite.graph import MOVES_AND_CASTS, Node
 from sneppx_jax.rewrite.matching import Match, require_floats
 from sneppx_jax.rewrite.patterns.softmax import FEWEST_ELEMENTS
 from sneppx_jax.rewrite.views import Values
 
 STEPS = 5
-_PASSED = "broadcast_in_dim", "reshape", "transpose", "convert_element_type", "concatenate", "tile", "mul"
+_PASSED = *MOVES_AND_CASTS, "concatenate", "tile", "mul"
 
 
 def match(node: Node) -> Match | None:
