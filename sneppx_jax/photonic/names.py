@@ -19,7 +19,7 @@ from sneppx_jax.rewrite.scopes import module_bases
 from sneppx_jax.rewrite.tracing import TracedCall
 
 _FEATURE_NAME = re.compile(r"xs?\d*|inputs?|features|images?|tokens|batch", re.IGNORECASE)
-_WEIGHT_NAME = re.compile(r"w[qkvo]?\d*|weights?|kernel|params", re.IGNORECASE)
+_WEIGHT_NAME = re.compile(r"w[qkvo]?\d*|weights?|kernel|params|batch_stats", re.IGNORECASE)
 _MODEL_NAME = re.compile(r"\w*(params|weights|variables)|state|theta", re.IGNORECASE)
 """Of the containers that a function closes over, only those with such names are searched. Others may hold anything."""
 

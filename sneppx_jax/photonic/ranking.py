@@ -41,7 +41,7 @@ class Ranking:
     together: float
     digital: float | None
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         measure = "Relative error" if self.digital is None else f"Change from {self.digital:.5g}"
         lines = [f"{measure} with one layer on the emulated chip; {self.together:+.3g} with all"]
         lines += [f"{cost:>+12.3g}  {name}" for name, cost in self.costs.items()]

@@ -116,7 +116,7 @@ class Report:
         _check_costs(costs)
         return total([product.estimate(costs) for product in self.products])
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         lines = [f"{self.npu_macs:,} multiply-accumulates on the NPU, {self.digital_macs:,} digital"]
         lines += [_describe(product) for product in self.products]
         lines += [f"{'not counted':>16}  digital: {name}" for name in self.uncounted]

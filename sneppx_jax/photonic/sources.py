@@ -95,10 +95,9 @@ class _SourceAnalysis:
         return [_combined(operands)] * len(equation.outvars)
 
     def join(self, first: Fact, second: Fact) -> Fact:
-        if isinstance(first, Source) and isinstance(second, Source) and first.name == second.name:
-            same_layer = first.picks == second.picks and first.experts == second.experts
-            return _combined([first, second]) if same_layer else Activations()
-        return first if first == second else Activations()
+        if first == second:
+            return first
+        return _combined([first, second]) if _are_one_layer(first, second) else Activations()
 
     def _of_product(self, equation: core.JaxprEqn, path: Path, operands: Sequence[Fact]) -> Fact:
         origins = self.origins[path]
@@ -124,6 +123,16 @@ def _combined(operands: Sequence[Fact]) -> Fact:
         return None
     made_by = frozenset(path for source in sources for path in source.made_by)
     return max(sources, key=lambda source: source.precedence)._replace(made_by=made_by)
+
+
+def _are_one_layer(first: Fact, second: Fact) -> bool:
+    """Whether two outcomes of a loop or branch come from the same weights, or one of them from literals alone."""
+    match first, second:
+        case Source() as one, Source() as other:
+            return (one.name, one.picks, one.experts) == (other.name, other.picks, other.experts)
+        case (Source() as only, None) | (None, Source() as only):
+            return not only.picks and only.experts is None
+    return False
 
 
 def _picked(source: Source, pick: Pick) -> Source:

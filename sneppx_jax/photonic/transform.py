@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import PyTree
 
 from sneppx_jax._core.checks import check_choice, check_range
+from sneppx_jax._core.display import brief_repr
 from sneppx_jax.photonic import calibration, ranking
 from sneppx_jax.photonic.assignment import Layers, Ranges, check_layers, check_ranges, check_ranges_fit
 from sneppx_jax.photonic.batches import Batches, arguments_of
@@ -22,6 +23,7 @@ from sneppx_jax.rewrite.scopes import module_scopes
 from sneppx_jax.rewrite.tracing import Function, trace_call
 
 
+@brief_repr
 @dataclasses.dataclass(frozen=True, eq=False)
 class Offloaded:
     """The function that `offload` returns.

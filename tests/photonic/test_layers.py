@@ -81,8 +81,9 @@ def test_weight_errors_belong_to_a_layer_and_not_to_a_call():
         lambda w: w / jnp.linalg.norm(w, axis=0, keepdims=True),
         lambda w: w + w[:, :2] @ w[:2],
         lambda w: lax.fori_loop(0, 2, lambda _, power: power @ w, w),
+        lambda w: lax.cond(w.sum() < 100, lambda: w @ w, lambda: jnp.eye(8)),
     ],
-    ids=["triu", "masked", "softmax", "normalised", "low rank", "loop"],
+    ids=["triu", "masked", "softmax", "normalised", "low rank", "loop", "branch"],
 )
 def test_derived_weights_are_computed_digitally_and_then_stored(derive):
     device = Device(dac_bits=4, weight_noise_std=0.05, input_range=2.0)
@@ -93,6 +94,17 @@ def test_derived_weights_are_computed_digitally_and_then_stored(derive):
     report = derived.report(w, X)
     assert (report.layers, report.npu_macs) == (["w"], 6 * 8 * 8)
     assert {product.digital_because for product in report.products[:-1]} <= {"computes weights"}
+
+
+def test_spectral_normalisation_stays_digital():
+    class Layer(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.SpectralNorm(linen.Dense(4, use_bias=False))(x, update_stats=False)
+
+    shapes = jax.eval_shape(Layer().init, jax.random.key(0), X)
+    report = offload(Layer().apply).report(jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes), X)
+    assert (report.layers, report.npu_macs) == (["Dense_0.kernel"], 6 * 8 * 4)
 
 
 def test_a_product_of_weights_that_meets_no_features_goes_to_the_chip():
