@@ -42,10 +42,13 @@ def test_the_default_range_is_the_known_optimum_for_gaussian_values():
     np.testing.assert_allclose(ranges["w"]["input_range"], [[7 * 0.3534]], rtol=0.06)
 
 
-def test_ranges_are_applied_to_their_layers_and_have_gradients():
+def test_ranges_have_gradients_even_inside_a_custom_derivative():
+    with_rule = jax.custom_jvp(scanned)
+    with_rule.defjvp(lambda primals, tangents: jax.jvp(scanned, primals, tangents))
+
     def error(ranges):
         w, x = STACK[:2] / 3, X[0]
-        return jnp.mean((offload(scanned, TILED, ranges=ranges)(w, x) - scanned(w, x)) ** 2)
+        return jnp.mean((offload(with_rule, TILED, ranges=ranges)(w, x) - scanned(w, x)) ** 2)
 
     clips_one_tile = {"w": {"input_range": jnp.array([[5.0, 5.0], [60.0, 60.0]])}}
     gradient = jax.jit(jax.grad(error))(clips_one_tile)["w"]["input_range"]
