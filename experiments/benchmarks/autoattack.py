@@ -80,8 +80,8 @@ def timed(function: Callable[[], Result]) -> tuple[Result, float]:
     return result, time.perf_counter() - start
 
 
-def compare(name: str, exhaustive: bool) -> None:
-    case = CASES[name]
+def compare(name: str, case: Case, exhaustive: bool = False) -> dict[str, float]:
+    """Print what each side leaves standing, and return their seconds."""
     model = trained(case.network)
     if case.rounded:
         model = nn.Sequential(Round(), *model)
@@ -122,12 +122,13 @@ def compare(name: str, exhaustive: bool) -> None:
         f"theirs {their_seconds:.1f} s: {their_seconds / seconds:.1f}x. Masked: {result.gradients_masked}",
         flush=True,
     )
+    return {"ours": seconds, "torchattacks": their_seconds}
 
 
 def main(cases: tuple[str, ...] = tuple(CASES), exhaustive: bool = False) -> None:
     warnings.filterwarnings("ignore", "Gradients look masked")
     for name in cases:
-        compare(name, exhaustive)
+        compare(name, CASES[name], exhaustive)
 
 
 if __name__ == "__main__":

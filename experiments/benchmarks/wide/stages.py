@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from experiments.benchmarks import autoattack
 from experiments.benchmarks.harness import jitted, normal, to_torch
 from experiments.benchmarks.wide.task import Setting, Timings, timed
 from sneppx_jax import graph, photonic
@@ -19,6 +20,12 @@ def dft(s: Setting) -> Timings:
         return torch.view_as_real(torch.fft.fft(torch.view_as_complex(signals.float()))).bfloat16()
 
     yield "{} x {}".format(*x.shape), timed({"ours": jitted(photonic.dft, x), "PyTorch": theirs}, tolerance=0.01)
+
+
+def robust_accuracy(s: Setting) -> Timings:
+    """`arc.evaluate` beside AutoAttack, each timed once. The larger run takes all the digits that are held out."""
+    case = autoattack.CASES["mlp-linf"]._replace(images=s.choose(9, autoattack.TEST_IMAGES))
+    yield f"an MLP on {case.images:,} digits", autoattack.compare("MLP", case)
 
 
 def graph_file(s: Setting) -> Timings:
@@ -53,4 +60,4 @@ def graph_file(s: Setting) -> Timings:
     yield f"{depth} layers of {width}", timed({"ours": ours, "TorchScript": theirs}, tolerance=None)
 
 
-TASKS = dft, graph_file
+TASKS = dft, robust_accuracy, graph_file
