@@ -40,6 +40,7 @@ LESSONS = {
     "5": (
         "STEPS, SAMPLES = 400, 500",
         "max(attacked, key=lambda name: attacked[name][3]) == 'adversarial'",
+        "0.3 < evaluation.accuracy < attacked['adversarial'][3] / 100 + 0.005",
         "min(certified['noisy'].sum(), certified['adversarial'].sum()) > 1.2 * certified['plain'].sum()",
         "np.mean(private[0]) < alone + 5 < 50 < np.mean(private[-1]) < exposed",
     ),
