@@ -184,11 +184,8 @@ def _release(
         # Devices that hold copies of the sums must publish one draw, or the mean of theirs would have less noise.
         for replica_axis in replicated_axes(sums):
             noise = jax.lax.psum(_on_first_device(noise, replica_axis), replica_axis)
-    if axis is not None:
-        noise = _on_first_device(noise, axis)  # The all-reduce must add it only once.
-    noisy = sums + noise
-    if axis is not None:
-        noisy = jax.lax.psum(noisy, axis)
+    # An all-reduce must add the noise only once.
+    noisy = sums + noise if axis is None else jax.lax.psum(sums + _on_first_device(noise, axis), axis)
 
     shared = merging.from_sums(noisy, noise_std, controller.anchors, config)
     charged = budget._replace(used=budget.used + cost)

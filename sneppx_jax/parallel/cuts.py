@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class Cut(NamedTuple):
     def _to_shares(self, whole: Array) -> Array:
         xp: ModuleType = jnp if isinstance(whole, jax.core.Tracer) else np
         by_part = []
-        for part, share in zip(self._split(xp, xp.asarray(whole), self.sizes), self.shares, strict=True):
+        for part, share in zip(self._split(xp, whole, self.sizes), self.shares, strict=True):
             missing = self.devices * share - part.shape[self.axis]
             widths = [(0, missing if axis == self.axis else 0) for axis in range(part.ndim)]
             padded = xp.pad(part, widths) if missing else part
@@ -62,14 +62,13 @@ class Cut(NamedTuple):
         return xp.concatenate(list(itertools.chain.from_iterable(by_device)), self.axis)
 
     def _to_whole(self, shares: Array) -> Array:
-        xp: ModuleType = np
-        pieces = self._split(xp, xp.asarray(shares), self.shares * self.devices)
+        pieces = self._split(np, shares, self.shares * self.devices)
         parts = []
         for number, size in enumerate(self.sizes):
-            padded = xp.concatenate(pieces[number :: len(self.sizes)], self.axis)
-            part, _padding = xp.split(padded, [size], self.axis)
+            padded = np.concatenate(pieces[number :: len(self.sizes)], self.axis)
+            part, _padding = np.split(padded, [size], self.axis)
             parts.append(part)
-        return xp.concatenate(parts, self.axis)
+        return cast(Array, np.concatenate(parts, self.axis))
 
     def _map_blocks(
         self, function: Callable[["Cut", Array], Array], weights: QuantizedWeights, size: int
@@ -86,7 +85,7 @@ class Cut(NamedTuple):
         )
 
     def _split(self, xp: ModuleType, x: Array, sizes: Sequence[int]) -> list[Array]:
-        return xp.split(x, np.cumsum(sizes)[:-1], self.axis)
+        return xp.split(xp.asarray(x), np.cumsum(sizes)[:-1], self.axis)
 
 
 def cuts_of(slots: Mapping[str, Slot], devices: int) -> dict[str, Cut]:

@@ -50,11 +50,7 @@ class ShardedDecoder(BaseDecoder):
 
     def __init__(self, model: BaseDecoder, arrays: Arrays, place: Place) -> None:
         self.config = model.config
-        self.source = model.source
-        self.tuning = model.tuning
-        self.deterministic = model.deterministic
-        self.chosen_compute_dtype = model.chosen_compute_dtype
-        self.generation_json = model.generation_json
+        _copy_settings(model, to=self)
         self.weights = as_parameters(model.config.architecture, arrays)
         self.place = place
 
@@ -70,11 +66,8 @@ class ShardedDecoder(BaseDecoder):
 
     def gathered(self) -> Decoder:
         """The ordinary model, with its weights on the host."""
-        model = Decoder(self.config, compute_dtype=self.chosen_compute_dtype, make=lambda name, slot: np.empty(0))
-        model.source = self.source
-        model.tuning = self.tuning
-        model.deterministic = self.deterministic
-        model.generation_json = self.generation_json
+        model = Decoder(self.config, make=lambda name, slot: np.empty(0))  # `with_leaves` replaces these weights.
+        _copy_settings(self, to=model)
         return with_leaves(model, self.arrays())
 
     def arrays(self) -> Arrays:
@@ -168,6 +161,15 @@ class ShardedDecoder(BaseDecoder):
         whole: PyTree = jax.P()
         mixers = [stack.layer.attention for stack in self.config.architecture.stacks]
         return Cache(rows, tuple(mixer.cache_specs(batch_axes, self.place.axis) for mixer in mixers), whole)
+
+
+def _copy_settings(model: BaseDecoder, *, to: BaseDecoder) -> None:
+    """All that a model holds beside its config and weights."""
+    to.source = model.source
+    to.tuning = model.tuning
+    to.deterministic = model.deterministic
+    to.chosen_compute_dtype = model.chosen_compute_dtype
+    to.generation_json = model.generation_json
 
 
 def _on_devices(architecture: Architecture, arrays: Arrays, place: Place) -> Arrays:
