@@ -40,15 +40,15 @@ class Case(NamedTuple):
     norm: Literal["linf", "l2"]
     eps: float
     images: int
-    peer_batch: int  # The fastest of 64, 128, 256 and 512.
+    peer_batch: int
     rounded: bool = False
 
 
 CASES = {
     "mlp-linf": Case(mlp, "linf", 0.1, 512, 512),
     "mlp-l2": Case(mlp, "l2", 1.5, 512, 512),
-    "cnn-linf": Case(cnn, "linf", 0.1, 256, 256),
-    "cnn-l2": Case(cnn, "l2", 1.5, 256, 256),
+    "cnn-linf": Case(cnn, "linf", 0.1, 256, 128),
+    "cnn-l2": Case(cnn, "l2", 1.5, 256, 128),
     "rounded-mlp": Case(mlp, "linf", 0.1, 256, 256, rounded=True),
 }
 
@@ -80,7 +80,7 @@ def timed(function: Callable[[], Result]) -> tuple[Result, float]:
     return result, time.perf_counter() - start
 
 
-def compare(name: str, case: Case, exhaustive: bool = False) -> dict[str, float]:
+def compare(name: str, case: Case, exhaustive: bool = False, peer_steps: int = 10) -> dict[str, float]:
     """Print what each side leaves standing, and return their seconds."""
     model = trained(case.network)
     if case.rounded:
@@ -102,6 +102,8 @@ def compare(name: str, case: Case, exhaustive: bool = False) -> dict[str, float]
 
     def theirs() -> torch.Tensor:
         attack = torchattacks.AutoAttack(model, norm=case.norm.capitalize(), eps=case.eps, seed=0)
+        for gradient_attack in attack._autoattack.attacks[:-1]:  # The last is Square.
+            gradient_attack.steps = peer_steps
         batches = zip(images.split(case.peer_batch), labels.split(case.peer_batch), strict=True)
         return torch.cat([attack(*batch) for batch in batches])
 
@@ -125,10 +127,11 @@ def compare(name: str, case: Case, exhaustive: bool = False) -> dict[str, float]
     return {"ours": seconds, "torchattacks": their_seconds}
 
 
-def main(cases: tuple[str, ...] = tuple(CASES), exhaustive: bool = False) -> None:
+def main(cases: tuple[str, ...] = tuple(CASES), exhaustive: bool = False, peer_steps: int = 10) -> None:
+    """torchattacks takes 10 steps in each gradient attack. The AutoAttack paper takes 100, as we do."""
     warnings.filterwarnings("ignore", "Gradients look masked")
     for name in cases:
-        compare(name, CASES[name], exhaustive)
+        compare(name, CASES[name], exhaustive, peer_steps)
 
 
 if __name__ == "__main__":

@@ -11,46 +11,46 @@ MASKED_SHARE = 0.1
 """Gradients look masked once they fail on this share of the examples."""
 
 BROKEN_SHARE = 0.02
-"""They also do once Square breaks more than this share of the examples that they left, and more than one."""
+"""They also do once the later attacks break more than this share of the examples that they left, and more than one."""
 
 CLEAR_GAIN = 0.05
-"""Square has beaten the gradients where it raises the margin by this share of the clean margin."""
+"""A later attack has beaten the gradients where it raises the margin by this share of the clean margin."""
 
 
 class MaskingCheck:
-    """Made after the gradient attacks, to compare what they reached with what Square then reaches."""
+    """Made after APGD on the true gradients, to compare what it reached with what the other attacks then reach."""
 
     def __init__(self, search: Search) -> None:
         self._search = search
         self._rows = search.standing()
         self._margin = search.score.margin[self._rows]
         self._accuracy = search.score.accuracy[self._rows]
+        self._without_gradient = np.sum(~search.had_gradient[self._rows])
 
     def signs(self) -> list[str]:
         """What shows so far that the gradients are masked."""
         search = self._search
         rows = self._rows
-        without_gradient = np.sum(~search.had_gradient[rows])
         broken = np.sum(search.fallen[rows] & (self._accuracy > 0.5))
         noise = SURE_DEVIATIONS * search.score.spread[rows] * np.sqrt(2 / search.draws)
         clear_gain = CLEAR_GAIN * np.abs(search.clean_margin[rows]) + noise
         beaten = np.sum(search.score.margin[rows] - self._margin > clear_gain)
 
         signs = []
-        if without_gradient > MASKED_SHARE * len(rows):
-            signs.append(f"{without_gradient} had no gradient")
+        if self._without_gradient > MASKED_SHARE * len(rows):
+            signs.append(f"{self._without_gradient} had no gradient")
         if broken > max(1, BROKEN_SHARE * len(rows)):
-            signs.append(f"Square broke {broken} without gradients")
+            signs.append(f"{broken} fell to attacks that ignore the true gradient")
         elif beaten > MASKED_SHARE * len(rows):
-            signs.append(f"Square came nearer to breaking {beaten} without gradients")
+            signs.append(f"{beaten} came nearer to falling under attacks that ignore the true gradient")
         return signs
 
     def notices(self) -> Iterator[str]:
         if signs := self.signs():
             yield (
                 f"Gradients look masked: of the {len(self._rows)} examples that APGD left, {' and '.join(signs)}. "
-                "The true robust accuracy may be much lower. Give each step that rounds or saturates a "
-                "straight-through gradient, and evaluate again."
+                "The true robust accuracy may be lower still. Give each step that has no useful gradient a "
+                "straight-through one, and evaluate again."
             )
 
 

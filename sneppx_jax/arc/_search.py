@@ -50,16 +50,19 @@ class Search:
         self._rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
         self._held_out_seed = self._rng.integers(2**31)
 
-        x, labels, _, _ = self._batch(np.arange(batch_size))
-        goal = _apgd.Goal(jnp.int32(0), labels, targets=labels)  # Staging reads only the shapes and dtypes.
-        slope_fn = functools.partial(_apgd.slope_and_logits, classifier)
-        self._classifier = stage(classifier, x, self._new_key())
-        self._slope_fn = stage(slope_fn, x, goal, self._new_key())
+        self._classifier = stage(classifier, problem.x[:batch_size], self._new_key())
+        self.differentiate(classifier)
 
         self.points = np.array(problem.x)
         self.score, self.clean_logits = self.judge(self.points, problem.labels, self._rng)
         self.clean_margin = self.score.margin.copy()
-        self.had_gradient = np.zeros(len(self.points), bool)
+
+    def differentiate(self, classifier: Classifier) -> None:
+        """From now on APGD follows this function's gradients. `had_gradient` records where there were any."""
+        x, labels, _, _ = self._batch(np.arange(self.batch_size))
+        goal = _apgd.Goal(jnp.int32(0), labels, targets=labels)  # Staging reads only the shapes and dtypes.
+        self._slope_fn = stage(functools.partial(_apgd.slope_and_logits, classifier), x, goal, self._new_key())
+        self.had_gradient = np.zeros(len(self.problem.x), bool)
 
     @property
     def fallen(self) -> Bool[np.ndarray, " examples"]:

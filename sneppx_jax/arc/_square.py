@@ -42,7 +42,10 @@ class Grid(NamedTuple):
     row: Int[np.ndarray, "1 *features"]
     column: Int[np.ndarray, "1 *features"]
     channel: Int[np.ndarray, "1 *features"]
-    feature_at: Int[np.ndarray, "height width channels"]  # The inverse: each place's index among the features.
+
+    def image_shape(self) -> tuple[int, ...]:
+        """The height, width and channels."""
+        return tuple(int(place.max()) + 1 for place in self)
 
 
 def grid_for(features: tuple[int, ...]) -> Grid:
@@ -57,7 +60,7 @@ def grid_for(features: tuple[int, ...]) -> Grid:
     index = image_first.reshape(axes[row_axis], axes[row_axis + 1], -1)
     places = np.unravel_index(np.argsort(index, axis=None), index.shape)
     row, column, channel = (place.astype(np.int32).reshape(1, *features) for place in places)
-    return Grid(row, column, channel, index)
+    return Grid(row, column, channel)
 
 
 class Window(NamedTuple):
@@ -92,7 +95,7 @@ class Plan(NamedTuple):
 
 def plan(features: tuple[int, ...], norm: Norm, length: int, most_queries: int, rng: np.random.Generator) -> Plan:
     grid = grid_for(features)
-    image_height, image_width, channels = grid.feature_at.shape
+    image_height, image_width, channels = grid.image_shape()
     halvings = np.searchsorted(HALVINGS * length, np.arange(most_queries))
     area = FIRST_AREA * image_height * image_width / 2**halvings
     least_side = 3 if norm == "l2" and min(image_height, image_width) >= SMALL_SIDE else 1
@@ -119,13 +122,13 @@ def plan(features: tuple[int, ...], norm: Norm, length: int, most_queries: int, 
 
 def _stripes(grid: Grid, rng: np.random.Generator) -> Array:
     """A random sign for each column and channel."""
-    signs = rng.choice(SIGNS, grid.feature_at.shape[1:])
+    signs = rng.choice(SIGNS, grid.image_shape()[1:])
     return jnp.asarray(signs[grid.column, grid.channel])
 
 
 def _tiles(grid: Grid, rng: np.random.Generator) -> Array:
     """Tiles of two bumps, with a random sign for each tile and channel. Their length is 1 in all."""
-    height, width, channels = grid.feature_at.shape
+    height, width, channels = grid.image_shape()
     tile_height = math.ceil(height / START_TILES)
     tile_width = math.ceil(width / START_TILES)
     tile_row = grid.row // tile_height
@@ -159,13 +162,12 @@ def _linf_proposal(batch: Batch, grid: Grid) -> Proposal:
     high = displace(batch.x, batch.eps, batch.box)
 
     def propose(point: Examples, query: Query) -> Examples:
-        # Signs that the window's first pixel has already may change nothing, so such an example takes the opposite.
-        pixel = grid.feature_at[query.window.top, query.window.left]
-        is_positive = point.reshape(len(point), -1)[:, pixel] == high.reshape(len(point), -1)[:, pixel]
-        repeats = (is_positive == query.positive[None]).all(1)
-        positive = jnp.broadcast_to(query.positive[grid.channel], point.shape)
-        positive = select(repeats, ~positive, positive)
-        return jnp.where(query.window.covers(grid), jnp.where(positive, high, low), point)
+        inside = query.window.covers(grid)
+        positive = query.positive[grid.channel]
+        drawn = jnp.where(inside, jnp.where(positive, high, low), point)
+        opposite = jnp.where(inside, jnp.where(positive, low, high), point)
+        changes_nothing = (drawn == point).reshape(len(point), -1).all(1)
+        return select(changes_nothing, opposite, drawn)
 
     return propose
 

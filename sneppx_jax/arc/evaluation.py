@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,22 +18,14 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array, check_int, check_int32
-from sneppx_jax.arc._apgd import Loss, schedule
+from sneppx_jax.arc._apgd import Loss
 from sneppx_jax.arc._geometry import Bounds, Norm
 from sneppx_jax.arc._notices import MaskingCheck, classifier_notices
 from sneppx_jax.arc._scores import Classifier, Logits
-from sneppx_jax.arc._search import Problem, Rows, Search
-from sneppx_jax.arc.attacks import Examples, check_attack, check_labels, class_margins
-
-TARGETS = 9
-"""The targeted attack tries this many wrong classes: those with the highest clean logits."""
-
-SHORT_STEPS = 0.2
-SHORT_QUERIES = 0.05
-"""The lengths of the short runs that every standing example gets, as shares of the full ones."""
-
-GROUPS = 8
-"""Full runs take the standing examples in about this many groups."""
+from sneppx_jax.arc._search import Problem, Search
+from sneppx_jax.arc._series import Attacks
+from sneppx_jax.arc._straight_through import with_straight_through_rounding
+from sneppx_jax.arc.attacks import Examples, check_attack, check_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +36,7 @@ class Evaluation:
         accuracy: The share of examples that are still right after every attack.
         clean_accuracy: The share that are right before any.
         by_attack: The accuracy left after each attack and those before it.
-        gradients_masked: Whether gradients seem to mislead the attacks, so that `accuracy` may be far too high.
+        gradients_masked: Whether gradients seem to mislead the attacks, so that `accuracy` may be too high.
         notices: Reasons to doubt the figure, in words. Each is also given as a warning.
         adversarial: For each example, the point that broke it, or else the one that came nearest.
         distances: From each example to that point, in the norm of the attack. It is 0 where the clean example is
@@ -79,8 +70,9 @@ def evaluate(
     """A classifier's accuracy under APGD on cross entropy, APGD on the DLR loss, targeted APGD and the Square attack.
 
     Each attack takes the examples that the ones before it left. The last two give each of them a short run. Their
-    full runs start with the examples nearest to falling, and stop at a group in which none falls. If gradients look
-    masked, Square runs in full on all. The work is chosen as results arrive, so call this outside `jit`.
+    full runs start with the examples nearest to falling, and stop at a group in which none falls. If gradients are
+    missing, APGD runs again with gradients that pass straight through rounding, and if they look masked in any way,
+    Square runs in full on all. The work is chosen as results arrive, so call this outside `jit`.
 
     Args:
         logits_fn: From a batch of examples to their logits. It must score each example by itself.
@@ -97,6 +89,9 @@ def evaluate(
         exhaustive: Give every standing example every full run.
         batch_size: Examples in each call of `logits_fn`. Raise it on a GPU or TPU.
     """
+    result_of_any_operation = jax.random.fold_in(key, 0)  # Under `jit` it is traced, even if no argument is.
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, eps, bounds, result_of_any_operation))):
+        raise TypeError("evaluate chooses its work as results arrive: call it outside jit, vmap and grad")
     check_int(1, steps=steps, queries=queries, batch_size=batch_size)
     if draws is not None:
         check_int(2, draws=draws)
@@ -104,57 +99,42 @@ def evaluate(
     classifier = _checked_classifier(logits_fn, labels, is_randomised=draws is not None)
     batch_size = min(batch_size, len(x))
     search = Search(classifier, problem, key, norm=norm, draws=draws or 1, batch_size=batch_size)
-    clean_accuracy = float(search.held_out_accuracy().mean())
+    clean_accuracy = search.held_out_accuracy().mean()
+
+    attacks = Attacks(search, steps=steps, queries=queries, exhaustive=exhaustive)
     by_attack = {}
 
-    margins = np.asarray(jax.jit(class_margins)(search.clean_logits, problem.labels))
-    targets_by_rank = np.argsort(-margins, axis=1)[:, :TARGETS].T.astype(np.int32)
-    for name, loss in ("apgd-ce", Loss.CROSS_ENTROPY), ("apgd-dlr", Loss.DLR):
-        search.run_apgd(search.standing(), loss, schedule(steps, steps), targets_by_rank[0])
+    def record(name: str) -> None:
         by_attack[name] = float(search.held_out_accuracy().mean())
 
-    def targeted(rows: Rows, length: int) -> None:
-        for targets in targets_by_rank:
-            search.run_apgd(rows, Loss.TARGETED_DLR, schedule(length, steps), targets)
-
-    targeted(search.standing(), math.ceil(SHORT_STEPS * steps))
-    _while_examples_fall(search, lambda rows: targeted(rows, steps), must_go_on=lambda: exhaustive)
-    by_attack["apgd-targeted"] = float(search.held_out_accuracy().mean())
+    attacks.untargeted(Loss.CROSS_ENTROPY)
+    record("apgd-ce")
+    attacks.untargeted(Loss.DLR)
+    record("apgd-dlr")
+    attacks.targeted()
+    record("apgd-targeted")
 
     masking = MaskingCheck(search)
-    search.run_square(search.standing(), math.ceil(SHORT_QUERIES * queries), queries)
-    _while_examples_fall(
-        search,
-        lambda rows: search.run_square(rows, queries, queries),
-        must_go_on=lambda: exhaustive or bool(masking.signs()),
-    )
-    accuracies = search.held_out_accuracy()
-    by_attack["square"] = float(accuracies.mean())
+    if masking.signs():  # So far the only sign can be that gradients are missing.
+        search.differentiate(with_straight_through_rounding(classifier))
+        attacks.untargeted(Loss.CROSS_ENTROPY)
+        attacks.targeted()
+        record("apgd-straight-through")
+    attacks.square(masking)
+    record("square")
 
     notices = (*masking.notices(), *classifier_notices(search))
     for notice in notices:
         warnings.warn(notice, stacklevel=2)
     return Evaluation(
         accuracy=by_attack["square"],
-        clean_accuracy=clean_accuracy,
+        clean_accuracy=float(clean_accuracy),
         by_attack=by_attack,
         gradients_masked=bool(masking.signs()),
         notices=notices,
         adversarial=search.points,
-        distances=np.where(accuracies < 0.5, _distances(search, norm), np.inf),
+        distances=np.where(search.held_out_accuracy() < 0.5, _distances(search, norm), np.inf),
     )
-
-
-def _while_examples_fall(search: Search, attack: Callable[[Rows], None], must_go_on: Callable[[], bool]) -> None:
-    """Attack the standing examples in groups of whole batches, nearest to falling first, until a group holds."""
-    rows = search.standing()
-    group_size = search.batch_size * max(1, round(len(rows) / GROUPS / search.batch_size))
-    for start in range(0, len(rows), group_size):
-        right_before = search.score.accuracy.sum()
-        attack(rows[start : start + group_size])
-        fell = right_before - search.score.accuracy.sum()  # A fraction, for a randomised model.
-        if fell < 0.5 and not must_go_on():
-            return
 
 
 def _distances(search: Search, norm: Norm) -> Float[np.ndarray, " batch"]:
@@ -165,8 +145,6 @@ def _distances(search: Search, norm: Norm) -> Float[np.ndarray, " batch"]:
 
 def _check_problem(x: Examples, labels: Array, eps: float, norm: Norm, bounds: Bounds | None) -> Problem:
     """The arguments as NumPy arrays, in the dtypes that JAX computes with."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((x, labels, eps, bounds))):
-        raise TypeError("evaluate chooses its work as results arrive: call it outside jit, vmap and grad")
     box = check_attack(x, eps, norm, bounds)
     if x.ndim < 2 or x.size == 0:
         raise ValueError(f"x must hold at least one example along its first axis, got shape {x.shape}")

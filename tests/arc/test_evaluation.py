@@ -74,17 +74,31 @@ def test_bounds_of_each_example_hold_and_the_key_repeats_a_run():
     np.testing.assert_array_equal(evaluate(linear, bounds=(low, high)).adversarial, result.adversarial)
 
 
-@pytest.mark.parametrize(("norm", "slack"), [("linf", 0.05), ("l2", 0.16)])
-def test_square_sees_through_rounding_to_8_bits(norm, slack):
-    """The L-infinity optimum is a corner, which Square visits. Its L2 steps only come near the optimum."""
-
+def test_gradients_pass_straight_through_rounding_to_8_bits():
     def rounded(x):
         return linear(jnp.round(255 * x) / 255)
 
-    with pytest.warns(UserWarning, match="Gradients look masked.*no gradient and Square broke"):
+    with pytest.warns(UserWarning, match="Gradients look masked.*no gradient and .* fell"):
+        result = evaluate(rounded, queries=1)
+    # Rounding keeps the order of values, so the worst points are corners of the ball still.
+    corners = X[:, None] + EPS["linf"] * np.sign(W.T[None] - W.T[LABELS, None]).reshape(len(X), 5, 4, 4, 2)
+    predictions = linear(np.round(255 * corners).reshape(-1, 32) / 255).argmax(1).reshape(len(X), 5)
+    exact = (predictions == LABELS[:, None]).all(1).mean()
+    assert result.by_attack["apgd-targeted"] > exact + 0.3
+    assert result.by_attack["apgd-straight-through"] == result.accuracy == exact
+
+
+@pytest.mark.parametrize(("norm", "slack"), [("linf", 0.05), ("l2", 0.16)])
+def test_square_sees_through_a_cast_to_8_bits(norm, slack):
+    """The L-infinity optimum is a corner, which Square visits. Its L2 steps only come near the optimum."""
+
+    def rounded(x):
+        return linear((255 * x + 0.5).astype(jnp.uint8) / 255)
+
+    with pytest.warns(UserWarning, match="Gradients look masked.*no gradient and .* fell"):
         result = evaluate(rounded, norm)
     assert result.gradients_masked
-    assert result.by_attack["apgd-targeted"] > is_robust(norm).mean() + 0.3
+    assert result.by_attack["apgd-straight-through"] > is_robust(norm).mean() + 0.3
     assert result.accuracy < is_robust(norm).mean() + slack
     assert lengths(result, norm).max() <= np.float32(EPS[norm])
 
@@ -93,7 +107,7 @@ def test_gradients_that_point_the_wrong_way_look_masked():
     def misleading(x):
         return linear(2 * jax.lax.stop_gradient(x) - x)
 
-    with pytest.warns(UserWarning, match="that APGD left, Square broke"):
+    with pytest.warns(UserWarning, match=r"that APGD left, \d+ fell"):
         result = evaluate(misleading)
     assert result.accuracy == is_robust("linf").mean()
 
@@ -168,8 +182,8 @@ def test_losses_are_those_of_the_paper():
 )
 def test_square_finds_the_image_in_any_layout(features, image):
     grid = _square.grid_for(features)
-    assert grid.feature_at.shape == image
-    np.testing.assert_array_equal(grid.feature_at[grid.row, grid.column, grid.channel].ravel(), range(np.prod(image)))
+    assert grid.image_shape() == image
+    np.testing.assert_array_equal(np.sort(np.ravel_multi_index(grid, image), axis=None), range(np.prod(image)))
 
 
 @pytest.mark.parametrize(
@@ -195,4 +209,4 @@ def test_mistakes_name_the_argument(options, error, message):
 
 def test_it_refuses_to_be_traced():
     with pytest.raises(TypeError, match="outside jit"):
-        jax.jit(lambda x: evaluate(linear, x=x).accuracy)(X)
+        jax.jit(lambda w: evaluate(functools.partial(linear, w=w)).accuracy)(W)
