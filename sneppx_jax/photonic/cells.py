@@ -96,10 +96,5 @@ class Cells(NamedTuple):
     def _normals(self, kind: int, shape: tuple[int, ...], inner_axis: int) -> Array:
         """A number for each cell, which depends on its place but not on the matrix's size or layout."""
         key = jax.random.fold_in(self.key, kind)
-        columns = shape[1 - inner_axis]
-
-        def of_column(column: Array) -> Array:
-            return random_numbers.normal(jax.random.fold_in(key, column), (shape[inner_axis],), backend=None)
-
-        with jax.threefry_partitionable(True):  # Only then do more numbers from a key begin with the same ones.
-            return jax.vmap(of_column, out_axes=1 - inner_axis)(jnp.arange(columns))
+        rows, columns = shape
+        return random_numbers.normal_table(key, (rows, columns), transposed=inner_axis == 1, backend=None)

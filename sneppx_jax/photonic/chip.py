@@ -106,21 +106,18 @@ def prepare(device: Device, key: Array | None) -> Chip:
         # The gain depends on the check, so that XLA cannot remove it.
         gain_std = device.gain_std + _zero_or_raise(noise_std)
         noise_std = None
-    with jax.ensure_compile_time_eval():
-        gain = None if gain_std is None else unit_gain(jnp.uint32(device.npu_id), gain_std)
-        cells = _cells(device)
     return Chip(
         dac_bits=device.dac_bits,
         adc_bits=device.adc_bits,
         input_range=device.input_range,
         weight_range=device.weight_range,
-        gain=gain,
+        gain=None if gain_std is None else unit_gain(jnp.uint32(device.npu_id), gain_std),
         noise_std=noise_std,
         key=None if noise_std is None else key,
         tile_size=None if device.tile_size is None else TileSize(device.tile_size),
         output_bits=device.output_bits,
         output_range=device.output_range,
-        weight_cells=cells,
+        weight_cells=_cells(device),
         compensation=None if device.drift is None else compensation(device.drift),
     )
 

@@ -71,9 +71,21 @@ def _relative(sums: Array, features: Encoded, weights: Encoded) -> Array:
     return sums * x_code * w_code
 
 
-def _tile(x: Array, w: Array, terms: Integer, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
+def _operands_in_tiles(x: Array, w: Array, chip: Chip, transposed: bool) -> tuple[Encoded, Encoded]:
+    """`_tile_operands` of every tile, stacked."""
+    x_tiles = in_tiles(x, 1, chip.tile_size)
+    w_tiles = in_tiles(w, 1 if transposed else 0, chip.tile_size)
+
+    def of_tile(x: Array, w: Array, number: Array) -> tuple[Encoded, Encoded]:
+        return _tile_operands(x, w, chip_of_tile(chip, number, len(x_tiles)), transposed)
+
+    return jax.vmap(of_tile)(x_tiles, w_tiles, jnp.arange(len(x_tiles)))
+
+
+def _tile(
+    features: Encoded, weights: Encoded, terms: Integer, chip: Chip, backend: BackendName | None, transposed: bool
+) -> Array:
     """One tile's sums in float32. `terms` leaves out the zeros that fill up a short tile."""
-    features, weights = _tile_operands(x, w, chip, transposed)
     sums = _add_up(features, weights, chip, backend, transposed)
     if not chip.converts_sums:
         y = _with_gain(sums * features.unit * weights.unit, chip)
@@ -81,38 +93,36 @@ def _tile(x: Array, w: Array, terms: Integer, chip: Chip, backend: BackendName |
 
     sums = _with_gain(_relative(sums, features, weights), chip)
     sums = with_noise(sums, features.range > NO_RANGE, weights.range > NO_RANGE, terms, chip, backend)
-    return convert_sums(sums, x.shape[1], chip) * nonzero(features.range) * nonzero(weights.range)
+    return convert_sums(sums, features.codes.shape[1], chip) * nonzero(features.range) * nonzero(weights.range)
 
 
 def _all_tiles(x: Array, w: Array, chip: Chip, backend: BackendName | None, transposed: bool) -> Array:
     """The tiles' sums, added digitally and in order."""
     terms = tile_terms(x.shape[1], chip.tile_size)
     if len(terms) == 1:
-        return _tile(x, w, x.shape[1], chip_of_tile(chip, 0, 1), backend, transposed)
+        chip = chip_of_tile(chip, 0, 1)
+        return _tile(*_tile_operands(x, w, chip, transposed), x.shape[1], chip, backend, transposed)
 
-    def add(total: Array, tile: tuple[Array, Array, Array, Array]) -> tuple[Array, None]:
-        x, w, own_terms, number = tile
-        return total + _tile(x, w, own_terms, chip_of_tile(chip, number, len(terms)), backend, transposed), None
+    def add(total: Array, tile: tuple[Encoded, Encoded, Array, Array]) -> tuple[Array, None]:
+        features, weights, own_terms, number = tile
+        own_chip = chip_of_tile(chip, number, len(terms))
+        return total + _tile(features, weights, own_terms, own_chip, backend, transposed), None
 
-    x_tiles = in_tiles(x, 1, chip.tile_size)
-    w_tiles = in_tiles(w, 1 if transposed else 0, chip.tile_size)
-    zeros = jnp.zeros_like(x, jnp.float32, (len(x), w.shape[0 if transposed else 1]))
-    total, _ = lax.scan(add, zeros, (x_tiles, w_tiles, jnp.float32(terms), jnp.arange(len(terms))))
+    features, weights = _operands_in_tiles(x, w, chip, transposed)
+    first_weights = weights.codes[0, :, 0] if transposed else weights.codes[0, 0]
+    zeros = jnp.zeros_like(jnp.outer(features.codes[0, :, 0], first_weights))  # Sharded as the result is.
+    total, _ = lax.scan(add, zeros, (features, weights, jnp.float32(terms), jnp.arange(len(terms))))
     return total
 
 
 @one_call("transposed")
 def tile_sums(x: Array, w: Array, chip: Chip, transposed: bool = True) -> Float[Array, "tiles rows columns"]:
     """What the converter on each tile's sum gets, without the noise, in the units of `output_range`."""
-    x_tiles = in_tiles(x, 1, chip.tile_size)
-    w_tiles = in_tiles(w, 1 if transposed else 0, chip.tile_size)
 
-    def of_tile(x: Array, w: Array, number: Array) -> Array:
-        own_chip = chip_of_tile(chip, number, len(x_tiles))
-        features, weights = _tile_operands(x, w, own_chip, transposed)
+    def of_tile(features: Encoded, weights: Encoded) -> Array:
         return _with_gain(_relative(_add_up(features, weights, chip, None, transposed), features, weights), chip)
 
-    return jax.vmap(of_tile)(x_tiles, w_tiles, jnp.arange(len(x_tiles)))
+    return jax.vmap(of_tile)(*_operands_in_tiles(x, w, chip, transposed))
 
 
 @one_call("backend", "transposed")

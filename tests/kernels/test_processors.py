@@ -36,3 +36,5 @@ for dtype in (jnp.bfloat16, jnp.float16):
     check(with_derivatives, NAMED["scan-ragged"], None, NAMED["scan-ragged"].arrays(dtype))
 """
     python("-c", script, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)
+    if cpu == "haswell":  # The only one of the two that multiplies 16-bit integers.
+        python("-m", "pytest", "tests/kernels/test_photonic_tiles.py", NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features)

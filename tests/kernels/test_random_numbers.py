@@ -1,11 +1,13 @@
-"""The kernel draws JAX's own numbers, bit for bit."""
+"""One kernel draws JAX's own numbers, bit for bit. The other draws a table of normal numbers."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 import sneppx_jax as sx
 from sneppx_kernels.random_numbers import rules
@@ -36,3 +38,25 @@ def test_only_a_large_call_compiles_a_kernel():
 
     assert backends(5000) == ["cpu", "cpu"]
     assert "cpu" not in backends(50)
+
+
+def table(shape, transposed=False, backend="cpu"):
+    return np.asarray(rules.normal_table(jax.random.key(3), shape, transposed=transposed, backend=backend))
+
+
+def test_the_table_is_normal_and_its_neighbours_are_independent():
+    numbers = table((600, 500))
+    assert stats.kstest(numbers.ravel(), "norm").pvalue > 0.01
+    assert np.mean(np.abs(numbers) > 3) == pytest.approx(2 * stats.norm.sf(3), rel=0.12)
+    for neighbours in (numbers[:-1], numbers[1:]), (numbers[:, :-1], numbers[:, 1:]):
+        first, second = (part.ravel() for part in neighbours)
+        assert abs(np.corrcoef(first, second)[0, 1]) < 0.007
+        assert abs(np.corrcoef(first**2, second**2)[0, 1]) < 0.007
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(0, 3), (1, 1), (301, 257)])
+def test_an_entry_of_the_table_depends_only_on_its_place(rows, columns):
+    expected = table((600, 500))[:rows, :columns]
+    assert_array_equal(table((rows, columns)), expected)
+    assert_array_equal(table((columns, rows), transposed=True).T, expected)
+    assert_allclose(table((columns, rows), transposed=True, backend="xla").T, expected, atol=1e-5)

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, NamedSharding
 
 from sneppx_jax import photonic
 from sneppx_jax.photonic import Device, Drift, PerTile
@@ -152,3 +153,31 @@ def test_per_tile_ranges_must_match_the_product():
         run(device)
     with pytest.raises(ValueError, match="for matrix products"):
         photonic.mul_npu(jnp.bfloat16([1]), jnp.bfloat16([1]), device=device)
+
+
+@pytest.mark.parametrize("adc_bits", [None, 10])
+def test_second_derivatives_pass_straight_through(adc_bits):
+    """Nothing is clipped, so the Hessian of half the squared result is that of the exact product."""
+    device = Device(tile_size=4, dac_bits=12, adc_bits=adc_bits, output_bits=12, input_range=5.0)
+    w = W[:3, :8]
+
+    def loss(x):
+        return jnp.sum(photonic.matmul(x, w, device=device, backend="xla") ** 2) / 2
+
+    np.testing.assert_allclose(jax.jit(jax.hessian(loss))(X[0, :8]), w.T @ w, atol=0.01)
+
+
+@pytest.mark.parametrize("adc_bits", [None, 10])
+@pytest.mark.parametrize("manual", [False, True])
+def test_a_sharded_batch_gets_the_same_results(adc_bits, manual):
+    device = Device(tile_size=16, dac_bits=8, adc_bits=adc_bits, output_bits=8, gain_std=0.1, weight_noise_std=0.05)
+
+    def product(x):
+        return photonic.matmul(x, W, device=device)
+
+    expected = run(device, X[:20])
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Explicit,))
+    sharded = jax.shard_map(product, mesh=mesh, out_specs=jax.P("data")) if manual else product
+    with jax.set_mesh(mesh):
+        actual = jax.jit(sharded)(jax.device_put(X[:20], NamedSharding(mesh, jax.P("data"))))
+    assert np.isclose(actual, expected, rtol=2**-7, atol=1e-6).mean() > 0.99

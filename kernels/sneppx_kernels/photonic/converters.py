@@ -39,10 +39,11 @@ def largest_magnitude(x: Array, axis: int) -> Array:
 
 
 def divided(x: Array, unit: Array) -> Array:
-    """`x / unit`, with a derivative that does not square a tiny or huge `unit`."""
+    """`x / unit` for a positive `unit`, with a derivative that does not square a tiny or huge one."""
     fixed_unit = lax.stop_gradient(unit)
-    one = straight_through(jnp.ones_like(unit), -unit / fixed_unit)  # With the derivative of `fixed_unit / unit`.
-    return x / fixed_unit * one
+    # `vmap` must map a value whenever it maps its surrogate, so this 1 cannot be a constant.
+    one = jnp.sign(fixed_unit)
+    return x / fixed_unit * straight_through(one, -unit / fixed_unit)  # The derivative of `fixed_unit / unit`.
 
 
 def clipped(x: Array, limit: ArrayLike | None) -> Array:
@@ -82,8 +83,9 @@ def through_dac(x: Array, axis: int, fixed_range: ArrayLike | None, largest_code
     if largest_code is None:
         codes = values / unit
     else:
+        # XLA would rewrite a division by the step, and then break ties otherwise than the CPU kernel.
+        codes = jnp.rint(values * (largest_code / unit))
         unit = unit / largest_code
-        codes = jnp.rint(values / unit)
     unrounded = x.astype(jnp.float32) if fixed_range is None else values  # It spares a rounded copy of `x`.
     return Encoded(straight_through(lax.stop_gradient(codes), divided(unrounded, unit)), unit, x_range)
 
@@ -95,4 +97,5 @@ def through_adc(sums: Array, limit: Array, largest_code: Array | None) -> Array:
         return sums
     step = limit / largest_code
     steps = sums / step
-    return straight_through(jnp.rint(lax.stop_gradient(steps)), steps) * step
+    # Both subtractions are exact. In a `scan`, JAX 0.10 would give `straight_through` a second derivative of 0.
+    return (steps - lax.stop_gradient(steps - jnp.rint(steps))) * step

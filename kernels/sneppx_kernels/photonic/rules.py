@@ -22,10 +22,16 @@ multiply = Kernel(
     xla=xla.multiply,
     tuned={"cpu": Implementation(_CPU, "multiply")},
 )
+
+
+def _linear_results(x: ShapeDtypeStruct, w: ShapeDtypeStruct, *, transposed: bool, **_: bool) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct((x.shape[0], w.shape[0 if transposed else 1]), x.dtype)]
+
+
 linear = Kernel(
     "photonic_linear",
     ranks={"x": 2, "w": 2},
-    results=lambda x, w, integer, transposed: [ShapeDtypeStruct((len(x), w.shape[0 if transposed else 1]), x.dtype)],
+    results=_linear_results,
     xla=xla.linear,
     tuned={"cpu": Implementation(_CPU, "linear")},
 )

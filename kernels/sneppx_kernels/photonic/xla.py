@@ -28,6 +28,6 @@ def linear(x: Float[Array, "rows inner"], w: Float[Array, "_ _"], *, integer: bo
         return total + _product(column[:, None], row[None], integer), None
 
     # Without the barrier, XLA would simplify 0 + -0 to -0.
-    zeros = lax.optimization_barrier(jnp.zeros_like(x, jnp.float32, (len(x), w.shape[1])))
+    zeros = lax.optimization_barrier(jnp.zeros_like(x, jnp.float32, (x.shape[0], w.shape[1])))
     total, _ = lax.scan(add, zeros, (x.T, w), unroll=16)
     return (total.astype(x.dtype),)

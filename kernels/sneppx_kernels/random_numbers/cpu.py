@@ -31,7 +31,7 @@ def _round(x: np.uint32, y: np.uint32, rotation: int) -> tuple[np.uint32, np.uin
 
 @inlined
 def _group(
-    x: np.uint32, y: np.uint32, rotations: tuple[int, ...], first: int, second: int
+    x: np.uint32, y: np.uint32, rotations: tuple[int, ...], first: np.uint32, second: np.uint32
 ) -> tuple[np.uint32, np.uint32]:
     """Four rounds, and then two words of the key."""
     x, y = _round(x, y, rotations[0])
@@ -42,23 +42,24 @@ def _group(
 
 
 @inlined
-def fill_uniform(chunk: np.ndarray, key: np.ndarray, first: int) -> None:
-    """Write the key's numbers from the one at `first` on."""
-    key0 = key[0]
-    key1 = key[1]
+def threefry(key0: np.uint32, key1: np.uint32, high: int, low: int) -> tuple[np.uint32, np.uint32]:
+    """Two random words for a counter of two words."""
     key2 = key0 ^ key1 ^ PARITY
-    for i in range(len(chunk)):
-        x, y = _group(key0, np.uint32(key1 + first + i), EVEN, key1, key2 + 1)
-        x, y = _group(x, y, ODD, key2, key0 + 2)
-        x, y = _group(x, y, EVEN, key0, key1 + 3)
-        x, y = _group(x, y, ODD, key1, key2 + 4)
-        x, y = _group(x, y, EVEN, key2, key0 + 5)
-        chunk[i] = np.float32(np.int32((x ^ y) >> 9)) * np.float32(2.0**-23)
+    x, y = _group(np.uint32(key0 + high), np.uint32(key1 + low), EVEN, key1, key2 + 1)
+    x, y = _group(x, y, ODD, key2, key0 + 2)
+    x, y = _group(x, y, EVEN, key0, key1 + 3)
+    x, y = _group(x, y, ODD, key1, key2 + 4)
+    return _group(x, y, EVEN, key2, key0 + 5)
 
 
 @compiled
 def _uniform(task: int, key: np.ndarray, numbers: np.ndarray, _: tuple[()], __: tuple[()]) -> None:
-    fill_uniform(numbers[task * CHUNK : (task + 1) * CHUNK], key, task * CHUNK)
+    key0 = key[0]
+    key1 = key[1]
+    chunk = numbers[task * CHUNK : (task + 1) * CHUNK]
+    for i in range(len(chunk)):
+        x, y = threefry(key0, key1, 0, task * CHUNK + i)
+        chunk[i] = np.float32(np.int32((x ^ y) >> 9)) * np.float32(2.0**-23)
 
 
 def uniform(key: Array, *, shape: tuple[int, ...], batch: tuple[int, ...]) -> Sequence[Array]:

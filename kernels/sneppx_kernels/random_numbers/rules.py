@@ -1,4 +1,4 @@
-"""The kernel takes the data of JAX's default kind of key, and leaves any other to JAX."""
+"""The kernels take the data of JAX's default kind of key, and leave any other to JAX."""
 
 import math
 
@@ -24,6 +24,15 @@ _uniform = Kernel(
     xla_if_partitioned=True,
 )
 
+_normal_table = Kernel(
+    "normal_table",
+    ranks={"key": 1},
+    results=lambda key, shape, transposed: [ShapeDtypeStruct(shape, jnp.float32)],
+    xla=xla.normal_table,
+    tuned={"cpu": Implementation("sneppx_kernels.random_numbers.cpu_table", "normal_table")},
+    xla_if_partitioned=True,
+)
+
 
 def uniform(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) -> Float[Array, "*shape"]:
     """`jax.random.uniform` in float32."""
@@ -41,3 +50,10 @@ def normal(key: PRNGKeyArray, shape: tuple[int, ...], *, backend: str | None) ->
     """`jax.random.normal` in float32, which is the inverse error function on (-1, 1)."""
     low = np.nextafter(np.float32(-1), np.float32(0))
     return np.float32(math.sqrt(2)) * jax.lax.erf_inv(2 * uniform(key, shape, backend=backend) + low)
+
+
+def normal_table(
+    key: PRNGKeyArray, shape: tuple[int, int], *, transposed: bool, backend: str | None
+) -> Float[Array, "_ _"]:
+    """The top left of a Threefry key's endless table of normal numbers, or of its transpose."""
+    return _normal_table(jax.random.key_data(key), shape=shape, transposed=transposed, backend=backend)[0]

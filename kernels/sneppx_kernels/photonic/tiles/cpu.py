@@ -11,6 +11,7 @@ from sneppx_kernels.grouped_matmul.cpu import place
 from sneppx_kernels.photonic.tiles import cpu_adc, cpu_blocks
 from sneppx_kernels.photonic.tiles.cpu_blocks import CODES, LEFT_GRADIENT, RIGHT_GRADIENT, Scratch
 from sneppx_kernels.photonic.tiles.xla import Readout
+from sneppx_kernels.random_numbers.cpu_table import room_for_pairs
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import copy, padded
 from sneppx_kernels.runtime.partition import block_count, block_shape, even_size, sum_parts, wanted_tasks
@@ -20,7 +21,7 @@ __all__ = ["backward", "forward", "unsupported"]
 
 SMALLEST_BLOCK = 16, 64
 LARGEST_BLOCK = 256, 256
-"""The bounds on the block of a result that one task computes."""
+"""The bounds on the block of a result that one task computes. Its rows start evenly, as `draw_row` needs."""
 
 
 def _block(shape: tuple[int, int], cost: int, examples: int) -> tuple[int, int]:
@@ -32,18 +33,17 @@ def _block(shape: tuple[int, int], cost: int, examples: int) -> tuple[int, int]:
 def _forward(task: int, operands: Tree, results: Tree, scratch: Tree, settings: Tree) -> None:
     x, w, x_ranges, w_ranges, readout = operands
     whole_y, kept_sums = results
-    buffer, noise, for_products = scratch
+    buffer, pairs, for_products = scratch
     block, tile_size, transposed = settings
     _, rows, columns = place(task, whole_y.shape, block)
     y = whole_y[rows, columns]
     sums = buffer[: y.shape[0], : y.shape[1]]
-    numbering = rows.start * whole_y.shape[1] + columns.start, whole_y.shape[1]
     for tile in range(len(x_ranges)):
         terms = slice(tile * tile_size, (tile + 1) * tile_size)
         weights = w[columns, terms] if transposed else w[terms, columns].T
         cpu_blocks.multiply(sums, x[rows, terms], weights, CODES, for_products)
         ranges = x_ranges[tile, rows], w_ranges[tile, columns]
-        cpu_adc.add_converted(y, sums, ranges, readout, tile, numbering, noise)
+        cpu_adc.add_converted(y, sums, ranges, readout, tile, (rows.start, columns.start), pairs)
         copy(kept_sums[tile, rows, columns], sums)
 
 
@@ -94,7 +94,7 @@ def forward(
         cost=cost,
         operands=(x, w, x_ranges, w_ranges, _with_stand_ins(readout, batch)),
         results=(floats(rows, columns), floats(tiles, rows if any(varies.values()) else 0, columns)),
-        scratch=(floats(height, width), floats(padded(width)), Scratch.for_block(height, width)),
+        scratch=(floats(height, width), room_for_pairs(width), Scratch.for_block(height, width)),
         settings=(block, tile_size, transposed),
     )
 
@@ -140,7 +140,7 @@ def backward(
 ) -> Sequence[Array]:
     tiles, rows, columns = sums.shape[-3:]
     cost = 60 * tiles * rows * padded(columns)
-    height = even_size(rows, max(ceil(rows * tiles / wanted_tasks(cost, prod(batch))), 1))
+    height = even_size(rows, max(ceil(rows * tiles / wanted_tasks(cost, prod(batch))), 1), multiple=2)
     strips = ceil(rows / height)
     needs_noise = readout.keys is not None and (varies["scale_varies"] or varies["noise_varies"])
     dsums, dx_ranges, dw_ranges, dsettings = launch(
@@ -155,7 +155,7 @@ def backward(
             floats(strips, tiles, columns),
             floats(strips, tiles, 3),
         ),
-        scratch=floats(padded(columns)),
+        scratch=room_for_pairs(columns),
         settings=(height, needs_noise),
     )
     dsettings = sum_parts(dsettings, axis=-3)

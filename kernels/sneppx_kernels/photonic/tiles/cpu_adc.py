@@ -5,8 +5,9 @@ import numpy as np
 from sneppx_kernels.photonic.converters import NO_RANGE
 from sneppx_kernels.photonic.tiles.cpu_dac import clipped, nonzero
 from sneppx_kernels.photonic.tiles.xla import Readout
-from sneppx_kernels.random_numbers.cpu_normal import fill_normal
+from sneppx_kernels.random_numbers.cpu_table import Pairs, draw_row
 from sneppx_kernels.runtime import simd
+from sneppx_kernels.runtime.bridge import Tree
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.simd import Lanes, load, load_within, splat, store_within, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
@@ -23,11 +24,6 @@ def _converted(sums: Lanes, limit: Lanes, step: Lanes) -> Lanes:
 
 
 @inlined
-def _draw(noise: np.ndarray, width: int, key: np.ndarray, first: int) -> None:
-    fill_normal(noise[: -(-width // LANES) * LANES], key, first)
-
-
-@inlined
 def _noise(noise: np.ndarray, j: int, x_range: Lanes, w_range: Lanes) -> Lanes:
     """A line of zeros has no range, and so no noise."""
     return where((x_range > NO_RANGE) & (w_range > NO_RANGE), load(noise, (j,), LANES), 0.0)
@@ -40,15 +36,15 @@ def add_converted(
     ranges: Arrays,
     readout: Readout,
     tile: int,
-    numbering: tuple[int, int],
-    noise: np.ndarray,
+    corner: tuple[int, int],
+    pairs: Pairs,
 ) -> None:
     """Turn sums of codes into what the ADC gets, in place, and add its results to `y`. The first tile sets `y`.
 
-    `numbering` has the place of the block's first sum in the whole result, and the length of a row there.
+    `corner` is the place of the block's first sum in the whole result.
     """
     x_ranges, w_ranges = ranges
-    first, row_length = numbering
+    top, left = corner
     scale = readout.scale[()]
     limit = splat(readout.limits[tile], LANES)
     step = limit / readout.largest_code[()]
@@ -56,7 +52,8 @@ def add_converted(
     for i in range(len(y)):
         x_range = splat(item(x_ranges, (i,)), LANES)
         if noise_std != 0:
-            _draw(noise, y.shape[1], readout.keys[tile], first + i * row_length)
+            draw_row(pairs, y.shape[1], readout.keys[tile], top + i, left)
+        noise = pairs[i % 2]
         for j in range(0, y.shape[1], LANES):
             w_range = load_within(w_ranges, (j,), LANES)
             value = scale * load_within(sums, (i, j), LANES)
@@ -68,7 +65,7 @@ def add_converted(
 
 
 @compiled
-def backward(task: int, operands: Arrays, results: Arrays, noise: np.ndarray, settings: tuple[int, int]) -> None:
+def backward(task: int, operands: Tree, results: Arrays, pairs: Pairs, settings: tuple[int, int]) -> None:
     """The gradients in a strip of one tile's sums of codes, and the strip's share of those in the ranges and settings.
 
     Only the gradients in the scale and in the noise's level need the noise, which is then drawn again.
@@ -88,7 +85,8 @@ def backward(task: int, operands: Arrays, results: Arrays, noise: np.ndarray, se
         x_range = splat(item(x_ranges, (tile, i)), LANES)
         dx_range = splat(0.0, LANES)
         if needs_noise:
-            _draw(noise, columns, readout.keys[tile], i * columns)
+            draw_row(pairs, columns, readout.keys[tile], i, 0)
+        noise = pairs[i % 2]
         for j in range(0, columns, LANES):
             w_range = load_within(w_ranges, (tile, j), LANES)
             value = load_within(sums, (tile, i, j), LANES)

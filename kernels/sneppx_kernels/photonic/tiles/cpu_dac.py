@@ -100,25 +100,25 @@ def _forward(task: int, operands: Arrays, results: Arrays, scratch: np.ndarray, 
     codes = all_codes[block]
     peaks = all_peaks[tile, lines]
     limits = scratch[0]
-    units = scratch[1]
+    slopes = scratch[1]
 
     if len(fixed_ranges):
         peaks[:] = fixed_ranges[tile]
     else:
         find_peaks(peaks, x, in_columns)
     _to_slots(limits, peaks, in_columns)
-    for slot in range(0, SLOTS, LANES):
-        peak = load(limits, (slot,), LANES)
+    for start in range(0, SLOTS, LANES):
+        peak = load(limits, (start,), LANES)
         limit = peak if len(fixed_ranges) else simd.nearest_bfloat16(peak)
-        store(limits, (slot,), limit)
-        store(units, (slot,), nonzero(limit) / largest_code[()])
+        store(limits, (start,), limit)
+        store(slopes, (start,), largest_code[()] / nonzero(limit))
     _from_slots(all_ranges[tile, lines], limits, in_columns)
 
     for i in range(len(x)):
         for j in range(0, x.shape[1], LANES):
             slot = _slot(i, j, in_columns)
             value = clipped(simd.nearest_bfloat16(load_within(x, (i, j), LANES)), load(limits, slot, LANES))
-            steps = value / load(units, slot, LANES)
+            steps = value * load(slopes, slot, LANES)
             store_within(codes, (i, j), simd.nearest_integer(steps) if rounds else steps)
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from sneppx_kernels.photonic.converters import NO_RANGE, nonzero, through_adc, through_dac
 from sneppx_kernels.photonic.tiling import in_tiles, joined
+from sneppx_kernels.random_numbers.xla import normal_table
 from sneppx_kernels.runtime.operands import Operand
 
 Matrix = Float[Array, "_ _"]
@@ -59,15 +60,14 @@ def product(
         w_range = w_range[None]
         sums = readout.scale * jnp.matmul(x, w.T if transposed else w, precision="highest")
         if key is not None:
-            with jax.threefry_partitionable(True):
-                noise = jax.random.normal(jax.random.wrap_key_data(key, impl="threefry2x32"), sums.shape, jnp.float32)
+            (noise,) = normal_table(key, shape=sums.shape, transposed=False)
             sums += jnp.where((x_range > NO_RANGE) & (w_range > NO_RANGE), noise_std * noise, 0)
         total += through_adc(sums, limit, readout.largest_code) * nonzero(x_range) * nonzero(w_range)
         return total, lax.stop_gradient(sums if any(varies.values()) else sums[:0])
 
     x_tiles = in_tiles(x, 1, tile_size)
     w_tiles = in_tiles(w, 1 if transposed else 0, tile_size)
-    zeros = jnp.zeros_like(x, shape=(len(x), w_ranges.shape[1]))
+    zeros = jnp.zeros_like(jnp.outer(x_ranges[0], w_ranges[0]))  # Sharded as the result is.
     return lax.scan(
         add, zeros, (x_tiles, w_tiles, x_ranges, w_ranges, readout.limits, readout.noise_stds, readout.keys)
     )
