@@ -41,18 +41,6 @@ class Cache(NamedTuple):
     def capacity(self) -> int:
         return len(self.extent)
 
-    def grown(self, capacity: int) -> Self:
-        """The same tokens in a larger cache. One that holds only a window stays as it is.
-
-        Args:
-            capacity: The new capacity, in tokens.
-        """
-        stores = [
-            store.grown(capacity) if isinstance(store, KVCache) and store.capacity == self.capacity else store
-            for store in self.stores
-        ]
-        return self._replace(stores=tuple(stores), extent=jnp.zeros((capacity, 0), bool))
-
     def advanced(self, counts: Counts) -> Self:
         """The cache with this many more tokens counted in each row. A negative count forgets tokens.
 

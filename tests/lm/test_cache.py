@@ -108,10 +108,3 @@ def test_decoding_makes_no_copy_of_the_cache(make, batch):
     keys_bytes = max(4 * x.size for x in jax.tree.leaves(state.cache))
     assert memory.alias_size_in_bytes >= 2 * keys_bytes
     assert memory.temp_size_in_bytes < keys_bytes / 4
-
-
-def test_a_grown_cache_continues_as_a_large_one():
-    model, tokens = tiny.model("llama"), tiny.TOKENS
-    _, small = model.extend(tokens[:, :19], model.init_cache(2, 19))
-    logits, _ = model.extend(tokens[:, 19:], small.grown(32))
-    np.testing.assert_allclose(logits, model(tokens)[:, 19:], atol=2e-4)
