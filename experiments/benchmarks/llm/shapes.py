@@ -20,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from experiments.benchmarks.llm import gguf_files
 from sneppx_jax import devices, zoo
 from sneppx_jax.quant.weights import QuantizedWeights, Weights
 from sneppx_jax.zoo.slots import Slot
@@ -86,30 +87,17 @@ def our_model(config: zoo.LLMConfig, precision: str) -> zoo.Decoder:
     return zoo.Decoder(config, make=make)
 
 
-def write_gguf(architecture: str, config: zoo.LLMConfig, precision: str, path: Path) -> None:
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.context)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_theta)
-    writer.add_rope_dimension_count(config.rotary_dim)
-    if architecture == "qwen35":
-        writer.add_rope_dimension_sections([11, 11, 10, 0])
-        writer.add_ssm_conv_kernel(4)
-        writer.add_ssm_state_size(128)
-        writer.add_ssm_group_count(16)
-        writer.add_ssm_time_step_rank(16)
-        writer.add_ssm_inner_size(16 * 128)
-        writer.add_full_attention_interval(4)
+def _add_delta_net_sizes(writer: gguf.GGUFWriter) -> None:
+    writer.add_rope_dimension_sections([11, 11, 10, 0])
+    writer.add_ssm_conv_kernel(4)
+    writer.add_ssm_state_size(128)
+    writer.add_ssm_group_count(16)
+    writer.add_ssm_time_step_rank(16)
+    writer.add_ssm_inner_size(16 * 128)
+    writer.add_full_attention_interval(4)
 
+
+def _add_random_tensors(writer: gguf.GGUFWriter, architecture: str, config: zoo.LLMConfig, precision: str) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     for tensor, shape in config.architecture.tensor_shapes().items():
         name = names.get_name(tensor.replace("dt_bias", "dt_proj.bias"), [".weight", ".bias"])
@@ -125,10 +113,13 @@ def write_gguf(architecture: str, config: zoo.LLMConfig, precision: str, path: P
             writer.add_tensor(name, np.full((shape[0], shape[2]), 0.25, np.float32))
         else:
             writer.add_tensor(name, np.full(shape, -1 if name.endswith("ssm_a") else 1, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+
+
+def write_gguf(architecture: str, config: zoo.LLMConfig, precision: str, path: Path) -> None:
+    with gguf_files.writing(path, architecture, config) as writer:
+        if architecture == "qwen35":
+            _add_delta_net_sizes(writer)
+        _add_random_tensors(writer, architecture, config, precision)
 
 
 def our_rates(model: zoo.Decoder, lengths: Lengths) -> tuple[float, float]:
