@@ -24,13 +24,8 @@ from sneppx_jax.parallel.cuts import Cut, cuts_of
 from sneppx_jax.quant.weights import Precision, Weights
 from sneppx_jax.zoo import Cache, Decoder
 from sneppx_jax.zoo.architecture import Architecture, Arrays
-from sneppx_jax.zoo.decoder import (
-    BaseDecoder,
-    as_parameters,
-    leaves_of,
-    quantize_arrays,
-    with_leaves,
-)
+from sneppx_jax.zoo.base_decoder import BaseDecoder, as_parameters, leaves_of, with_leaves
+from sneppx_jax.zoo.decoder import quantize_arrays
 from sneppx_jax.zoo.forward import Forward
 from sneppx_jax.zoo.scope import Hidden
 from sneppx_kernels.runtime.dispatch import BackendName

@@ -13,7 +13,7 @@ from sneppx_jax.parallel.decoder import ShardedDecoder
 from sneppx_jax.ser import Expert
 from sneppx_jax.sparse import SparseMatrix, Transposed
 from sneppx_jax.sparse.sharded import RowSharded
-from sneppx_jax.zoo.decoder import BaseDecoder
+from sneppx_jax.zoo.base_decoder import BaseDecoder
 
 T = TypeVar("T")
 

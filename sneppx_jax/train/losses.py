@@ -16,7 +16,7 @@ from sneppx_jax._core.numerics import widen
 from sneppx_jax.data.batch import Batch
 from sneppx_jax.lm.protocol import backend_option
 from sneppx_jax.model import Sneppx
-from sneppx_jax.zoo.decoder import BaseDecoder
+from sneppx_jax.zoo.base_decoder import BaseDecoder
 from sneppx_kernels.runtime.dispatch import BackendName
 
 _NUMBERS = jax.Array, np.ndarray, np.generic, int, float

@@ -15,8 +15,8 @@ import safetensors.numpy
 
 from sneppx_jax._core import tensor_files
 from sneppx_jax.zoo import hub
+from sneppx_jax.zoo.base_decoder import BaseDecoder, Model, leaves_of
 from sneppx_jax.zoo.config import LLMConfig
-from sneppx_jax.zoo.decoder import BaseDecoder, Model, leaves_of
 from sneppx_jax.zoo.formats import multimodal
 from sneppx_jax.zoo.formats.peft_config import PeftConfig
 from sneppx_jax.zoo.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS

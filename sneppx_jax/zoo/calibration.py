@@ -19,8 +19,9 @@ from sneppx_jax._core.checks import check_int
 from sneppx_jax.quant.compensation import INT4, Statistics, quantize_for
 from sneppx_jax.quant.weights import QuantizedWeights
 from sneppx_jax.zoo import layer_by_layer
+from sneppx_jax.zoo.base_decoder import with_leaves
 from sneppx_jax.zoo.calibration_text import Text, TokenRows, token_rows
-from sneppx_jax.zoo.decoder import Decoder, with_leaves
+from sneppx_jax.zoo.decoder import Decoder
 from sneppx_jax.zoo.layer_by_layer import OneLayer, State
 from sneppx_jax.zoo.scope import Hidden
 

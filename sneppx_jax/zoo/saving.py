@@ -15,7 +15,7 @@ import numpy as np
 
 from sneppx_jax._core.checks import check_int
 from sneppx_jax.quant.weights import QuantizedWeights, Weights
-from sneppx_jax.zoo.decoder import BaseDecoder, leaves_of
+from sneppx_jax.zoo.base_decoder import BaseDecoder, leaves_of
 from sneppx_jax.zoo.formats import multimodal, quantized_folder
 from sneppx_jax.zoo.formats.config_json import config_to_json
 from sneppx_jax.zoo.formats.gguf import tokenizer as gguf_tokenizer
