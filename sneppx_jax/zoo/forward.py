@@ -20,6 +20,7 @@ from sneppx_jax.zoo import checkpointing
 from sneppx_jax.zoo.architecture import Architecture, Arrays, Pattern, Stack, Stores
 from sneppx_jax.zoo.cache import Cache
 from sneppx_jax.zoo.inputs import Inputs
+from sneppx_jax.zoo.ordered_backward import call_in_order
 from sneppx_jax.zoo.scope import Hidden, Loan, Mixed, Positions, Scope, Store, Tuning
 from sneppx_jax.zoo.slots import Slot
 from sneppx_kernels.runtime.dispatch import BackendName, is_on_cpu
@@ -27,11 +28,11 @@ from sneppx_kernels.runtime.dispatch import BackendName, is_on_cpu
 LONG_CHUNK = 128
 """From this many tokens, the last layer stands outside the scan. For a prompt it then computes just keys and values."""
 
-UNROLLED_BYTES = 4 << 20, 32 << 20
-"""A scan copies each layer's activations into a stack and out again. Between these sizes, a CPU's training unrolls it.
+UNROLLED_BYTES = 4 << 20
+"""A scan copies each layer's activations into a stack and out again. From this size, a CPU's training unrolls it."""
 
-Smaller ones do not pay for the longer compilation. Larger ones are most of a run's memory, and unrolling adds half.
-"""
+LARGE_BYTES = 32 << 20
+"""Below this size, an unrolled layer also keeps what is cheap to compute again, which is half as much again."""
 
 HiddenStates = Float[Array, "batch layers+1 time width"]
 
@@ -120,7 +121,8 @@ class Forward(NamedTuple):
         x, positions = self._start(inputs, jnp.asarray(numbers), None)
         recomputes = self._recomputes_layers(x)
         policy = None if recomputes else checkpointing.is_costly
-        unroll = for_training and not recomputes and self._gains_by_unrolling(x)
+        unroll = for_training and not recomputes and is_on_cpu() and self._layer_bytes(x) >= UNROLLED_BYTES
+        keeps_everything = unroll and self._has_room_for_everything(x)
 
         def run_layer(
             stack: Stack,
@@ -147,8 +149,10 @@ class Forward(NamedTuple):
             lent = []
             for stack, whole, own in zip(pattern.stacks, arrays, sliced, strict=True):
                 seen.append(x)
-                layer = functools.partial(run_layer, stack, whole, positions)
-                x, _, own_lent = (layer if unroll else checkpoint(layer))(x, own, repeat)
+                layer = functools.partial(run_layer, stack, _without_gradients(whole, own), positions)
+                if not keeps_everything:
+                    layer = functools.partial(call_in_order, checkpoint(layer)) if unroll else checkpoint(layer)
+                x, _, own_lent = layer(x, own, repeat)
                 lent.append(own_lent)
             return x, (jnp.stack(seen) if with_inputs else None, lent)
 
@@ -193,12 +197,12 @@ class Forward(NamedTuple):
             return self.tuning.gradient_checkpointing
         return not checkpointing.activations_fit(self._activation_bytes(x), nbytes(self.arrays))
 
-    def _gains_by_unrolling(self, x: Hidden) -> bool:
-        """Unrolled layers recompute nothing, not even their norms, and so keep up to twice as much."""
-        activation_bytes = self._activation_bytes(x)
-        least, most = UNROLLED_BYTES
-        pays = least <= activation_bytes // len(self.architecture.layers) <= most
-        return is_on_cpu() and pays and checkpointing.activations_fit(2 * activation_bytes, nbytes(self.arrays))
+    def _has_room_for_everything(self, x: Hidden) -> bool:
+        fits = checkpointing.activations_fit(2 * self._activation_bytes(x), nbytes(self.arrays))
+        return fits and self._layer_bytes(x) < LARGE_BYTES
+
+    def _layer_bytes(self, x: Hidden) -> int:
+        return self._activation_bytes(x) // len(self.architecture.layers)
 
     def _activation_bytes(self, x: Hidden) -> int:
         batch, time, _ = x.shape
@@ -249,3 +253,8 @@ def _to_slice(arrays: Mapping[str, Weights], slots: Mapping[str, Slot]) -> dict[
     """
     adapters = {name: array for name, array in arrays.items() if name not in slots}
     return adapters or {name: array for name, array in arrays.items() if not isinstance(array, QuantizedWeights)}
+
+
+def _without_gradients(arrays: Mapping[str, Weights], sliced: Mapping[str, Weights]) -> dict[str, Weights]:
+    """A stack's arrays. Those that are `sliced` get their gradients there, and need no zeros added for each layer."""
+    return {name: lax.stop_gradient(array) if name in sliced else array for name, array in arrays.items()}

@@ -66,11 +66,14 @@ def test_layers_are_recomputed_only_if_memory_is_short(monkeypatch):
     chex.assert_trees_all_close(*(x.lower().compile()(ADAPTERS) for x in (kept, recomputed)), atol=1e-5)
 
 
-def test_unrolled_layers_read_their_weights_in_place_and_give_the_same_gradient(monkeypatch):
-    monkeypatch.setattr(forward, "UNROLLED_BYTES", (0, 1 << 20))
-    tokens = TOKENS[:1, :7]
+@pytest.mark.parametrize(("large_bytes", "time"), [(1 << 20, 7), (0, 8)])  # A new shape is traced anew.
+def test_unrolled_layers_read_their_weights_in_place_and_give_the_same_gradient(monkeypatch, large_bytes, time):
+    monkeypatch.setattr(forward, "UNROLLED_BYTES", 0)
+    monkeypatch.setattr(forward, "LARGE_BYTES", large_bytes)
+    tokens = TOKENS[:1, :time]
     program = jax.jit(jax.grad(lambda model: model.loss(tokens, tokens))).lower(MODEL).compile()
     assert not re.search(r"f32\[1,144,48\]\S* (dynamic-)?slice\(", program.as_text())
+    assert not re.search(r"f32\[3,144,48\]\S* broadcast\(", program.as_text())
 
     gradient = program(MODEL).arrays()[1]["mlp_up"]
     step = 1e-2 * gradient / np.linalg.norm(gradient)
