@@ -28,7 +28,7 @@ class _History(NamedTuple):
 @brief_repr
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Uncached:
+class Uncached:
     """Its cache is the tokens so far. The model is causal, so the zeros that follow them change nothing."""
 
     model: Traceable = field(repr=False)
@@ -72,4 +72,4 @@ def from_logits(
     if getattr(logits, "shape", ())[:-1] != tokens.shape:
         given = jax.tree.map(jnp.shape, logits)
         raise ValueError(f"logits_fn must give [batch, time, vocab_size] for tokens of {tokens.shape}, got {given}")
-    return _Uncached(weights, logits_fn, logits.shape[-1], context, None if source is None else str(source))
+    return Uncached(weights, logits_fn, logits.shape[-1], context, None if source is None else str(source))

@@ -100,13 +100,17 @@ def _stack_examples(dataset: PyTree, rows: Rows) -> PyTree:
     return jax.tree.map(stack, *examples)
 
 
+def check_holds_numbers(name: str, array: np.ndarray) -> None:
+    if array.dtype.kind in "OSU":  # Objects, bytes or text.
+        raise TypeError(f"{name} must hold numbers, got {array.dtype}; leave it out")
+
+
 def _arrays(tree: PyTree) -> PyTree:
     """As NumPy arrays, without copying. A list of numbers is one array."""
 
     def convert(path: jax.tree_util.KeyPath, leaf: object) -> np.ndarray:
         array = np.asarray(leaf)
-        if array.dtype.kind in "OSU":  # Objects, bytes or text.
-            raise TypeError(f"data{jax.tree_util.keystr(path)} must hold numbers, got {array.dtype}; leave it out")
+        check_holds_numbers(f"data{jax.tree_util.keystr(path)}", array)
         return array
 
     tree = dict(tree) if isinstance(tree, Mapping) else tree

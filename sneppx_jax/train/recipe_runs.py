@@ -1,6 +1,7 @@
 """From a user's `Recipe` to a run, for `fit` and for a sweep's trials."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, cast
@@ -13,6 +14,7 @@ from jaxtyping import PyTree
 from sneppx_jax._core.checks import check_int, check_range, known
 from sneppx_jax._core.trees import nbytes
 from sneppx_jax.train import compiled, fingerprints, parts, report, ties
+from sneppx_jax.train.batches import check_holds_numbers
 from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.layout import OneRun, map_on_host
 from sneppx_jax.train.manifest import Description
@@ -24,6 +26,12 @@ FORMAT_VERSION = 2
 
 DEFAULT_INTERVAL = 250
 _MAX_CONSTANT_BYTES = 1 << 24
+_CALLED_WITH = {
+    "init": ("key",),
+    "loss_fn": ("model", "batch", "key"),
+    "batch": ("seed", "step"),
+    "score": ("model", "batch"),
+}
 
 
 class Timetable(TypedDict):
@@ -61,6 +69,29 @@ def check_recipe(recipe: Recipe) -> None:
         raise TypeError(f"held_out must be a list of batches, such as [(x, y)]; got a {given}")
     if recipe.average is not None:
         check_range(0, **known(average=recipe.average))
+    for name, parameters in _CALLED_WITH.items():
+        _check_takes(name, getattr(recipe, name), parameters)
+
+
+def _check_takes(name: str, function: Callable[..., object] | None, parameters: tuple[str, ...]) -> None:
+    """Python's own error would name only a `<lambda>`."""
+    if function is None:
+        return
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except ValueError:
+        return  # A compiled function may have no signature.
+    except TypeError as error:
+        raise TypeError(f"{name} is called as {name}({', '.join(parameters)}), but: {error}") from None
+
+
+def first_batch_of(recipe: Recipe, seed: int) -> PyTree:
+    """The batch of step 0, which must hold only numbers."""
+    batch = recipe.batch(seed, 0)
+    for path, leaf in jax.tree.leaves_with_path(batch):
+        if not isinstance(leaf, jax.Array):
+            check_holds_numbers(f"batch{jax.tree_util.keystr(path)}", np.asarray(leaf))
+    return batch
 
 
 def timetable(options: Mapping[str, object], *, has_folder: bool) -> Timetable:
@@ -124,7 +155,7 @@ def plan_run(recipe: Recipe, seed: int, folder: RunFolder | None, timetable: Tim
     check_recipe(recipe)
     check_int(0, seed=seed)
     check_range(0, 2**31, seed=seed)
-    first_batch = recipe.batch(seed, 0)
+    first_batch = first_batch_of(recipe, seed)
     _check_batch_divides(first_batch, layout.mesh.size)
     must_repeat = folder is not None or jax.process_count() > 1
     if must_repeat and fingerprints.digest(recipe.batch(seed, 0)) != fingerprints.digest(first_batch):

@@ -176,6 +176,10 @@ def test_a_convolution_trains_outside_any_loop_where_xla_would_be_slow(monkeypat
         ({"init": nnx.Dropout(0.1)}, {}, "lambda key: model"),
         ({"optimizer": optax.sgd}, {}, "must be an Optax optimizer"),
         ({"average": -1.0}, {}, "average must be"),
+        ({"loss_fn": lambda w, x: w.sum()}, {}, r"called as loss_fn\(model, batch, key\), but: too many"),
+        ({"score": lambda w, x, key: w.sum()}, {}, r"called as score\(model, batch\), but: missing .* 'key'"),
+        ({"batch": lambda step: np.ones(3)}, {}, r"called as batch\(seed, step\)"),
+        ({"batch": lambda seed, step: {"name": "cat"}}, {}, r"batch\['name'\] must hold numbers"),
         ({"loss_fn": lambda w, x, key: (w.sum(), x)}, {}, "Return metrics in a dict"),
     ],
 )

@@ -15,7 +15,7 @@ from sneppx_jax.train.folder import RunFolder
 from sneppx_jax.train.inputs import Inputs
 from sneppx_jax.train.language import plan_run
 from sneppx_jax.train.recipe import Recipe
-from sneppx_jax.train.recipe_runs import Timetable, UserRecipe, check_recipe, plan_trial
+from sneppx_jax.train.recipe_runs import Timetable, UserRecipe, check_recipe, first_batch_of, plan_trial
 from sneppx_jax.train.run import Run
 from sneppx_jax.train.sweeps.space import Settings, check_names
 
@@ -62,7 +62,7 @@ def recipe_planner(
         if repr(settings) not in recipes:
             recipes[repr(settings)] = _checked(function(**settings))
         recipe = recipes[repr(settings)]
-        first_batch = recipe.batch(seed, 0)
+        first_batch = first_batch_of(recipe, seed)
 
         traced = [name for name, value in settings.items() if isinstance(value, float) and name not in static]
         hyperparameters = {name: np.asarray(settings[name], jax.dtypes.canonicalize_dtype(float)) for name in traced}
