@@ -126,3 +126,16 @@ def test_second_derivatives_of_a_mapped_network_equal_those_of_the_definitions()
         return jax.jit(lambda w: jax.jvp(gradients, (w,), (w[::-1],)))(w)
 
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), curvature("cpu"), curvature("xla"))
+
+
+def test_the_bfloat16_gradient_of_batch_norm_is_rounded_once():
+    """Most of this cotangent cancels against its own mean."""
+    x = jnp.bfloat16(normal(2, 4, 4, 3))
+    dy = jnp.bfloat16(64 + normal(2, 4, 4, 3, seed=1))
+
+    @jax.jit
+    def gradient(x, dy):
+        _, pullback = jax.vjp(lambda x: ops.batchnorm2d(x, jnp.ones(3), jnp.zeros(3)).output, x)
+        return pullback(dy)[0].astype(jnp.float32)
+
+    np.testing.assert_allclose(gradient(x, dy), gradient(jnp.float32(x), jnp.float32(dy)), rtol=2**-8, atol=1e-3)

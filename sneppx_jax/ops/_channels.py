@@ -111,9 +111,10 @@ def channel_affine(x: Image, gamma: PerChannel, beta: PerChannel) -> Image:
         beta: The shift of each channel.
     """
     _check_channels(x, gamma=gamma, beta=beta)
-    ones = jnp.ones(len(gamma), widen(x).dtype)
+    wide = widen(x)
+    ones = jnp.ones(len(gamma), wide.dtype)
     identity = Frame(center=0 * ones, scale=ones)
-    return _affine(x, identity, gamma, beta, backend=None)
+    return _affine(wide, identity, gamma, beta, backend=None).astype(x.dtype)
 
 
 def batchnorm2d(
@@ -137,7 +138,7 @@ def batchnorm2d(
 
 @one_call("backend")
 def _batchnorm(
-    x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array, backend: BackendName | None = None
+    x: Image, gamma: PerChannel, beta: PerChannel, epsilon: float | Array, backend: BackendName | None
 ) -> BatchNormResult[Array]:
     _check_channels(x, gamma=gamma, beta=beta)
     frame = rules.frame_of(widen(x), epsilon, backend=backend)
@@ -151,18 +152,17 @@ def _standardize(
 
     `framed_epsilon` is in those units too. The saved statistics are converted back to the units of `x`.
     """
-    mean, variance = rules.moments(widen(x), frame, backend=backend)
+    wide = widen(x)  # Once, so that the terms of its gradient cancel before they are rounded.
+    mean, variance = rules.moments(wide, frame, backend=backend)
     chex.assert_equal_shape([mean, variance, gamma, beta])
     inv_std = jax.lax.rsqrt(variance + framed_epsilon)
     gain = gamma * inv_std
-    output = _affine(x, frame, gain, beta - mean * gain, backend)
+    output = _affine(wide, frame, gain, beta - mean * gain, backend).astype(jnp.result_type(x))
     return BatchNormResult(output, saved_mean=frame.center + mean / frame.scale, saved_inv_std=inv_std * frame.scale)
 
 
 def _affine(x: Image, frame: Frame, gain: PerChannel, shift: PerChannel, backend: BackendName | None) -> Image:
-    wide = widen(x)
-    y = rules.affine(wide, frame, jnp.asarray(gain, wide.dtype), jnp.asarray(shift, wide.dtype), backend=backend)
-    return y.astype(jnp.result_type(x))
+    return rules.affine(x, frame, jnp.asarray(gain, x.dtype), jnp.asarray(shift, x.dtype), backend=backend)
 
 
 def batchnorm2d_backward(
