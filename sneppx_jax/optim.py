@@ -168,7 +168,7 @@ def adagrad(
 ) -> optax.GradientTransformation:
     """Adagrad (Duchi et al., 2011): v += g^2; p -= lr * g / (sqrt(v) + eps)."""
     _check(eps=eps, weight_decay=weight_decay)
-    return _optimizer(lr, optax.add_decayed_weights(weight_decay), _scale_by_root(1, 1, eps))
+    return _optimizer(lr, optax.add_decayed_weights(weight_decay), _scale_by_root(decay=1, gain=1, eps=eps))
 
 
 def step(
@@ -251,7 +251,9 @@ class OptimizerType(enum.StrEnum):
     MUON = "muon"
 
 
-_FACTORIES: dict[str, Callable[..., Any]] = {f.__name__: f for f in (sgd, adam, adamw, rmsprop, adagrad, muon)}
+_FACTORIES: dict[str, Callable[..., optax.GradientTransformation]] = {
+    factory.__name__: factory for factory in (sgd, adam, adamw, rmsprop, adagrad, muon)
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,9 +263,9 @@ class OptimizerConfig:
     Attributes:
         type: The update rule.
         lr: The learning rate.
-        momentum: For SGD and RMSprop.
+        momentum: For SGD, RMSprop and Muon.
         weight_decay: The strength of weight decay.
-        beta1: For Adam and AdamW, the decay of the gradient's running mean.
+        beta1: For Adam, AdamW and Muon, the decay of the gradient's running mean.
         beta2: The decay of their running mean square.
         alpha: The decay of RMSprop's running mean square.
         eps: Added to the denominator. None leaves each optimizer its own default.
@@ -293,15 +295,21 @@ class OptimizerConfig:
         """
         factory = _FACTORIES[self.type]
         accepted = inspect.signature(factory).parameters
-        return factory(**{k: v for k, v in self._hyperparameters().items() if k in accepted} | overrides)
+        arguments = {name: value for name, value in self._hyperparameters().items() if name in accepted}
+        return factory(**arguments | overrides)
 
-    def _hyperparameters(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k != "type" and not (k == "eps" and v is None)}
+    def _hyperparameters(self) -> dict[str, float]:
+        fields = dict(vars(self))
+        del fields["type"]
+        if self.eps is None:
+            del fields["eps"]
+        return fields
 
 
 def _check(**hyperparameters: Any) -> None:
     for name, value in known(**hyperparameters).items():
-        check_range(0, 1 if name in ("momentum", "beta1", "beta2", "alpha") else jnp.inf, **{name: value})
+        is_decay = name in ("momentum", "beta1", "beta2", "alpha")
+        check_range(0, 1 if is_decay else math.inf, **{name: value})
 
 
 def _floating_statistics(state: optax.OptState, params: PyTree) -> optax.OptState:
@@ -319,8 +327,9 @@ def _momentum(momentum: Scalar) -> optax.GradientTransformation:
     return optax.identity() if isinstance(momentum, int | float) and momentum == 0 else optax.trace(momentum)
 
 
-def _scale_by_adam(*settings: Scalar) -> optax.GradientTransformation:
+def _scale_by_adam(beta1: Scalar, beta2: Scalar, eps: Scalar) -> optax.GradientTransformation:
     """Optax's, in one compiled call if its betas and eps are plain numbers. Eagerly it takes a dozen for each leaf."""
+    settings = beta1, beta2, eps
     are_numbers = all(isinstance(setting, int | float) for setting in settings)
     update = _compiled_adam_update if are_numbers else _adam_update
     init = optax.scale_by_adam(*settings).init
@@ -328,7 +337,8 @@ def _scale_by_adam(*settings: Scalar) -> optax.GradientTransformation:
 
 
 def _adam_update(settings: tuple[Scalar, ...], grads: PyTree, state: optax.OptState) -> tuple[PyTree, optax.OptState]:
-    return optax.scale_by_adam(*settings, _TINY).update(jax.tree.map(_squarable, grads), state)
+    beta1, beta2, eps = settings
+    return optax.scale_by_adam(beta1, beta2, eps, eps_root=_TINY).update(jax.tree.map(_squarable, grads), state)
 
 
 _compiled_adam_update = one_call("settings")(_adam_update)

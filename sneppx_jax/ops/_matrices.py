@@ -49,11 +49,10 @@ def matmul(
         raise ValueError(
             f"after any transposes, a and b must be [..., m, k] and [k, n] or [..., k, n]; got {a.shape} and {b.shape}"
         )
-    if jnp.issubdtype(a.dtype, jnp.integer):
-        if a.dtype.itemsize < 4:
-            return jnp.matmul(a.astype(jnp.int32), b.astype(jnp.int32))
-        return jnp.matmul(a, b)
-    if b.ndim == 2:
+    has_integers = jnp.issubdtype(a.dtype, jnp.integer)
+    if has_integers and a.dtype.itemsize < 4:
+        return jnp.matmul(a.astype(jnp.int32), b.astype(jnp.int32))
+    if b.ndim == 2 and not has_integers:
         return linear(a, b, backend=backend)
     return jnp.matmul(a, b)
 

@@ -17,24 +17,27 @@ from sneppx_jax._core.norms import without_overflow
 from sneppx_jax.ops._types import as_axis
 
 
+def _axis(a: Array, dim: int | None) -> int | None:
+    return None if dim is None else as_axis(a, dim)
+
+
 @one_call("dim", "keepdims")
 def sum(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The sum along `dim`, or of everything."""
-    axis = None if dim is None else as_axis(a, dim)
-    return jnp.sum(a, axis, keepdims=keepdims)
+    return jnp.sum(a, _axis(a, dim), keepdims=keepdims)
 
 
 @one_call("dim", "keepdims")
 def mean(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The mean along `dim`, or of everything."""
-    axis = None if dim is None else as_axis(a, dim)
+    axis = _axis(a, dim)
     return without_overflow(lambda a: jnp.mean(a, axis, keepdims=keepdims), a, degree=1)
 
 
 @one_call("dim", "keepdims")
 def var(a: Array, dim: int | None = None, *, keepdims: bool = False) -> Array:
     """The biased variance, mean(|a - mean(a)|^2), along `dim` or of everything."""
-    axis = None if dim is None else as_axis(a, dim)
+    axis = _axis(a, dim)
 
     def variance(a: Array) -> Array:
         is_summed_in_own_dtype = jnp.issubdtype(a.dtype, jnp.inexact) and a.dtype.itemsize >= 4
