@@ -45,7 +45,6 @@ def _features(part: Part, only: str, sizes: Sequence[str], modes: tuple[str, ...
 
 
 def _tasks(part: Part, only: str, scales: Sequence[Scale]) -> Iterator[Ratio]:
-    keep_freed_memory()
     for task, scale in itertools.product(importlib.import_module(f"{__package__}.{part}").TASKS, scales):
         if not re.search(only, task.__name__):
             continue
@@ -79,6 +78,8 @@ def main(
     """
     ratios: list[Ratio] = []
     for part in parts:
+        if part != "core":  # It comes first, and is timed with each library's own allocator.
+            keep_freed_memory()
         ratios += _features(part, only, sizes, modes, seconds) if part in FEATURES else _tasks(part, only, scales)
 
     groups = defaultdict(list)
