@@ -15,6 +15,8 @@ from experiments.benchmarks.harness import Contender, normal, race
 MODES = ("eager", "compile", "jit", "grad", "vmap")
 CLOSE = 1.2
 """Below this ratio, short rounds cannot tell who wins. Such a case is timed again for longer, and that time counts."""
+STALLED = 50
+"""So is one above this ratio to PyTorch, whose threads may have waited for a core that another process held."""
 
 
 class Size(NamedTuple):
@@ -102,4 +104,6 @@ def measure(case: Case, size: Size, modes: tuple[str, ...], seconds: float) -> I
             tolerance = max(case.tolerance, 0.25 if size.dtype == "bfloat16" else 0)
             run = functools.partial(race, calls | peers, tolerance=tolerance, outliers=case.outliers)
             times = run(rounds=3, seconds=seconds)
-            yield mode, times if times["JAX"] > CLOSE * times["ours"] else run(rounds=9, seconds=2 * seconds)
+            is_close = times["JAX"] <= CLOSE * times["ours"]
+            has_stalled = times.get("PyTorch", 0) > STALLED * times["ours"]
+            yield mode, run(rounds=9, seconds=2 * seconds) if is_close or has_stalled else times
