@@ -5,10 +5,24 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from experiments.benchmarks import autoattack
+from experiments.benchmarks import autoattack, hardware_aware
 from experiments.benchmarks.harness import jitted, normal, to_torch
 from experiments.benchmarks.wide.task import Setting, Timings, timed
 from sneppx_jax import graph, photonic
+
+
+def npu_tiles(s: Setting) -> Timings:
+    """A hardware-aware training step."""
+    work = hardware_aware.Work(batch=s.size(3, 129), widths=(784, 392, 10), tile_size=196)
+    operands = *hardware_aware.data(work), work.device()
+    loss_error, gradient_error = hardware_aware.differences(*operands)
+    assert loss_error < 1e-3
+    assert gradient_error < 0.05
+    steps = {
+        "ours": hardware_aware.our_step(*operands),
+        "aihwkit-lightning": hardware_aware.their_step(*operands, compiled=False),
+    }
+    yield f"{work.batch:,} rows", timed(steps, tolerance=None)
 
 
 def dft(s: Setting) -> Timings:
@@ -60,4 +74,4 @@ def graph_file(s: Setting) -> Timings:
     yield f"{depth} layers of {width}", timed({"ours": ours, "TorchScript": theirs}, tolerance=None)
 
 
-TASKS = dft, robust_accuracy, graph_file
+TASKS = npu_tiles, dft, robust_accuracy, graph_file
