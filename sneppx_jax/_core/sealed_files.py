@@ -101,5 +101,5 @@ def _checksum(arrays: Arrays) -> int:
     crc = 0
     for name, array in sorted(arrays.items()):
         crc = zlib.crc32(json.dumps([name, array.dtype.name, array.shape]).encode(), crc)
-        crc = zlib.crc32(array.reshape(-1).view(np.uint8), crc)
+        crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, crc)
     return crc
