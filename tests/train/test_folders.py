@@ -110,7 +110,7 @@ def test_a_full_disk_is_one_line_and_the_run_resumes(train, tmp_path):
     assert contents(tmp_path / "checkpoints").items() >= before.items()  # Writes under way may leave a draft.
     assert not (tmp_path / "checkpoints/3").exists()
     assert main([*train, "--steps", "3"]) == 0
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "3"]
+    assert {entry.name for entry in (tmp_path / "checkpoints").iterdir()} == {"2", "3"}
     assert [record["step"] for record in records(tmp_path)] == [1, 2, 3]
 
 
