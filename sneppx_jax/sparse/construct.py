@@ -19,6 +19,7 @@ from sneppx_jax._core.checks import check_int
 from sneppx_jax.sparse.assembly import Entries, Shape, assemble, concatenate, library_for
 from sneppx_jax.sparse.csr import CSR
 from sneppx_jax.sparse.matrix import SciPyMatrix, SparseMatrix, as_operand
+from sneppx_jax.sparse.reductions import diagonal_rows
 from sneppx_jax.sparse.structure import check_result, check_shape
 from sneppx_jax.sparse.values import Values, as_array, known_to_numpy, to_device
 
@@ -63,12 +64,12 @@ def diags(diagonals: Values | Sequence[Values], offsets: int | Sequence[int] = 0
 
 
 def _diagonal_entries(values: np.ndarray | jax.Array, offset: int, shape: Shape) -> Entries:
-    length = min(shape[0] + min(offset, 0), shape[1] - max(offset, 0))
-    if length < 0:
+    if not -shape[0] <= offset <= shape[1]:
         raise ValueError(f"offset {offset} is outside a matrix of shape {shape}")
+    first_row, length = diagonal_rows(shape, offset)
     if values.shape not in ((), (1,), (length,)):
         raise ValueError(f"diagonal {offset} of a matrix of shape {shape} has {length} values, got {values.shape}")
-    rows = np.arange(length, dtype=np.int32) + max(-offset, 0)
+    rows = np.arange(length, dtype=np.int32) + first_row
     values = library_for(values).broadcast_to(values, (length,))
     return Entries(rows, rows + offset, known_to_numpy(to_device(values, lambda: (rows, rows + offset))))
 

@@ -31,6 +31,7 @@ from sneppx_jax.sparse.structure import (
     check_structure,
     choose_strategy,
     on_host,
+    row_of_each_entry,
     strategy_for_any,
 )
 from sneppx_jax.sparse.values import Values, as_array, constant, known_to_numpy, to_device
@@ -217,7 +218,7 @@ class CSR(SparseMatrix):
 
     @property
     def dtype(self) -> np.dtype:
-        return self.values.dtype
+        return self.values.dtype  # A stack has one too, although `storage` refuses it.
 
     def entries(self) -> Entries:
         return Entries(*self._coordinates(), self.values)
@@ -230,7 +231,7 @@ class CSR(SparseMatrix):
 
     def _host_entries(self) -> Entries:
         values, columns, pointers, _ = self._without_padding()
-        return Entries(np.arange(self.shape[0], dtype=np.int32).repeat(np.diff(pointers)), columns, values)
+        return Entries(row_of_each_entry(np.diff(pointers)), columns, values)
 
     def _compressed(self) -> Compressed:
         if self._is_exact():

@@ -27,7 +27,17 @@ from sneppx_jax.sparse.declarations import (
 )
 from sneppx_jax.sparse.edge_weights import read_weights
 from sneppx_jax.sparse.node_ids import Nodes, number_nodes, number_two_sides
-from sneppx_jax.sparse.table import INTEGER, NUMBER, Line, Table, find_delimiter, first_true, read_table, split_unquoted
+from sneppx_jax.sparse.table import (
+    INTEGER,
+    NUMBER,
+    Line,
+    Table,
+    find_delimiter,
+    first_true,
+    read_table,
+    split_unquoted,
+    with_quotes_hidden,
+)
 
 
 def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np.ndarray]:
@@ -58,19 +68,24 @@ def parse(data: bytes, options: ReadOptions) -> tuple[scipy.sparse.coo_array, np
 
     weights = read_weights(table, titles, others, options, declared.weighted)
     matrix = scipy.sparse.coo_array((weights, tuple(nodes.numbers)), shape=(len(nodes.ids), len(nodes.ids)))
-    if options.directed is not None:
-        return matrix if options.directed else symmetry.undirected(matrix), nodes.ids
-    if (is_undirected := _undirected_rows(table, titles, others)) is not None:
-        return _partly_undirected(matrix, is_undirected), nodes.ids
-    return matrix if _is_directed(declared, preamble) else symmetry.undirected(matrix), nodes.ids
+    directed = options.directed
+    if directed is None:
+        if (is_undirected := _undirected_rows(table, titles, others)) is not None:
+            return _partly_undirected(matrix, is_undirected), nodes.ids
+        directed = _is_directed(declared, preamble)
+    if not directed:
+        matrix = symmetry.undirected(matrix)
+    return matrix, nodes.ids
 
 
 def _take_titles(table: Table, preamble: list[Line], header: bool | None) -> tuple[list[str], Table]:
     """The column titles, if there are any, and the table of the edges alone."""
     if table.titles is not None:
         return table.titles, table
-    if not (_has_header(table) if header is None else header):
-        return _commented_titles(table, preamble) if header is None else [], table
+    if header is None and not _has_header(table):
+        return _commented_titles(table, preamble), table
+    if header is not None and not header:
+        return [], table
     if table.row(0)[0] == "" and len(table.columns) > 2:  # A data frame's row numbers.
         table = dataclasses.replace(table, columns=table.columns[1:])
     return table.row(0), table.without_first_row()
@@ -129,7 +144,7 @@ def _check_comments(table: Table, nodes: Nodes) -> None:
         return
     names = set(nodes.ids) if isinstance(nodes.ids[0], str) else set()
     for comment in table.comments:
-        first, *rest = split_unquoted(re.sub(r'"[^"]*"', "x", comment.text), table.delimiter)
+        first, *rest = split_unquoted(with_quotes_hidden(comment.text), table.delimiter)
         fields = [first, *filter(None, rest)]
         if not 2 <= len(fields) <= len(table.columns) or endpoint_columns(fields) or re.match(r"[#%]+\W*$", first):
             continue

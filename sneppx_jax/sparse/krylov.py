@@ -22,7 +22,7 @@ def dot(x: Array, y: Array) -> Array:
     return jnp.vdot(x, y, precision=lax.Precision.HIGHEST)
 
 
-def _norm(x: Array) -> Array:
+def norm(x: Array) -> Array:
     return jnp.sqrt(dot(x, x).real)
 
 
@@ -62,7 +62,7 @@ def cg(
         return _CG(state.x + alpha * state.p, r, p, rho, jnp.sqrt(squares.real), state.iterations + 1)
 
     z = precondition(b)
-    start = _CG(jnp.zeros_like(b), b, z, dot(b, z), _norm(b), jnp.int32(0))
+    start = _CG(jnp.zeros_like(b), b, z, dot(b, z), norm(b), jnp.int32(0))
     end = lax.while_loop(lambda state: (state.residual > target) & (state.iterations < limit), step, start)
     return end.x, end.iterations
 
@@ -90,7 +90,7 @@ def bicgstab(multiply: Map, precondition: Map, b: Array, target: Array, limit: A
         omega = divide(dot(t, s), dot(t, t))
         r = s - omega * t
         rho = dot(state.shadow, r)
-        residual = _norm(r)
+        residual = norm(r)
         breaks_down = (omega == 0) | (abs(rho) <= jnp.finfo(b.dtype).eps ** 2 * residual)  # The shadow has norm 1.
         beta = jnp.where(breaks_down, 0, rho / state.rho * alpha / omega)
         return _BiCGSTAB(
@@ -103,7 +103,7 @@ def bicgstab(multiply: Map, precondition: Map, b: Array, target: Array, limit: A
             iterations=state.iterations + 1,
         )
 
-    start = _BiCGSTAB(jnp.zeros_like(b), b, b, b, dot(b, b), _norm(b), jnp.int32(0))
+    start = _BiCGSTAB(jnp.zeros_like(b), b, b, b, dot(b, b), norm(b), jnp.int32(0))
     end = lax.while_loop(lambda state: (state.residual > target) & (state.iterations < limit), step, start)
     return end.x, end.iterations
 
@@ -135,7 +135,7 @@ def gmres(
             overlaps = product(basis, w.conj()).conj()
             w -= product(overlaps, basis)
             column += overlaps
-        below = _norm(w)
+        below = norm(w)
         column = product(rotations, column)
 
         length = jnp.sqrt(abs_squared(column[k]) + below**2)

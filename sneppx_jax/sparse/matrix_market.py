@@ -151,7 +151,7 @@ def _check_count(data: bytes, header: Header) -> None:
 
 def _with_other_triangle(m: scipy.sparse.coo_array, kind: str) -> scipy.sparse.coo_array:
     """SciPy would mirror every entry, which doubles the values of a file that lists both triangles."""
-    if (m.row < m.col).any() and (m.row > m.col).any():
+    if symmetry.has_both_triangles(m):
         listed = scipy.sparse.csr_array((np.ones(m.nnz, bool), (m.row, m.col)), m.shape)
         twice = scipy.sparse.tril(listed.multiply(listed.T), -1)
         if twice.nnz:

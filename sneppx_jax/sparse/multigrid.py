@@ -59,7 +59,7 @@ class Multigrid:
             A: A square matrix, which is not traced.
         """
         check_matrix(A)
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A)):
+        if A._is_traced():
             raise TypeError("A is traced; build Multigrid.from_matrix(A) outside jit and grad, and pass that to solve")
         if A.shape[0] != A.shape[1] or A.dtype.kind == "c":
             raise ValueError(f"multigrid needs a real, square matrix; got {A.dtype} {A.shape}")

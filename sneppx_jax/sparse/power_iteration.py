@@ -88,6 +88,8 @@ def _iterate(system: Callable[[Array], Array], limits: Limits, b: Array) -> Solu
 
 
 def _forward_solver(backend: BackendName | None) -> Callable[[Walk, Limits, Array], Solution]:
+    """A solver for one `b`. Under `vmap`, JAX calls `solve_many` in its place."""
+
     def solve_one(walk: Walk, limits: Limits, b: Array) -> Solution:
         return _iterate(functools.partial(_system, walk, backend=backend), limits, b)
 
@@ -104,7 +106,8 @@ def _forward_solver(backend: BackendName | None) -> Callable[[Walk, Limits, Arra
             solution = jax.vmap(solve_one, axes)(walk, limits, b)
         else:
             solution = _iterate_side_by_side(walk, limits, b, count, backend)
-        return solution, (True, (True, True))
+        results_are_mapped = jax.tree.map(lambda _: True, solution)
+        return solution, results_are_mapped
 
     return solver
 

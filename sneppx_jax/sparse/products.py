@@ -7,7 +7,7 @@ import scipy.sparse
 
 from sneppx_jax.sparse.assembly import Compressed, Entries, assemble
 from sneppx_jax.sparse.stored import Stored
-from sneppx_jax.sparse.structure import MOST_ENTRIES, check_result
+from sneppx_jax.sparse.structure import MOST_ENTRIES, check_result, row_of_each_entry
 from sneppx_jax.sparse.values import at_least_float32
 from sneppx_kernels.scatter.rows import take_rows
 
@@ -66,9 +66,9 @@ def _term_by_term(a: Compressed, b: Compressed, terms: np.ndarray) -> Compressed
         raise ValueError(
             f"A @ B takes {count:,} multiplications; with traced values the limit is {MOST_TRACED_TERMS:,}; {_REMEDY}"
         )
-    in_a = np.arange(len(terms), dtype=np.int32).repeat(terms)
+    in_a = row_of_each_entry(terms)
     first_terms = terms.cumsum() - terms
     in_b = (np.arange(count) + (b.row_ptrs[a.col_indices] - first_terms)[in_a]).astype(np.int32)
-    rows = np.arange(a.shape[0], dtype=np.int32).repeat(a.row_lengths())
+    rows = row_of_each_entry(a.row_lengths())
     values = take_rows(a.values[:, None], in_a) * take_rows(b.values[:, None], in_b)
     return assemble(Entries(rows[in_a], b.col_indices[in_b], values[:, 0]), (a.shape[0], b.shape[1]))

@@ -137,14 +137,10 @@ def _checked_personalization(p: np.ndarray | Array, nodes: int) -> Array:
     return jnp.asarray(given / given.max())  # Only the ratios matter, and they fit any dtype.
 
 
-def _is_traced(A: SparseMatrix) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(A))
-
-
 def _weights_on_host(A: SparseMatrix) -> np.ndarray | None:
     """The stored weights for NumPy, which checks them fastest. None if they are traced or would have to be gathered."""
     stored, _ = A.storage()
-    return None if _is_traced(A) or not getattr(stored, "is_fully_replicated", True) else np.asarray(stored)
+    return None if A._is_traced() or not getattr(stored, "is_fully_replicated", True) else np.asarray(stored)
 
 
 def _unusable_edge(A: SparseMatrix) -> _Edge | None:
@@ -160,7 +156,7 @@ def _unusable_edge(A: SparseMatrix) -> _Edge | None:
 
 
 def _check_weights(A: SparseMatrix) -> None:
-    if not _is_traced(A) and (edge := _unusable_edge(A)) is not None:
+    if not A._is_traced() and (edge := _unusable_edge(A)) is not None:
         raise ValueError(f"A[{edge.source}, {edge.target}] is {edge.weight}; weights must be finite and not negative")
 
 
@@ -172,7 +168,9 @@ def _may_need_rescaling(A: SparseMatrix) -> bool:
     if weights is None:
         return True
     limit = largest_moderate(A.dtype)
-    smallest = weights.min() or weights.min(where=weights > 0, initial=1)
+    smallest = weights.min()
+    if smallest == 0:  # Only then is the slower search for the smallest positive weight needed.
+        smallest = weights.min(where=weights > 0, initial=1)
     return bool(smallest < 1 / limit or weights.max() > limit)
 
 

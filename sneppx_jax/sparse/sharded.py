@@ -38,7 +38,7 @@ class RowSharded(SparseMatrix):
 
     @classmethod
     def divide(cls, A: SparseMatrix, place: Place) -> Self:
-        A = A if isinstance(A, CSR) and not A.padded else _as_csr(A)
+        A = A if isinstance(A, CSR) and not A.padded else _exact_csr(A)
         share = max(math.ceil(A.nnz / place.devices), 1)
         first_rows, row_ptrs = _blocks(on_host("A.row_ptrs", A.row_ptrs), share, place.devices)
         leaves = {
@@ -50,7 +50,7 @@ class RowSharded(SparseMatrix):
         return cls._of(**place.put(leaves, place.along(0)), shape=A.shape, nnz=A.nnz, strategy=A.strategy, place=place)
 
     def gathered(self) -> CSR:
-        return _as_csr(self)
+        return _exact_csr(self)
 
     def storage(self) -> tuple[Array, Rows]:
         return self.values, Rows(self.row_ptrs, self.col_indices)
@@ -127,7 +127,7 @@ def _whole(x: Array, place: Place) -> Array:
     return place.run(gather, (x,), (place.along(0),), jax.P())
 
 
-def _as_csr(A: SparseMatrix) -> CSR:
+def _exact_csr(A: SparseMatrix) -> CSR:
     return CSR.from_coo(*A._host_entries(), A.shape)
 
 

@@ -168,11 +168,10 @@ def _solve(
     return solutions._replace(x=solutions.x.T)
 
 
-def _norm(x: Array) -> Array:
+def _safe_norm(x: Array) -> Array:
     """The Euclidean norm, also where the squares would overflow or underflow."""
     largest = abs(x).max()
-    scaled = krylov.divide(x, largest)
-    return largest * jnp.sqrt(krylov.dot(scaled, scaled).real)
+    return largest * krylov.norm(krylov.divide(x, largest))
 
 
 class _Round(NamedTuple):
@@ -194,14 +193,14 @@ def _iterate(
 ) -> Solution:
     """A method's own residual drifts from the true one. So it starts again from that, for as long as this helps."""
     limits = jnp.finfo(b.dtype)
-    b_norm = _norm(b)
+    b_norm = _safe_norm(b)
     target = b_norm * ((1e-6 if limits.bits == 32 else 1e-10) if tolerance is None else tolerance)
     target = target.astype(b_norm.dtype)
 
     def has_converged(state: _Round) -> Array:
         if tolerance is not None:
             return state.residual <= target
-        rounding = limits.eps * _norm(abs(A) @ abs(state.x))
+        rounding = limits.eps * _safe_norm(abs(A) @ abs(state.x))
         return state.residual <= jnp.clip(rounding, target, ROUNDING_ALLOWANCE * target)
 
     def is_unfinished(state: _Round) -> Array:
@@ -209,7 +208,7 @@ def _iterate(
 
     def checked(x: Array, iterations: Array) -> _Round:
         r = b - A @ x
-        return _Round(x, r, _norm(r), iterations, jnp.bool(True))
+        return _Round(x, r, _safe_norm(r), iterations, jnp.bool(True))
 
     def one_round(state: _Round) -> _Round:
         size = state.residual
@@ -235,7 +234,7 @@ def _iterate(
 def _best_multiple(A: SparseMatrix, x0: Array, b: Array) -> Array:
     """The multiple of a guess with the least residual. Derivatives solve for another `b`, which `x0` may dwarf."""
     image = A @ x0
-    size = _norm(image)
+    size = _safe_norm(image)
     return x0 * krylov.divide(krylov.dot(krylov.divide(image, size), b), size)
 
 

@@ -131,6 +131,10 @@ class Stored(abc.ABC):
     def _values_shape(self) -> tuple[int, ...]:
         return self.values.shape
 
+    def _is_traced(self) -> bool:
+        """Whether its values or its structure are."""
+        return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self))
+
     def _has_known_structure(self) -> bool:
         _, layout = self.storage()
         return not any(isinstance(indices, jax.core.Tracer) for indices in layout)
@@ -187,9 +191,8 @@ class Stored(abc.ABC):
 
         rows, columns, values = self.entries()
         indices = jnp.stack([rows, columns], axis=1)
-        indices = jnp.where(
-            indices < 0, np.array([self.shape], np.int32), indices
-        )  # JAX pads with indices past the end.
+        past_the_end = np.array([self.shape], np.int32)  # It is how JAX marks padding.
+        indices = jnp.where(indices < 0, past_the_end, indices)
         return BCOO((jnp.asarray(values), indices), shape=self.shape, unique_indices=True)
 
     def to_bcsr(self) -> "BCSR":

@@ -31,6 +31,11 @@ SAMPLING = 256
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
+def row_of_each_entry(row_lengths: ArrayLike) -> np.ndarray:
+    lengths = np.asarray(row_lengths)
+    return np.arange(len(lengths), dtype=np.int32).repeat(lengths)
+
+
 class Structure(NamedTuple):
     """The int32 arrays of compressed sparse rows."""
 
@@ -39,7 +44,7 @@ class Structure(NamedTuple):
     row_lengths: np.ndarray
 
     def row_indices(self) -> np.ndarray:
-        return np.arange(len(self.row_lengths), dtype=np.int32).repeat(self.row_lengths)
+        return row_of_each_entry(self.row_lengths)
 
     def is_canonical(self) -> bool:
         """Whether the columns rise within each row, so that none is repeated."""

@@ -81,11 +81,16 @@ def read_table(data: bytes, options: ReadOptions, are_titles: Callable[[list[str
     return table
 
 
+def with_quotes_hidden(text: str) -> str:
+    """Each quoted field becomes one letter, so that no delimiter is found inside it."""
+    return re.sub(r'"[^"]*"', "x", text)
+
+
 def find_delimiter(text: str) -> str:
     words = text.split()
     if len(words) > 1 and re.match(NUMBER, words[-1]) and all(re.match(INTEGER, word) for word in words[:2]):
         return " "  # Numbers may mix tabs and spaces, and a comma among them is a decimal mark.
-    unquoted = re.sub(r'"[^"]*"', "x", text.strip())
+    unquoted = with_quotes_hidden(text.strip())
     return next((mark for mark in "\t;," if mark in unquoted), " ")
 
 

@@ -14,8 +14,6 @@ Values = ArrayLike | Sequence[complex]
 Coordinates = tuple[ArrayLike, ArrayLike]
 AnyArray = TypeVar("AnyArray", np.ndarray, Array)
 
-_REMEDY = "scale the values, give them a dtype that can, or turn on x64 mode (JAX_ENABLE_X64=1)"
-
 
 def as_array(given: Values) -> np.ndarray | Array:
     """An array in its own dtype, which may be wider than JAX's."""
@@ -57,14 +55,21 @@ def to_device(values: np.ndarray | Array, coordinates: Callable[[], Coordinates]
         return constant(_narrowed(values, dtype))
 
 
+def _refuse_lost(values: np.ndarray, lost: np.ndarray, dtype: np.dtype) -> None:
+    if lost.any():
+        raise ValueError(
+            f"an entry is {values[lost][0]}, which {dtype} cannot hold; "
+            "scale the values, give them a dtype that can, or turn on x64 mode (JAX_ENABLE_X64=1)"
+        )
+
+
 def _narrowed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         narrow = values.astype(dtype)
     lost = np.isfinite(values) & ~np.isfinite(narrow) if jnp.issubdtype(dtype, jnp.inexact) else narrow != values
-    if lost.any():
-        raise ValueError(f"an entry is {values[lost][0]}, which {dtype} cannot hold; {_REMEDY}")
+    _refuse_lost(values, lost, dtype)
     return narrow
 
 
@@ -81,8 +86,7 @@ def _check_underflow(values: np.ndarray, dtype: np.dtype, coordinates: Coordinat
             np.fmax.at(largest, lines, sizes)
             negligible &= sizes <= limits.eps * largest[lines]
         lost &= ~negligible
-    if lost.any():
-        raise ValueError(f"an entry is {values[lost][0]}, which {dtype} cannot hold; {_REMEDY}")
+    _refuse_lost(values, lost, dtype)
 
 
 def sum_duplicates(

@@ -114,3 +114,10 @@ def test_other_libraries_solvers_take_a_matrix():
 def test_mistakes_name_the_argument(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_scipy_solves_least_squares_with_our_products():
+    dense = np.float32(np.random.default_rng(0).normal(size=(9, 4)))
+    b = np.arange(9.0)
+    x, *_ = scipy.sparse.linalg.lsqr(CSR.from_dense(dense), b, atol=1e-12, btol=1e-12)
+    np.testing.assert_allclose(x, np.linalg.lstsq(np.float64(dense), b)[0], rtol=1e-6)
