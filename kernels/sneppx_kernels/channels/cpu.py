@@ -26,6 +26,11 @@ def unsupported(dtype: np.dtype) -> str | None:
     return bridge.unsupported(dtype, ("float32",))
 
 
+def task_count(pixels: int, cost: int, batch: tuple[int, ...]) -> int:
+    for_threads = min(wanted_tasks(cost, math.prod(batch)), pixels // FEWEST_PIXELS)
+    return max(1, for_threads, math.ceil(pixels / PART_PIXELS))
+
+
 @inlined
 def _lines_of(task: int, tasks: int, x: np.ndarray) -> range:
     lines = x.shape[0] * x.shape[1]
@@ -91,8 +96,7 @@ def _launch(
     pixels = math.prod(x.shape[-4:-1])
     channels = x.shape[-1]
     cost = 20 * pixels * max(channels, LANES)
-    for_threads = min(wanted_tasks(cost, math.prod(batch)), pixels // FEWEST_PIXELS)
-    count = max(1, for_threads, math.ceil(pixels / PART_PIXELS))
+    count = task_count(pixels, cost, batch)
     return launch(
         task,
         batch=batch,

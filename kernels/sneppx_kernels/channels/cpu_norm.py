@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
-from sneppx_kernels.channels.cpu import FEWEST_PIXELS, PART_PIXELS
+from sneppx_kernels.channels.cpu import task_count
 from sneppx_kernels.grouped_matmul.cpu_activations import NUMBERS, activate
 from sneppx_kernels.rows.cpu import COST
 from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
-from sneppx_kernels.runtime.partition import sum_parts, wanted_tasks
+from sneppx_kernels.runtime.partition import sum_parts
 from sneppx_kernels.runtime.simd import Lanes, load_within, multiply_add, splat, store_within, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -131,8 +131,7 @@ class _Passes:
         self.groups = groups
         self.group_width = self.channels // groups
         self.cost = COST * self.pixels * max(self.channels, LANES)
-        for_threads = min(wanted_tasks(self.cost, math.prod(batch)), self.pixels // FEWEST_PIXELS)
-        self.tasks = max(1, for_threads, math.ceil(self.pixels / PART_PIXELS))
+        self.tasks = task_count(self.pixels, self.cost, batch)
         self.settings = self.tasks, NUMBERS[activation]
 
     def _launch(self, task: Callable[..., None], operands: Sequence[Array], results: Tree) -> Array:
