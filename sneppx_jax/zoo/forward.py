@@ -1,7 +1,7 @@
 """Run an architecture with its arrays: over whole sequences, or after a cache."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
@@ -149,6 +149,7 @@ class Forward(NamedTuple):
             lent = []
             for stack, whole, own in zip(pattern.stacks, arrays, sliced, strict=True):
                 seen.append(x)
+                layer: Callable[..., Mixed]
                 layer = functools.partial(run_layer, stack, _without_gradients(whole, own), positions)
                 if not keeps_everything:
                     layer = functools.partial(call_in_order, checkpoint(layer)) if unroll else checkpoint(layer)
