@@ -137,6 +137,7 @@ def matmul(
     """`x @ weights.T`, for quantised weights or floats of any width, in the dtype of `x`.
 
     Beside quantised weights, `x` is rounded to INT8 in groups of 32; gradients pass straight through that.
+    Beside float ones, a large product's rounding error may be relative to the norms of a row and a column.
 
     Args:
         index: Take `weights[index]` from a stack, without copying it. It may be traced, and is clipped to the stack.

@@ -6,8 +6,14 @@ python -m experiments.benchmarks avx2 fine_tuning epoch
 
 import tyro
 
-from experiments.benchmarks.fine_tuning import memory, races
+from experiments.benchmarks.fine_tuning import memory, races, rounding
 
 tyro.extras.subcommand_cli_from_dict(
-    {"steps": races.steps, "epoch": races.epoch, "held-out-loss": races.held_out_loss, "memory": memory.memory}
+    {
+        "steps": races.steps,
+        "epoch": races.epoch,
+        "held-out-loss": races.held_out_loss,
+        "memory": memory.memory,
+        "rounding": rounding.rounding,
+    }
 )
