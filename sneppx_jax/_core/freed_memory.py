@@ -1,5 +1,8 @@
 """`sx.devices.keep_freed_memory`"""
 
+import ctypes
+import platform
+
 import jax
 import numpy as np
 
@@ -35,3 +38,9 @@ def keep_if_on_cpu() -> None:
     """For the commands and `accelerate`. A limit that is set already stays. Accelerators have their own allocators."""
     if jax.default_backend() == "cpu" and not _is_chosen:
         keep_freed_memory()
+
+
+def trim_heap() -> None:
+    """Give the system back what glibc holds unused. Compiling 30 unrolled layers leaves 0.4 GB of that."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

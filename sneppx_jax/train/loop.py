@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, PyTree
 
+from sneppx_jax._core.freed_memory import trim_heap
 from sneppx_jax._core.trees import nbytes
 from sneppx_jax.train import compiled, hosts, optimizers, parts, report
 from sneppx_jax.train.compiled import RunState
@@ -43,6 +44,7 @@ class Loop:
         self._recipe = runs[0].make_recipe, layout, self.frozen, hyperparameters  # How each compiled call starts.
         self._first_batch = map_on_host(np.asarray, runs[0].batch(0))
         self._next_batches: dict[tuple[Run, int], PyTree] = {}
+        self._has_stepped = False
 
     @functools.cached_property
     def max_steps_a_call(self) -> int:
@@ -155,6 +157,9 @@ class Loop:
         self.state, metrics = compiled.advance(
             *self._recipe, self.state, stacked, np.int32(count), self.max_steps_a_call > 1
         )
+        if not self._has_stepped:  # The step is compiled, and has only begun to fill its memory.
+            trim_heap()
+            self._has_stepped = True
         self._prefetch(count)
         return {name: np.asarray(values)[: len(self.runs), :count] for name, values in metrics.items()}
 
