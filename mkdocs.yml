@@ -67,6 +67,7 @@ nav:
       - Your own model:
           - accelerate.md
           - recipes.md
+          - private-training.md
       - Training:
           - training.md
           - data.md

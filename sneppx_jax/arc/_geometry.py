@@ -18,7 +18,6 @@ from sneppx_kernels.random_numbers import rules as random_numbers
 Norm = Literal["linf", "l2"]
 Bounds = tuple[ArrayLike, ArrayLike]
 
-NEWTON_STEPS = 4
 MAX_RADII = 1e9
 """The longest `delta` for `project_l2`, in radii. Its square must stay in range."""
 
@@ -104,7 +103,7 @@ class Ball(NamedTuple):
     """The moves of an attack within a ball around each example."""
 
     sample: Callable[[Array], Array]  # From a key to a uniformly random point.
-    move: Callable[[Array, Array], Array]  # From a point and a step to the nearest point that is allowed.
+    move: Callable[[Array, Array], Array]  # From a point and a step to an allowed point near their sum.
     ascend: Callable[[Array, Array, Array], Array]  # From a point, its gradient and a step size to the next point.
 
 
@@ -137,15 +136,17 @@ def l2_ball(x: Array, eps: Array, box: Box | None) -> Ball:
         return project_l2(x, eps * in_unit_ball, eps, box)
 
     def move(point: Array, delta: Array) -> Array:
-        return project_l2(x, widen(point) - x + delta, eps, box)
+        """For steps that end near the ball, where scaling and clipping is nearly the projection, and far cheaper."""
+        return project_l2(x, widen(point) - x + delta, eps, box, newton_steps=0)
 
     def ascend(point: Array, gradient: Array, step_size: Array) -> Array:
-        return move(point, jnp.minimum(step_size, MAX_RADII * eps) * polar(gradient).direction)
+        step = jnp.minimum(step_size, MAX_RADII * eps) * polar(gradient).direction
+        return project_l2(x, widen(point) - x + step, eps, box)
 
     return Ball(sample, move, ascend)
 
 
-def project_l2(x: Array, delta: Array, eps: Array, box: Box | None) -> Array:
+def project_l2(x: Array, delta: Array, eps: Array, box: Box | None, newton_steps: int = 4) -> Array:
     """The point of both ball and box nearest to `x + delta`: `delta` times some t <= 1, then clipped.
 
     Its squared length is concave in t ** 2, so Newton's method approaches `eps` from inside. Lengths are in radii.
@@ -156,7 +157,7 @@ def project_l2(x: Array, delta: Array, eps: Array, box: Box | None) -> Array:
     if box is not None:
         wall = jnp.where(delta > 0, box.high, box.low)
         squared_room = ((wall - x) / eps) ** 2
-        for _ in range(NEWTON_STEPS):
+        for _ in range(newton_steps):
             slack = 1 - sum_features(jnp.minimum(t_squared * squares, squared_room))
             unclipped = t_squared * squares < squared_room
             slope = sum_features(jnp.where(unclipped, squares, 0))

@@ -18,7 +18,7 @@ CLEAR_GAIN = 0.05
 
 
 class MaskingCheck:
-    """Made after APGD on the true gradients, to compare what it reached with what the other attacks then reach."""
+    """Made after APGD, to compare what it reached with what later attacks reach."""
 
     def __init__(self, search: Search) -> None:
         self._search = search

@@ -45,7 +45,9 @@ class Attacks:
         attack(self._search.standing(), math.ceil(SHORT_STEPS * self._steps))
         self._while_examples_fall(attack)
 
-    def square(self, masking: MaskingCheck) -> None:
+    def square(self) -> None:
+        masking = MaskingCheck(self._search)
+
         def attack(rows: Rows, queries: int = self._queries) -> None:
             self._search.run_square(rows, queries, self._queries)
 

@@ -71,8 +71,8 @@ def evaluate(
 
     Each attack takes the examples that the ones before it left. The last two give each of them a short run. Their
     full runs start with the examples nearest to falling, and stop at a group in which none falls. If gradients are
-    missing, APGD runs again with gradients that pass straight through rounding, and if they look masked in any way,
-    Square runs in full on all. The work is chosen as results arrive, so call this outside `jit`.
+    missing, APGD runs again with gradients that pass straight through rounding. If they still look masked, Square
+    runs in full on all. The work is chosen as results arrive, so call this outside `jit`.
 
     Args:
         logits_fn: From a batch of examples to their logits. It must score each example by itself.
@@ -120,7 +120,7 @@ def evaluate(
         attacks.untargeted(Loss.CROSS_ENTROPY)
         attacks.targeted()
         record("apgd-straight-through")
-    attacks.square(masking)
+    attacks.square()
     record("square")
 
     notices = (*masking.notices(), *classifier_notices(search))
