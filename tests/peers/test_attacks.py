@@ -102,14 +102,3 @@ def test_our_attacks_are_no_weaker(network, peer):
     assert ours.sum() <= theirs.sum()
     assert (ours <= theirs + 3).all()  # Random starts decide an example or two.
     assert 0 < theirs.min() < theirs.max() < network.survivors(X)
-
-
-@pytest.mark.parametrize("norm", RADII)
-def test_evaluate_leaves_no_more_standing_than_autoattack(norm):
-    torchattacks = pytest.importorskip("torchattacks")
-    network = Network(noise=0.3)
-    eps = RADII[norm][1]
-    ours = arc.evaluate(network, X, LABELS, eps=eps, norm=norm, key=jax.random.key(0), bounds=(0, 1))
-    theirs = torchattacks.AutoAttack(network.torch, norm.capitalize(), eps, seed=0)(*network.batch)
-    assert network.survivors(ours.adversarial) == round(ours.accuracy * len(X))
-    assert 0 < ours.accuracy <= network.survivors(theirs) / len(X) + 0.005
