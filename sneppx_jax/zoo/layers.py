@@ -9,6 +9,7 @@ from typing import Protocol, Self
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, PyTree
@@ -57,7 +58,8 @@ class Linear:
             y = scope.sum_over_devices(y)
         if self.bias is not None:
             y += jnp.broadcast_to(scope.floats(self.bias.name).astype(y.dtype), y.shape)
-        return checkpoint_name(y, self.matrix.name)  # A gradient keeps the sum, and not each of its terms.
+        # A gradient keeps the sum, and not each of its terms. In any other shape than theirs, XLA would add them twice.
+        return checkpoint_name(lax.collapse(y, 0, -1), self.matrix.name).reshape(y.shape)
 
     def gated(self, scope: Scope, x: Array) -> Array:
         """`silu(gate) * up` of the halves of the outputs. The product does that itself if nothing is added to it."""
