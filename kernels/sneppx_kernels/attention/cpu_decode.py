@@ -26,15 +26,16 @@ from sneppx_kernels.attention.cpu_copies import (
     number_rows,
     spoil,
 )
-from sneppx_kernels.attention.cpu_options import Options, Settings, place, separate, tanh
+from sneppx_kernels.attention.cpu_options import Options, Settings, place, separate
 from sneppx_kernels.attention.operands import Cache, Operands
 from sneppx_kernels.runtime.bridge import CORES, Buffer, Tree, floats, ints, launch
 from sneppx_kernels.runtime.byte_products import GROUP
-from sneppx_kernels.runtime.dots import CACHE_LINE, MAX_ROWS, SIDE, SQUARE, add_rows, column_maxima, dot_rows
+from sneppx_kernels.runtime.dots import MAX_ROWS, SIDE, SQUARE, add_rows, column_maxima, dot_rows
 from sneppx_kernels.runtime.indexed import item, optional_view, prefetch, put
 from sneppx_kernels.runtime.matrix import padded
+from sneppx_kernels.runtime.sigmoids import tanh
 from sneppx_kernels.runtime.simd import exp, load, load_within, maximum, splat, store, store_within, total
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.target import CACHE_LINE, LANES, compiled, inlined
 
 BLOCK_BYTES = 24 << 10
 """About the size of a block of keys and values. While one block is multiplied, the next is prefetched."""

@@ -19,7 +19,8 @@ from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import transpose
 from sneppx_kernels.runtime.native import I32
 from sneppx_kernels.runtime.operands import Operand
-from sneppx_kernels.runtime.simd import Lanes, absolute, exp, load, load_within, splat, store, total, where
+from sneppx_kernels.runtime.sigmoids import tanh
+from sneppx_kernels.runtime.simd import absolute, load, load_within, splat, store, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 from sneppx_kernels.runtime.vector import Emitter, operation
 
@@ -84,16 +85,6 @@ def separate(x: Operands, settings: Settings, *, needed: bool = False) -> tuple[
 def place(array: np.ndarray, rows: np.ndarray, r: int) -> tuple[int, int]:
     """A row's index in an array of [heads or 1, queries or 1, keys]."""
     return min(item(rows, (HEAD, r)), array.shape[0] - 1), min(item(rows, (QUERY, r)), array.shape[1] - 1)
-
-
-@inlined
-def tanh(x: Lanes) -> Lanes:
-    """By its series near 0, where the quotient would lose digits."""
-    decay = exp(-2.0 * absolute(x))
-    size = (1.0 - decay) / (1.0 + decay)
-    square = x * x
-    series = x * ((((62 / 2835 * square - 17 / 315) * square + 2 / 15) * square - 1 / 3) * square + 1.0)
-    return where(square < 1 / 16, series, where(x < 0.0, 0.0 - size, size))
 
 
 @compiled

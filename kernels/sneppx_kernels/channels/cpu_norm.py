@@ -14,7 +14,7 @@ from jax import Array, ShapeDtypeStruct, lax
 from sneppx_kernels.channels.cpu import task_count
 from sneppx_kernels.grouped_matmul.cpu_activations import NUMBERS, activate
 from sneppx_kernels.rows.cpu import COST
-from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import sum_parts
 from sneppx_kernels.runtime.simd import Lanes, load_within, multiply_add, splat, store_within, where
@@ -26,7 +26,6 @@ TILE = 8
 """Pixels that share one load of their channels' numbers, and one update of the sums."""
 SAMPLES = 16
 
-Arrays = tuple[np.ndarray, ...]
 Settings = tuple[int, int]
 """The number of tasks, and that of the activation."""
 

@@ -18,7 +18,7 @@ from sneppx_kernels.runtime.bridge import floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import PANEL, padded
 from sneppx_kernels.runtime.partition import block_count, block_shape, even_size, sum_parts, wanted_tasks
 from sneppx_kernels.runtime.slabs import DEPTH, WIDTH
-from sneppx_kernels.runtime.target import LANES
+from sneppx_kernels.runtime.target import LANES, LINE_FLOATS
 
 __all__ = ["forward", "to_filters", "to_images", "unsupported"]
 
@@ -33,9 +33,6 @@ DEPTHWISE_FLOATS = 1 << 15
 """About the most channels and floats under a depthwise band, which has little work to hide a cache miss."""
 DEPTHWISE_COST = 8
 """The time of a depthwise product, in those of a dense one."""
-
-LINE = 16
-"""Floats in a cache line, which tasks should not share."""
 
 
 def _is_depthwise(inputs: int, outputs: int, groups: int) -> bool:
@@ -60,7 +57,7 @@ def _cost(windows: int, taps: int, inputs: int, outputs: int, groups: int) -> in
 
 def _depthwise_block(windows: int, channels: int, tasks: int, down: Axis, across: Axis) -> tuple[int, int]:
     """The windows and the channels of a band."""
-    width = even_size(channels, DEPTHWISE_CHANNELS, LINE)
+    width = even_size(channels, DEPTHWISE_CHANNELS, LINE_FLOATS)  # Tasks should not share a cache line.
     fitting = DEPTHWISE_FLOATS // (width * down.stride * across.stride)
     shared_out = ceil(windows * ceil(channels / width) / tasks)
     two_rows = min(2 * across.windows, BAND_WINDOWS)  # Fewer would copy each row of pixels three times.
@@ -158,7 +155,9 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
         most_shares = ceil(count / (2 * BAND_WINDOWS))
         largest = min(ceil(BAND_WINDOWS / taps), FILTER_CHANNELS), WIDTH
         group_shape = inputs // groups, outputs // groups
-        channels, filters = block_shape(group_shape, ceil(tasks / (groups * most_shares)), (LINE, PANEL), largest)
+        channels, filters = block_shape(
+            group_shape, ceil(tasks / (groups * most_shares)), (LINE_FLOATS, PANEL), largest
+        )
         band_windows = BAND_WINDOWS if channels * down.stride * across.stride <= FILTER_CHANNELS else DEPTH
         blocks = Blocks(groups, channels, filters)
     bands = Bands.of(images, down, across, band_windows)

@@ -12,6 +12,7 @@ import numpy as np
 
 from sneppx_kernels.convolution.cpu_bands import Axis, Band, Bands, locate, stage, tabulate, tabulate_windows
 from sneppx_kernels.runtime import slabs
+from sneppx_kernels.runtime.bridge import Arrays
 from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.matrix import Gathered, copy, fill, matmul
 from sneppx_kernels.runtime.simd import load_within, store_within
@@ -23,8 +24,6 @@ LANEWISE_ROWS = 9
 """Rows in a depthwise register tile: the taps of a 3 x 3 filter."""
 LANEWISE_DEPTH = 64
 """Windows whose pixels stay in the L1 cache while each vector of their channels is summed."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 class Scratch(NamedTuple):

@@ -14,11 +14,10 @@ from jax import Array
 
 from sneppx_kernels.runtime import bridge
 from sneppx_kernels.runtime.bridge import Buffer, Tree, floats, launch
-from sneppx_kernels.runtime.dots import CACHE_LINE
 from sneppx_kernels.runtime.indexed import item, prefetch, put
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import Lanes, load, load_within, splat, store, store_within, total
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.target import CACHE_LINE, LANES, compiled, inlined
 
 STRIP = 2 * LANES
 """Columns of the state that are taken together. Two vectors hide the latency of the sums."""

@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.grouped_matmul import cpu_activations, cpu_blocks
 from sneppx_kernels.grouped_matmul.cpu_blocks import FEW_DOTS, PANEL, STAGED_DEPTH
 from sneppx_kernels.grouped_matmul.winograd import blocks as winograd
-from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import TASKS_PER_CORE, block_count, block_shape, sum_parts, wanted_tasks
@@ -32,7 +32,6 @@ SHARED_BLOCK = 128, 128
 SHARE_ROWS = 512
 """Rather than take smaller blocks of an outer product, tasks take shares of at least so many rows."""
 
-Arrays = tuple[np.ndarray, ...]
 
 Method = Literal["floats", "pairs", "staged floats", "staged pairs", "winograd"]
 """Whether floats or pairs of bfloat16s are multiplied, and whether the operands are first copied to that form.

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from sneppx_kernels.runtime.sigmoids import sigmoid
 from sneppx_kernels.runtime.simd import Lanes, absolute, exp, load_within, maximum, splat, store_within, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -13,12 +14,6 @@ NUMBERS = {None: _NONE, "relu": _RELU, "relu6": _RELU6, "gelu": _GELU, "exact_ge
 _GELU_LINEAR = 2 * math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 _NORMAL_PEAK = 1 / math.sqrt(2 * math.pi)
-
-
-@inlined
-def sigmoid(x: Lanes) -> Lanes:
-    small = exp(0.0 - absolute(x))
-    return where(x < 0.0, small, 1.0) / (1.0 + small)
 
 
 @inlined

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from sneppx_kernels.attention.cpu_options import tanh
 from sneppx_kernels.grouped_matmul import cpu as products
-from sneppx_kernels.grouped_matmul.cpu_activations import sigmoid
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import CORES, floats, launch
+from sneppx_kernels.runtime.bridge import CORES, Arrays, floats, launch
 from sneppx_kernels.runtime.indexed import reshaped
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, matmul
 from sneppx_kernels.runtime.partition import even_size
+from sneppx_kernels.runtime.sigmoids import sigmoid, tanh
 from sneppx_kernels.runtime.simd import Lanes, load_within, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
@@ -29,8 +28,6 @@ FEWEST_ROWS, MOST_ROWS = 4, 48
 
 DEPTH = 128
 """Rows of a panel that stay in the L1 cache while the task's tiles pass over them."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 def unsupported(dtype: np.dtype) -> str | None:

@@ -7,15 +7,13 @@ import numpy as np
 from jax import Array
 
 from sneppx_kernels.runtime import bridge
-from sneppx_kernels.runtime.bridge import floats, ints, launch
+from sneppx_kernels.runtime.bridge import Arrays, floats, ints, launch
 from sneppx_kernels.runtime.matrix import PANEL, fill, matmul, transpose
 from sneppx_kernels.runtime.simd import load, splat, store, where
 from sneppx_kernels.runtime.target import compiled, inlined
 
 KEYS = 48
 """Keys whose scores exist at once, in the L1 cache."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 def unsupported(dtype: np.dtype) -> str | None:

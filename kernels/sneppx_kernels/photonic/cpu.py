@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.runtime import simd
-from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import PANEL, copy, fill, transpose
 from sneppx_kernels.runtime.partition import block_count, block_shape, wanted_tasks
@@ -31,8 +31,6 @@ LARGEST_BLOCK = 256, 256
 
 CHUNK = 1 << 16
 """Elementwise products in one task."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @inlined

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.grouped_matmul.cpu_activations import sigmoid
 from sneppx_kernels.rows.cpu import Runs, run_of
 from sneppx_kernels.runtime.bridge import unsupported
+from sneppx_kernels.runtime.sigmoids import sigmoid
 from sneppx_kernels.runtime.simd import load_within, store_within
 from sneppx_kernels.runtime.target import LANES, compiled
 

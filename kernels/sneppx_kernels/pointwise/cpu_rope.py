@@ -7,15 +7,13 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.rows.cpu import COST, run_of
-from sneppx_kernels.runtime.bridge import Tree, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, Tree, launch, unsupported
 from sneppx_kernels.runtime.matrix import copy
 from sneppx_kernels.runtime.partition import wanted_tasks
 from sneppx_kernels.runtime.simd import load_within, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["rotate_and_split", "rotate_back_and_join", "unsupported"]
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @inlined

@@ -9,7 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from sneppx_kernels.convolution.cpu_bands import Axis
 from sneppx_kernels.convolution.windows import Windows
 from sneppx_kernels.rows.cpu import run_of
-from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import wanted_tasks
 from sneppx_kernels.runtime.simd import Lanes, load_within, splat, store_within, where
@@ -17,7 +17,6 @@ from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "tangent", "unsupported"]
 
-Arrays = tuple[np.ndarray, ...]
 Position = tuple[int, int, int]
 Settings = tuple[int, Axis, Axis]
 State = tuple[Lanes, Lanes]

@@ -8,10 +8,9 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
-from sneppx_kernels.grouped_matmul.cpu import Arrays
 from sneppx_kernels.quant_matmul.cpu_integers import ROWS, scratch_for
 from sneppx_kernels.quant_matmul.formats import WeightFormat
-from sneppx_kernels.runtime.bridge import CORES, launch, unsupported
+from sneppx_kernels.runtime.bridge import CORES, Arrays, launch, unsupported
 from sneppx_kernels.runtime.byte_products import COLUMNS
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.partition import block_count, wanted_tasks

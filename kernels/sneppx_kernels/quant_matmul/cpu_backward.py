@@ -8,13 +8,12 @@ import numpy as np
 from jax import Array
 
 from sneppx_kernels.grouped_matmul import cpu as grouped
-from sneppx_kernels.grouped_matmul.cpu import Arrays
 from sneppx_kernels.quant_matmul import cpu_slabs
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.unrounded import through_floats
 from sneppx_kernels.runtime import int16_pairs
 from sneppx_kernels.runtime.batch import over_batch
-from sneppx_kernels.runtime.bridge import floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import TILE_ROWS, fill
 from sneppx_kernels.runtime.partition import TASKS_PER_CORE, block_count, block_shape, even_size, wanted_tasks
 from sneppx_kernels.runtime.target import compiled

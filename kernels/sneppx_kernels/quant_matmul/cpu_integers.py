@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 from jax import ShapeDtypeStruct
 
-from sneppx_kernels.grouped_matmul.cpu_activations import sigmoid
 from sneppx_kernels.quant_matmul.formats import WeightFormat
 from sneppx_kernels.quant_matmul.xla import TINY
 from sneppx_kernels.runtime import simd
@@ -13,7 +12,8 @@ from sneppx_kernels.runtime.bridge import floats, ints
 from sneppx_kernels.runtime.byte_products import COLUMNS, GROUP, PAIRS, method_for, record_words
 from sneppx_kernels.runtime.codes import add_group, largest_magnitude, store_record, widen_group
 from sneppx_kernels.runtime.indexed import item, prefetch, put
-from sneppx_kernels.runtime.target import ISA, LANES, compiled, inlined
+from sneppx_kernels.runtime.sigmoids import sigmoid
+from sneppx_kernels.runtime.target import CACHE_LINE, ISA, LANES, compiled, inlined
 from sneppx_kernels.runtime.tile import store_tile, zero_tile
 
 ROWS, _VECTORS = ISA.integer_tile
@@ -25,8 +25,6 @@ SHORT_ROWS = 4
 
 AHEAD = 4096
 """How far ahead, in bytes, weights are fetched for a single row."""
-
-_LINE = 64
 
 
 def _row_rounder(bits: int) -> Callable[..., None]:
@@ -67,7 +65,7 @@ def _tile_multiplier(bits: int, rows: int, width: int) -> Callable[..., None]:
             prefetch(y, (row, j + width // 2))
         tile = zero_tile(rows, width)
         for group in range(len(blocks)):
-            for offset in range(fetched[0], fetched[1], _LINE):
+            for offset in range(fetched[0], fetched[1], CACHE_LINE):
                 prefetch(blocks, (group, offset))
             tile = add_group(tile, records, codes, (group, j), simd.load(scales, (group, j), width), bits)
         store_tile(y, i, j, tile)
@@ -92,7 +90,7 @@ def _strip_multiplier(bits: int) -> Callable[..., None]:
             return
         # The register tiles that share these blocks also share the work of prefetching the next ones.
         sharing = -(-len(y) // ROWS) * (COLUMNS // WIDTH)
-        share = -(-block_bytes // (sharing * _LINE)) * _LINE
+        share = -(-block_bytes // (sharing * CACHE_LINE)) * CACHE_LINE
         start = len(blocks) * block_bytes
         end = start + block_bytes
         for j in range(0, COLUMNS, WIDTH):

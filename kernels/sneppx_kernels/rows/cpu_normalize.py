@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from sneppx_kernels.rows.cpu import BLOCK_ROWS, Runs, block_at, blocks_of, uncovered
-from sneppx_kernels.runtime.bridge import floats, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, floats, unsupported
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.matrix import copy, fill, padded
 from sneppx_kernels.runtime.simd import Lanes, load, load_padded, load_within, splat, store, store_within, total
@@ -17,7 +17,6 @@ from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
 
-Arrays = tuple[np.ndarray, ...]
 Settings = tuple[int, int, float]
 GAIN, BIAS = range(2)
 

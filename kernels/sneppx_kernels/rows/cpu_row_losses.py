@@ -6,14 +6,12 @@ import numpy as np
 from jax import Array
 
 from sneppx_kernels.rows.cpu import Runs, largest_in, run_of, uncovered
-from sneppx_kernels.runtime.bridge import floats, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, floats, unsupported
 from sneppx_kernels.runtime.indexed import item, within
 from sneppx_kernels.runtime.simd import exp, load_padded, load_within, splat, store_within, total
 from sneppx_kernels.runtime.target import LANES, compiled
 
 __all__ = ["backward", "forward", "uncovered", "unsupported"]
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @compiled

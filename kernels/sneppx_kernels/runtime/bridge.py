@@ -23,6 +23,9 @@ CORES = loader.CORES
 Tree: TypeAlias = Any
 """One value, None, or a plain or named tuple of trees. A task gets it in the same form."""
 
+Arrays = tuple[np.ndarray, ...]
+"""The usual form of a task's operands, results or scratch memory."""
+
 Buffer: TypeAlias = Any
 """Scratch memory: a shape and a dtype for `launch`, and an array in the task."""
 

@@ -15,14 +15,13 @@ from llvmlite import ir
 
 from sneppx_kernels.runtime.byte_products import GROUP
 from sneppx_kernels.runtime.native import I32, I64
-from sneppx_kernels.runtime.target import ISA, LANES
+from sneppx_kernels.runtime.target import CACHE_LINE, ISA, LANES
 from sneppx_kernels.runtime.vector import F32, I8, Emitter, Memory, nothing, operation
 
 SIDE = 4
 """The products form a matrix with this many columns, one for each of the few rows. A square of it is one vector."""
 
 SQUARE = SIDE * SIDE
-CACHE_LINE = 64
 
 _ACCUMULATORS = ISA.float_tile[0] * ISA.float_tile[1]
 MAX_ROWS = min(SIDE, _ACCUMULATORS // max(SIDE, GROUP // LANES))

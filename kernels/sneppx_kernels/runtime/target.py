@@ -31,6 +31,10 @@ ISA = processors.best_for(_ENABLED)
 LANES = ISA.lanes
 """float32 values in one vector register."""
 
+CACHE_LINE = 64
+"""In bytes."""
+LINE_FLOATS = CACHE_LINE // 4
+
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
 MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
 """Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""

@@ -7,7 +7,7 @@ from math import ceil, gcd, prod
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from sneppx_kernels.runtime.bridge import CORES, Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import CORES, Arrays, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import Lanes, load, load_within, store, store_within
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
@@ -19,8 +19,6 @@ STEPS = 4
 
 SMALL_ROW = 32
 """Rows up to this wide share cache lines and pages, so the state can stay in a register for longer."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @functools.cache

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sneppx_kernels.grouped_matmul.winograd.operands import LINE, pack, pack_transposed, prefetch_row, prepare_rows
+from sneppx_kernels.grouped_matmul.winograd.operands import pack, pack_transposed, prefetch_row, prepare_rows
 from sneppx_kernels.grouped_matmul.winograd.tile import COLUMNS, ROWS, add_terms, corrected
 from sneppx_kernels.runtime.bridge import Buffer, floats
 from sneppx_kernels.runtime.indexed import prefetch, reshaped
 from sneppx_kernels.runtime.matrix import fill, transpose
 from sneppx_kernels.runtime.partition import Shape, block_count, even_size
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.target import LANES, LINE_FLOATS, compiled, inlined
 from sneppx_kernels.runtime.tile import add_tile, load_tile, store_tile, zero_tile
 
 DEPTH = 288
@@ -31,7 +31,7 @@ SMALLEST = 128
 _PREPARING = 32
 """A block takes about as long to prepare as to multiply so many more rows and columns."""
 
-_ROW_STRIDE = DEPTH + LINE
+_ROW_STRIDE = DEPTH + LINE_FLOATS
 
 
 class Scratch(NamedTuple):
@@ -60,7 +60,7 @@ def _prefetch_share(upcoming: Upcoming, panel: int, panels: int) -> None:
 @inlined
 def _prefetch_tile(matrix: np.ndarray, j: int) -> None:
     for i in range(ROWS):
-        for line in range(0, COLUMNS, LINE):
+        for line in range(0, COLUMNS, LINE_FLOATS):
             prefetch(matrix, (i, j + line))
 
 
@@ -108,7 +108,7 @@ def multiply(y: np.ndarray, x: np.ndarray, w: np.ndarray, transposed: tuple[bool
     if inner == 0:
         fill(y, 0.0)
     slabs = -(-inner // DEPTH)
-    depth = -(-inner // (3 * LINE * max(slabs, 1))) * 3 * LINE  # Each third has whole cache lines.
+    depth = -(-inner // (3 * LINE_FLOATS * max(slabs, 1))) * 3 * LINE_FLOATS  # Each third has whole cache lines.
     tiles = -(-len(y) // ROWS)
     for number in range(slabs):
         part = slice(number * depth, min((number + 1) * depth, inner))

@@ -7,11 +7,8 @@ from sneppx_kernels.grouped_matmul.winograd.tile import COLUMNS, EXCESS, NORM
 from sneppx_kernels.runtime.indexed import prefetch
 from sneppx_kernels.runtime.matrix import fill, transpose
 from sneppx_kernels.runtime.simd import Lanes, absolute, largest, load, load_within, maximum, splat, store, total
-from sneppx_kernels.runtime.target import LANES, compiled, inlined
+from sneppx_kernels.runtime.target import LANES, LINE_FLOATS, compiled, inlined
 from sneppx_kernels.runtime.vector import Emitter, operation
-
-LINE = 16
-"""Floats in a cache line."""
 
 _ROWS_AHEAD = 8
 _TINY = float(np.finfo(np.float32).tiny)
@@ -79,7 +76,7 @@ def _prepare_panel(panel: np.ndarray, statistics: np.ndarray, depth: int, third:
 
 @inlined
 def prefetch_row(block: np.ndarray, i: int) -> None:
-    for j in range(0, block.shape[1] + LINE - 1, LINE):
+    for j in range(0, block.shape[1] + LINE_FLOATS - 1, LINE_FLOATS):
         prefetch(block, (i, j))
 
 
@@ -89,7 +86,7 @@ def pack(slab: np.ndarray, statistics: np.ndarray, w: np.ndarray, third: int) ->
     panels = -(-w.shape[1] // COLUMNS)
     for k in range(len(w)):
         for panel in range(panels):
-            for j in range(0, COLUMNS, LINE):
+            for j in range(0, COLUMNS, LINE_FLOATS):
                 prefetch(w, (k + _ROWS_AHEAD, panel * COLUMNS + j))
             store(slab, (panel, k, 0), load_within(w, (k, panel * COLUMNS), COLUMNS))
     for panel in range(panels):

@@ -7,15 +7,13 @@ from sneppx_kernels.photonic.tiles.cpu_dac import clipped, nonzero
 from sneppx_kernels.photonic.tiles.xla import Readout
 from sneppx_kernels.random_numbers.cpu_table import Pairs, draw_row
 from sneppx_kernels.runtime import simd
-from sneppx_kernels.runtime.bridge import Tree
+from sneppx_kernels.runtime.bridge import Arrays, Tree
 from sneppx_kernels.runtime.indexed import item
 from sneppx_kernels.runtime.simd import Lanes, load, load_within, splat, store_within, total, where
 from sneppx_kernels.runtime.target import LANES, compiled, inlined
 
 SCALE, LIMIT, NOISE_STD = range(3)
 """The order of the gradients in a readout's settings."""
-
-Arrays = tuple[np.ndarray, ...]
 
 
 @inlined

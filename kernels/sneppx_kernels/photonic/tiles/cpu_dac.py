@@ -14,7 +14,7 @@ from jax import Array
 from sneppx_kernels.photonic.converters import NO_RANGE
 from sneppx_kernels.photonic.tiling import tile_terms
 from sneppx_kernels.runtime import simd
-from sneppx_kernels.runtime.bridge import Tree, floats, launch, unsupported
+from sneppx_kernels.runtime.bridge import Arrays, Tree, floats, launch, unsupported
 from sneppx_kernels.runtime.indexed import item, prefetch
 from sneppx_kernels.runtime.matrix import fill
 from sneppx_kernels.runtime.simd import Lanes, absolute, load, load_within, store, store_within, where
@@ -27,7 +27,6 @@ SLOTS = 512
 
 _ROWS_AHEAD = 4
 
-Arrays = tuple[np.ndarray, ...]
 Settings = tuple[int, int, int]
 """The size of a tile, whether its lines are columns, and whether codes are rounded."""
 
