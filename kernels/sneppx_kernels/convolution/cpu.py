@@ -155,9 +155,8 @@ def to_filters(x: Array, y: Array, *, windows: Windows, groups: int, batch: tupl
         most_shares = ceil(count / (2 * BAND_WINDOWS))
         largest = min(ceil(BAND_WINDOWS / taps), FILTER_CHANNELS), WIDTH
         group_shape = inputs // groups, outputs // groups
-        channels, filters = block_shape(
-            group_shape, ceil(tasks / (groups * most_shares)), (LINE_FLOATS, PANEL), largest
-        )
+        group_tasks = ceil(tasks / (groups * most_shares))
+        channels, filters = block_shape(group_shape, group_tasks, (LINE_FLOATS, PANEL), largest)
         band_windows = BAND_WINDOWS if channels * down.stride * across.stride <= FILTER_CHANNELS else DEPTH
         blocks = Blocks(groups, channels, filters)
     bands = Bands.of(images, down, across, band_windows)
