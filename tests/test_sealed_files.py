@@ -79,3 +79,12 @@ def test_saving_through_a_link_replaces_its_file_which_stays_private(path):
     FORMAT.write(link, "new", {})
     assert read(path) == ("new", {})
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_saving_to_a_pipe_writes_into_it(path):
+    pipe = path.with_name("pipe")
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        FORMAT.write(pipe, DOCUMENT, {"w": WEIGHTS})
+        assert reader.read() == path.read_bytes()
+    assert pipe.is_fifo()

@@ -22,7 +22,11 @@ def replace_file(path: Path, data: bytes, draft: Path | None = None) -> None:
 
 def replace_users_file(path: Path | str, data: bytes) -> None:
     """`replace_file` in a folder where any name may be taken, and other processes may save too."""
-    target = Path(path).expanduser().resolve()  # A link keeps pointing to the file.
+    given = Path(path).expanduser()
+    if given.exists() and not given.is_file():  # A pipe or a device, such as /dev/null, must stay what it is.
+        write(given, data, "wb", sync=False)
+        return
+    target = given.resolve()  # A link keeps pointing to the file.
     draft = target.parent / f".{uuid.uuid4().hex}.draft"
     try:
         if target.exists():

@@ -129,6 +129,14 @@ def test_a_folder_serves_one_sweep_and_one_writer(tmp_path):
     assert contents(tmp_path) == before
 
 
+def test_a_csv_goes_through_a_link_and_leaves_other_files_alone(tmp_path):
+    (tmp_path / ".latest.csv").write_text("mine")
+    (tmp_path / "latest.csv").symlink_to(tmp_path / "table.csv")
+    run({"lr": [0.1]}, steps=1).to_csv(tmp_path / "latest.csv")
+    assert (tmp_path / "table.csv").read_text().startswith("rank,lr,")
+    assert (tmp_path / ".latest.csv").read_text() == "mine"
+
+
 @pytest.mark.usefixtures("drawn_plots")
 def test_text_stays_text_in_the_table_the_csv_the_plot_and_the_folders(tmp_path):
     names = ["=1+1", "../$\\é\x1b$;@x"]

@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from sneppx_jax._core.text import printable
-from sneppx_jax._core.writing import replace_file
+from sneppx_jax._core.writing import replace_users_file
 from sneppx_jax.train import report
 from sneppx_jax.train.folder import Record
 from sneppx_jax.train.sweeps.space import Settings, distinct, text
@@ -181,7 +181,7 @@ class SweepResult:
         file = io.StringIO()
         csv.writer(file).writerows([map(_inert, line) for line in self._cells(float)])
         table = file.getvalue()
-        replace_file(Path(path), table.encode("ascii" if table.isascii() else "utf-8-sig"))
+        replace_users_file(path, table.encode("ascii" if table.isascii() else "utf-8-sig"))
 
     def plot(self, axes: "Axes | None" = None) -> "Figure":
         """The training loss of the ten best settings: the mean and the range over seeds. Returns the figure.
