@@ -1,7 +1,8 @@
 """The argument checks that need no JAX. Code that imports JAX anyway finds them in `checks`, with those of arrays."""
 
+import inspect
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from numbers import Integral, Real
 
 
@@ -29,3 +30,13 @@ def check_choice(choices: Collection[object], **values: object) -> None:
     for name, value in values.items():
         if value not in choices:
             raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+
+
+def check_takes(name: str, function: Callable[..., object], parameters: Sequence[str]) -> None:
+    """Require a function that takes these positional arguments. Python's own error would name only a `<lambda>`."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+    except ValueError:
+        return  # A compiled function may have no signature.
+    except TypeError as error:
+        raise TypeError(f"{name} is called as {name}({', '.join(parameters)}), but: {error}") from None

@@ -41,14 +41,17 @@ def check_examples(x: Array, bounds: Bounds | None) -> Box | None:
         raise TypeError(f"bounds must be a pair (low, high), got {bounds!r}")
     low = check_broadcast("bounds", widen(bounds[0]), x.shape, jnp.floating)
     high = check_broadcast("bounds", widen(bounds[1]), x.shape, jnp.floating)
-    if known(outside=_any_outside(x, low, high)).get("outside"):
+    faults = known(**_faults(x, low, high))
+    if faults.get("nan_bound"):
+        raise ValueError("bounds must not hold NaN; use infinity for a side that has no bound")
+    if faults.get("outside"):
         raise ValueError(f"x must lie within bounds=({low.min()}, {high.max()}), but spans [{x.min()}, {x.max()}]")
     return Box(low, high)
 
 
 @jax.jit
-def _any_outside(x: Array, low: Array, high: Array) -> Array:
-    return ((x < low) | (x > high)).any()
+def _faults(x: Array, low: Array, high: Array) -> dict[str, Array]:
+    return {"nan_bound": jnp.isnan(low).any() | jnp.isnan(high).any(), "outside": ((x < low) | (x > high)).any()}
 
 
 def per_example(values: Array, like: Array) -> Array:

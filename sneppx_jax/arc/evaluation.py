@@ -18,6 +18,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from sneppx_jax._core.checks import check_array, check_int, check_int32
+from sneppx_jax._core.value_checks import check_takes
 from sneppx_jax.arc._apgd import Loss
 from sneppx_jax.arc._geometry import Bounds, Norm
 from sneppx_jax.arc._notices import MaskingCheck, classifier_notices
@@ -145,6 +146,8 @@ def _distances(search: Search, norm: Norm) -> Float[np.ndarray, " batch"]:
 
 def _check_problem(x: Examples, labels: Array, eps: float, norm: Norm, bounds: Bounds | None) -> Problem:
     """The arguments as NumPy arrays, in the dtypes that JAX computes with."""
+    if np.ndim(eps):
+        raise ValueError(f"eps must be a scalar, got shape {np.shape(eps)}; call evaluate once for each radius")
     box = check_attack(x, eps, norm, bounds)
     if x.ndim < 2 or x.size == 0:
         raise ValueError(f"x must hold at least one example along its first axis, got shape {x.shape}")
@@ -158,6 +161,10 @@ def _check_problem(x: Examples, labels: Array, eps: float, norm: Norm, bounds: B
 
 def _checked_classifier(logits_fn: Callable[..., Logits], labels: Array, *, is_randomised: bool) -> Classifier:
     """`logits_fn` as a function of examples and a key, which checks its logits when it is traced."""
+    try:
+        check_takes("logits_fn", logits_fn, ("x", "key") if is_randomised else ("x",))
+    except TypeError as error:
+        raise TypeError(f"{error}. It gets a key only if draws is given, for a randomised model") from None
 
     def classifier(x: Examples, key: PRNGKeyArray) -> Logits:
         logits = logits_fn(x, key) if is_randomised else logits_fn(x)

@@ -1,7 +1,6 @@
 """From a user's `Recipe` to a run, for `fit` and for a sweep's trials."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypedDict, cast
@@ -13,6 +12,7 @@ from jaxtyping import PyTree
 
 from sneppx_jax._core.checks import check_int, check_range, known
 from sneppx_jax._core.trees import nbytes
+from sneppx_jax._core.value_checks import check_takes
 from sneppx_jax.train import compiled, fingerprints, parts, report, ties
 from sneppx_jax.train.batches import check_holds_numbers
 from sneppx_jax.train.folder import RunFolder
@@ -70,19 +70,8 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.average is not None:
         check_range(0, **known(average=recipe.average))
     for name, parameters in _CALLED_WITH.items():
-        _check_takes(name, getattr(recipe, name), parameters)
-
-
-def _check_takes(name: str, function: Callable[..., object] | None, parameters: tuple[str, ...]) -> None:
-    """Python's own error would name only a `<lambda>`."""
-    if function is None:
-        return
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*parameters)
-    except ValueError:
-        return  # A compiled function may have no signature.
-    except TypeError as error:
-        raise TypeError(f"{name} is called as {name}({', '.join(parameters)}), but: {error}") from None
+        if (function := getattr(recipe, name)) is not None:
+            check_takes(name, function, parameters)
 
 
 def first_batch_of(recipe: Recipe, seed: int) -> PyTree:

@@ -225,6 +225,7 @@ def test_unanimous_votes_give_the_clopper_pearson_radius_and_nan_abstains():
         (lambda: arc.pgd(linear(W), X, eps=0.1, steps=1, norm="l1"), ValueError, "norm"),
         (lambda: arc.pgd(linear(W), X, eps=0.1, steps=1, restarts=2), ValueError, "needs a key"),
         (lambda: arc.fgsm(jnp.sum, X, eps=0.1), ValueError, r"loss_fn\(x\) must have shape \[batch=16\]"),
+        (lambda: arc.fgsm(linear(W), X, eps=0.1, bounds=(0, np.nan)), ValueError, "bounds must not hold NaN"),
         (lambda: arc.fgsm(linear(W), 255 * X, eps=0.1, bounds=(0, 1)), ValueError, "x must lie within bounds"),
         (lambda: arc.cw(linear(W), X, bounds=(1, 0)), ValueError, "bounds"),
         (lambda: arc.cw(linear(W), X, bounds=1), TypeError, "bounds"),
