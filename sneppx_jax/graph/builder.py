@@ -101,7 +101,7 @@ class GraphBuilder(Elementwise, Axes, Images, Products):
 
         Args:
             outputs: As for `compile`.
-            batch_size: Fixes the batch size, as nodes on the NPU need. By default it stays symbolic.
+            batch_size: Fixes the batch size. By default it stays symbolic.
         """
         if batch_size is not None:
             check_int(1, batch_size=batch_size)

@@ -11,7 +11,7 @@ from jax import Array
 import sneppx_jax as sx
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.numerics import subkey
-from sneppx_jax.graph.batch import BatchAxis, is_symbolic, mentions_batch, with_batch_size
+from sneppx_jax.graph.batch import BatchAxis, mentions_batch, with_batch_size
 from sneppx_jax.graph.ir import ComputeBackend, Graph, Node, NodeFunction, StaticOptions, Value
 from sneppx_jax.graph.leaves import Data
 
@@ -73,8 +73,6 @@ class Plan:
     def _batch_size(self, data: Sequence[Data]) -> int:
         sizes = {index: data[index].shape[axis] // factor for index, (axis, factor) in self._batch_axes.items()}
         distinct = set(sizes.values())
-        if self._has_npu_nodes and any(map(is_symbolic, distinct)):
-            raise ValueError("nodes on the NPU are exported for one batch size; pass batch_size= to argument_types")
         if len(distinct) > 1:
             given = ", ".join(sorted(f"{self.sources[index].name} has {size}" for index, size in sizes.items()))
             raise ValueError(f"a run has one batch size, but {given}")

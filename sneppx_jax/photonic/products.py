@@ -42,7 +42,7 @@ def matrix_shape(shape: Sequence[int], axes: DotAxes) -> list[int]:
 
 def is_matrix(shape: Sequence[int]) -> bool:
     """Whether two or more axes are longer than 1."""
-    return sum(size > 1 for size in shape) >= 2
+    return sum(size not in (0, 1) for size in shape) >= 2  # A symbolic size cannot be ordered.
 
 
 def _sizes(shape: Sequence[int], axes: Sequence[int]) -> list[int]:
@@ -116,7 +116,7 @@ def convolution(multiply: Multiply, lhs: Array, rhs: Array, params: Mapping[str,
     feature_groups = params["feature_group_count"]
     batch_groups = params["batch_group_count"]
     groups = feature_groups * batch_groups  # JAX allows only one of them above 1.
-    batch = len(x) // batch_groups
+    batch = x.shape[0] // batch_groups
     output_space = x.shape[1 : 1 + len(window_shape)]
     rows = batch * math.prod(output_space)
     taps = math.prod(window_shape)

@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 from jax.extend import core
@@ -75,7 +76,7 @@ class _SourceAnalysis:
         name, role = look_up(self.given, value) or self.unnamed.setdefault(id(value), numbered)
         if role == Role.FEATURES:
             return Activations()
-        return Source(name, (role, np.size(value))) if np.ndim(value) else None
+        return Source(name, (role, _known_size(value))) if np.ndim(value) else None
 
     def of_slices(self, scan: core.JaxprEqn, path: Path, scanned: Fact) -> Fact:
         if not isinstance(scanned, Source):
@@ -106,6 +107,11 @@ class _SourceAnalysis:
             return combined._replace(made_by=combined.made_by | {path})
         weights = operands[1 - features_side(equation, origins)]
         return Activations(path, weights if isinstance(weights, Source) else preceding_layer(operands))
+
+
+def _known_size(value: Array) -> int:
+    """The number of elements, without the axes that are symbolic under `jax.export`."""
+    return math.prod(size for size in np.shape(value) if not jax.export.is_symbolic_dim(size))
 
 
 def preceding_layer(operands: Sequence[Fact]) -> Source | None:

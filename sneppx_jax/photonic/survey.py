@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
@@ -79,6 +80,7 @@ class Survey:
         parts = list(_by_device(product, self.devices[product.layer]))
         self.products += parts
         if any(part.digital_because is None for part in parts):
+            _check_fixed_length(product)
             self.on_chip.append(self.placements[site.path])
 
     def chips(self, key: Array | None) -> Chips:
@@ -138,6 +140,15 @@ def _by_device(product: Product, devices: list[Device | None]) -> Iterator[Produ
             indices=tuple(group) if product.indices else (),
             device=device,
             converts_products=device is not None and device.adc_bits is not None,
+        )
+
+
+def _check_fixed_length(product: Product) -> None:
+    """The tiles of a sum are laid out while the function is traced."""
+    if jax.export.is_symbolic_dim(product.inner):
+        raise ValueError(
+            f"the chip cannot sum over an axis of symbolic size {product.inner}; export for one size "
+            "(for a graph, pass batch_size= to argument_types)"
         )
 
 

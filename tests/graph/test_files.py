@@ -77,15 +77,29 @@ def test_quantised_arguments_and_named_results_are_serialised():
     assert (restored.in_tree, restored.out_tree) == (exported.in_tree, exported.out_tree)
 
 
-def test_nodes_on_the_npu_are_exported_for_one_batch_size():
+def test_nodes_on_the_npu_are_exported_for_any_batch_size():
     g = GraphBuilder()
-    y = g.matmul(g.input((None, 4), "x"), g.parameter((4, 3), "w"), backend=ComputeBackend.NPU)
+    npu = ComputeBackend.NPU
+    images = g.input((None, 2, 2, 4), "x")
+    convolved = g.conv2d(images, g.parameter((4, 1, 1, 4), "filters"), None, ConvGeometry(), backend=npu)
+    attended = g.attention(convolved, convolved, convolved, backend=npu)
+    y = g.matmul(attended, g.parameter((4, 3), "w"), backend=npu)
+    function = g.compile(y, device=sx.photonic.Device(weight_noise_std=0.2))
+    exported = jax.export.export(function)(*g.argument_types(y))
+    rng = np.random.default_rng(0)
+    data = jax.tree.map(lambda x: rng.random(x.shape, x.dtype), g.argument_types(y, batch_size=3))
+    np.testing.assert_allclose(exported.call(*data), jax.export.export(function)(*data).call(*data), rtol=0.01)
+
+
+def test_a_sum_over_the_batch_on_the_npu_is_exported_for_one_batch_size():
+    g = GraphBuilder()
+    x = g.input((None, 4), "x")
+    y = g.matmul(x, x, transpose_a=True, backend=ComputeBackend.NPU)
     export = jax.export.export(g.compile(y))
     with pytest.raises(ValueError, match="pass batch_size="):
         export(*g.argument_types(y))
-    w = np.eye(4, 3, dtype=np.float32)
-    result = export(*g.argument_types(y, batch_size=2)).call({"w": w}, {"x": np.eye(2, 4, dtype=np.float32)})
-    np.testing.assert_allclose(result, w[:2], atol=0.01)
+    result = export(*g.argument_types(y, batch_size=2)).call({}, {"x": np.eye(2, 4, dtype=np.float32)})
+    np.testing.assert_array_equal(result, np.diag([1, 1, 0, 0]))
 
 
 def test_state_constants_and_names_come_back(path):
