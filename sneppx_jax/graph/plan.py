@@ -1,6 +1,7 @@
 """From a graph to a JAX function. Graphs of the same structure share one, and so its compiled code."""
 
 import functools
+import zlib
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
@@ -41,6 +42,7 @@ class Step(NamedTuple):
     options: StaticOptions
     noise_stream: int | None  # Folded into the key for a node on the NPU, and None for any other.
     dropout_stream: int | None  # Likewise for dropout.
+    cells: int | None  # Which of the NPU's cells hold the node's weights.
 
 
 @dataclass(frozen=True)
@@ -128,11 +130,18 @@ def plan_for_nodes(sources: list[Value], nodes: list[Node], outputs: list[Value]
         inputs = tuple(None if value is None else indices[value] for value in node.inputs)
         noise_stream = node.number if node.backend is ComputeBackend.NPU else None
         dropout_stream = node.number if node.is_dropout else None
-        steps.append(Step(node.function, inputs, node.options, noise_stream, dropout_stream))
+        cells = _cells_of(node) if node.backend is ComputeBackend.NPU else None
+        steps.append(Step(node.function, inputs, node.options, noise_stream, dropout_stream, cells))
     output_indices = tuple(indices[value] for value in outputs)
     # A device may hold arrays, which cannot be part of a cache's key.
     jit_steps = _jit_steps_cached if device is None else _jit_steps
     return Plan(sources, nodes, outputs, jit_steps(tuple(steps), output_indices, device))
+
+
+def _cells_of(node: Node) -> int:
+    """A number from the name of the second operand, so that weights meet the same errors in every node and graph."""
+    weights = node.operands[:2][-1]
+    return zlib.crc32(weights.name.encode()) >> 1  # It must fit an int32.
 
 
 def check_device(device: object) -> None:
@@ -161,7 +170,8 @@ def _bind(step: Step, device: "Device | None", key: Array | None, mode: Mode) ->
     if step.dropout_stream is not None and mode.has_dropout:
         options["key"] = subkey(key, step.dropout_stream)
     function = functools.partial(step.function, **options)
-    if step.noise_stream is None:
+    if step.noise_stream is None or step.cells is None:
         return function
-    offloaded = sx.photonic.offload(function, device or sx.photonic.IDEAL)
+    device = device or sx.photonic.IDEAL
+    offloaded = sx.photonic.offload(function, device.replace(layer=device.layer ^ step.cells))
     return functools.partial(offloaded, key=subkey(key, step.noise_stream))

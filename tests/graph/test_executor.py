@@ -278,6 +278,16 @@ def test_the_npu_rounds_each_product_and_draws_noise_for_each_node():
     np.testing.assert_array_equal(executor.get_output(first), one)
 
 
+def test_each_matrix_on_the_npu_has_weight_errors_of_its_own():
+    g = GraphBuilder()
+    x, u, v = g.input((2, 8), "x"), g.parameter((8, 4), "u"), g.parameter((8, 4), "v")
+    device = sx.photonic.Device(weight_noise_std=0.1, tcos=sx.photonic.Tcos((0.9,), (0.0,), 0.0))
+    function = g.compile([g.matmul(x, w, backend=NPU) for w in (u, u, v)], device=device)
+    first, again, other = function(dict.fromkeys("uv", normal(8, 4)), {"x": normal(2, 8, seed=1)})
+    np.testing.assert_array_equal(first, again)
+    assert np.abs(first - other).max() > 0.1
+
+
 def test_attention_and_quantised_products_run_on_the_tuned_kernels_or_the_npu():
     g, data = GraphBuilder(), {"q": normal(1, 3, 1, 4)}
     q, w = g.input((1, 3, 1, 4), "q"), g.parameter((2, 4), "w", Precision.INT8)
