@@ -23,7 +23,7 @@ from sneppx_jax.photonic.placements import Placement
 from sneppx_jax.photonic.replacements import ProductCall
 from sneppx_jax.photonic.survey import Survey
 from sneppx_jax.rewrite.programs import Program
-from sneppx_kernels.photonic.converters import NO_RANGE, largest_magnitude, nonzero
+from sneppx_kernels.photonic.converters import NO_RANGE
 from sneppx_kernels.photonic.tiling import in_tiles
 
 FIELDS = "input_range", "output_range"
@@ -152,12 +152,14 @@ def _converted(
     """What the range `field` applies to, in a batch of products."""
     if field == "input_range":
         return in_tiles(x, -1, chip.tile_size)
-    if call.scales_tokens(chip):  # As in `emulation.attend`.
-        token_ranges = largest_magnitude(w, 2)
-        x = x * token_ranges.mT
-        w = w / nonzero(token_ranges)
-        chip = chip._replace(input_range=None, weight_range=1.0)
-    return jax.vmap(lambda x, w: emulation.tile_sums(x, w, chip, transposed), out_axes=1)(x, w)
+
+    def sums(x: Array, w: Array) -> Array:
+        if call.scales_tokens(chip):
+            scaled = emulation.scaled_by_token(x, w.T if transposed else w, chip)
+            return emulation.tile_sums(scaled.weights, scaled.values, scaled.chip, transposed=False)
+        return emulation.tile_sums(x, w, chip, transposed)
+
+    return jax.vmap(sums, out_axes=1)(x, w)
 
 
 def _histogram(values: Float[Array, "tiles ..."]) -> Int[Array, "tiles bins"]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import chex
 import jax
@@ -138,6 +139,30 @@ def linear(x: Array, w: Array, chip: Chip, backend: BackendName | None, transpos
     return rounded(y).astype(x.dtype)
 
 
+class ScaledAttention(NamedTuple):
+    """The product `weights @ values` as the chip gets it. Each token's values have the range 1."""
+
+    weights: Float[Array, "rows tokens"]
+    values: Float[Array, "tokens width"]
+    chip: Chip
+
+
+def scaled_by_token(
+    weights: Float[Array, "rows tokens"], values: Float[Array, "tokens width"], chip: Chip
+) -> ScaledAttention:
+    """Move each token's range from its values to its attention weights."""
+    token_ranges = largest_magnitude(values, 1)
+    return ScaledAttention(
+        _clipped_weights(weights, chip) * token_ranges.T,
+        divided(rounded(values), jnp.where(token_ranges < NO_RANGE, 1, token_ranges)),
+        chip._replace(input_range=None, weight_range=1.0),
+    )
+
+
+def _clipped_weights(weights: Float[Array, "rows tokens"], chip: Chip) -> Float[Array, "rows tokens"]:
+    return clipped(rounded(weights), range_of_each_term(chip.input_range, weights.shape[1], chip.tile_size))
+
+
 @one_call()
 def attend(
     weights: Float[Array, "rows tokens"], values: Float[Array, "tokens width"], chip: Chip
@@ -149,8 +174,7 @@ def attend(
     tokens = len(values)
     chex.assert_shape(weights, (None, tokens))
     token_ranges = largest_magnitude(values, 1)
-    clipped_weights = clipped(rounded(weights), range_of_each_term(chip.input_range, tokens, chip.tile_size))
-    scaled_weights = clipped_weights * token_ranges.T
+    scaled = scaled_by_token(weights, values, chip)
 
     if not chip.has_converters and chip.tile_size is None and chip.compensation is None:
         # Only the errors depend on the scaling, so a device without any gives the bits of an ordinary product.
@@ -158,16 +182,14 @@ def attend(
             values = chip.weight_cells.block(0).read_back(rounded(values), token_ranges, 0)
         exact_chip = chip._replace(key=None, weight_cells=None)
         y = linear(weights, values, exact_chip, None, transposed=False).astype(jnp.float32)
-        y = with_noise(y, largest_magnitude(scaled_weights, 1), jnp.float32(1), tokens, chip, None)
+        y = with_noise(y, largest_magnitude(scaled.weights, 1), jnp.float32(1), tokens, chip, None)
         return rounded(y).astype(weights.dtype)
 
-    is_zero = token_ranges < NO_RANGE
-    scaled_values = divided(rounded(values), jnp.where(is_zero, 1, token_ranges))
-    y = linear(scaled_weights, scaled_values, chip._replace(input_range=None, weight_range=1.0), None, transposed=False)
+    y = linear(scaled.weights, scaled.values, scaled.chip, None, transposed=False)
 
     # A token whose values are all zero has its weights scaled to zero, so its gradient has to go around the chip.
-    zero_values = jnp.where(is_zero, values.astype(jnp.float32), 0)
-    y = straight_through(y, y + lax.stop_gradient(clipped_weights) @ zero_values)
+    zero_values = jnp.where(token_ranges < NO_RANGE, values.astype(jnp.float32), 0)
+    y = straight_through(y, y + lax.stop_gradient(_clipped_weights(weights, chip)) @ zero_values)
     return y.astype(weights.dtype)
 
 

@@ -107,3 +107,11 @@ def test_layers_are_ranked_by_the_function_s_own_number():
     assert lost < -0.1
     assert (ranking.digital, ranking.costs) == (1, {"head": pytest.approx(lost)})
     assert str(ranking).endswith(f"{lost:+.3g}  head")
+
+
+def test_the_sums_of_attention_are_calibrated_after_its_weights_are_clipped():
+    """A row of [0.75, 0.25] sums to 4/3 of its largest weight, but to twice that once both are clipped to 0.25."""
+    scores, values = np.log(np.float32([[3, 1], [3, 1]])), np.ones((2, 4), np.float32)
+    on_chip = offload(lambda scores, values: jax.nn.softmax(scores) @ values, Device(output_bits=8, input_range=0.25))
+    (ranges,) = on_chip.calibrate([(scores, values)], quantile=1).values()
+    np.testing.assert_allclose(ranges["output_range"], 2, rtol=0.07)
