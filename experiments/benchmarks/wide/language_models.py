@@ -9,6 +9,7 @@ import safetensors.numpy
 import torch
 import transformers
 
+from experiments.benchmarks import speculation
 from experiments.benchmarks.fine_tuning import races
 from experiments.benchmarks.fine_tuning.data import text_batches
 from experiments.benchmarks.fine_tuning.models import cut_down
@@ -18,7 +19,7 @@ from experiments.benchmarks.llm import gguf_files, llamacpp
 from experiments.benchmarks.llm.engine import CORES, Settings
 from experiments.benchmarks.wide import scripts
 from experiments.benchmarks.wide.task import Setting, Timings, timed
-from sneppx_jax import zoo
+from sneppx_jax import lm, zoo
 
 DIVISOR = 10
 
@@ -48,6 +49,46 @@ def generate(s: Setting) -> Timings:
 
     calls = {"ours": ours, "Transformers": lambda: scripts.continuation(peer, torch.tensor(prompt), count)}
     yield f"{prompt.size:,} tokens and {count} more", timed(calls, tolerance=0)
+
+
+def speculate(s: Setting) -> Timings:
+    """The whole model edits a text, and both sides take their guesses from the prompt."""
+    model = zoo.load(SMALL, dtype="float32")
+    peer = scripts.float_model(zoo.hub.locate(SMALL))
+    request = speculation.PROMPTS["edit: code"] * s.size(1, 1)
+    prompt = [zoo.Tokenizer(SMALL).encode_chat([{"role": "user", "content": request}])]
+    count = s.choose(16, 96)
+    calls = {
+        "ours": lambda: np.array(zoo.generate(model, prompt, count, temperature=0, stop_tokens=())),
+        "Transformers": lambda: scripts.continuation(peer, torch.tensor(prompt), count, prompt_lookup_num_tokens=10),
+    }
+    yield f"{len(prompt[0]):,} tokens and {count} more", timed(calls, tolerance=0)
+
+
+def chat_turn(s: Setting) -> Timings:
+    """Two questions in turn after one history, which both sides keep in their KV cache."""
+    path, model, peer = _both_models(s)
+    history = _tokens(path, 1, s.size(5, 203))
+    prompts = [np.append(history, question)[None] for question in _tokens(path, 2, 17)]
+    count = 8
+    prompt_cache = lm.PromptCache()
+    peer_cache = transformers.DynamicCache()
+
+    def ours(prompt: np.ndarray) -> list[list[int]]:
+        return zoo.generate(
+            model, prompt.tolist(), count, temperature=0, stop_tokens=(), speculate=False, prompt_cache=prompt_cache
+        )
+
+    def theirs(prompt: np.ndarray) -> torch.Tensor:
+        tokens = scripts.continuation(peer, torch.tensor(prompt), count, cache=peer_cache)
+        peer_cache.crop(history.size - peer_cache.get_seq_length())
+        return tokens
+
+    calls = {
+        "ours": lambda: np.concatenate([ours(prompt) for prompt in prompts]),
+        "Transformers": lambda: torch.cat([theirs(prompt) for prompt in prompts]),
+    }
+    yield f"a history of {history.size:,} tokens", timed(calls, tolerance=0)
 
 
 def log_probs(s: Setting) -> Timings:
@@ -150,4 +191,4 @@ def gguf(s: Setting) -> Timings:
     yield name, timed({"ours": lambda: np.asarray(zoo.load(file)(tokens))[0], "llama.cpp": theirs}, tolerance=0.1)
 
 
-TASKS = generate, log_probs, lora, load, export, quantize, gguf
+TASKS = generate, speculate, chat_turn, log_probs, lora, load, export, quantize, gguf

@@ -26,9 +26,12 @@ def float_model(path: Path | str) -> PreTrainedModel:
     return transformers.AutoModelForCausalLM.from_pretrained(path, dtype="float32")
 
 
-def continuation(model: PreTrainedModel, prompt: Tensor, count: int) -> Tensor:
+def continuation(model: PreTrainedModel, prompt: Tensor, count: int, **options: object) -> Tensor:
     """Exactly so many greedy tokens."""
-    tokens = model.generate(prompt, max_new_tokens=count, do_sample=False, eos_token_id=[])
+    mask = prompt.new_ones(prompt.shape)  # Without it, a chat's end tokens would be taken for padding.
+    tokens = model.generate(
+        prompt, attention_mask=mask, max_new_tokens=count, do_sample=False, eos_token_id=[], **options
+    )
     return tokens[:, prompt.shape[1] :]
 
 
