@@ -135,7 +135,7 @@ def normwise_product(
     """Like `linear`, with an error that may be relative to the norms of a row and a column, which is faster on AMD."""
     if sharding.left_to_xla(backend, x, w):
         return linear(x, w, transposed=transposed, backend=backend)
-    return _normwise(x, w[None], jnp.full(1, len(x), jnp.int32), transposed=transposed, backend=backend)[0]
+    return _normwise(x, w[None], jnp.full(1, x.shape[0], jnp.int32), transposed=transposed, backend=backend)[0]
 
 
 def _product(x: Array, w: Array, **params: Static) -> Array:
