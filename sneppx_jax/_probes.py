@@ -73,6 +73,7 @@ def probes(platform: str) -> dict[str, Probe]:
         "pooling": Probe(_pooling, (_IMAGE_SHAPE,)),
         "nearest": Probe(_nearest, ((9, 16), (50, 16)), differentiable=False),
         "photonic": Probe(photonic.linear_fprop, ((5, 40), (33, 40)), "bfloat16", differentiable=False),
+        "photonic_tiles": Probe(_tiles, ((5, 40), (33, 40)), package="photonic.tiles"),
         "pointwise": Probe(swiglu, ((130, 510),)),  # A smaller one is left to XLA.
         "quant_matmul": Probe(_quant_matmul, ((1, 64), (40, 64)), differentiable=False),
         "rows": Probe(_norm_softmax_and_loss, ((40, 70), (70,), (70,))),
@@ -125,6 +126,11 @@ def _pooling(x: Array, backend: Backend) -> Array:
 
 def _nearest(queries: Array, keys: Array, backend: Backend) -> Array:
     return nearest(queries, keys, jnp.ones(len(keys), bool), backend=backend)
+
+
+def _tiles(x: Array, weights: Array, backend: Backend) -> Array:
+    device = photonic.Device(tile_size=16, dac_bits=6, output_bits=8)
+    return photonic.matmul(x, weights, device=device, backend=backend)
 
 
 def _quant_matmul(x: Array, weights: Array, backend: Backend) -> Array:
