@@ -79,6 +79,8 @@ def rank(surveys: Sequence[Survey], ranges: Ranges, key: Array | None, whole_sta
                 changes[place] += result.item() - digital.item()
 
     is_number = len(digital_numbers) == len(surveys)
+    if not is_number and squared_norm == 0:
+        raise ValueError("the digital results are all zero on these batches, so there is no relative error to rank by")
     together, *costs = (changes / len(surveys) if is_number else np.sqrt(squared_errors / squared_norm)).tolist()
     ranked = sorted(zip(candidates, costs, strict=True), key=lambda pair: _severity(pair[1]), reverse=True)
     return Ranking(dict(ranked), together, float(np.mean(digital_numbers)) if is_number else None)

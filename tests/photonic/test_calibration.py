@@ -95,6 +95,11 @@ def test_a_layer_s_cost_is_the_error_with_it_alone_on_the_chip():
     np.testing.assert_allclose(ranking.together, error([0, 1, 2]), rtol=0.01)
 
 
+def test_results_that_are_all_zero_cannot_be_ranked():
+    with pytest.raises(ValueError, match="all zero"):
+        offload(lambda w, x: x @ w, TILED).rank([(STACK[0], 0 * X[0])])
+
+
 def test_layers_are_ranked_by_the_function_s_own_number():
     def accuracy(params, x, labels):
         return jnp.mean((x @ params["hidden"] @ params["head"]).argmax(1) == labels)
