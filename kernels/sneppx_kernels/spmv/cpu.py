@@ -19,6 +19,9 @@ from sneppx_kernels.spmv.sums import in_float64
 PART = 1 << 15
 """Entries plus rows in one task."""
 
+LONG_ROWS_PART = 2048 * LANES
+"""The same where rows are long. Each lane then adds few enough terms for float32, however few lanes there are."""
+
 MOST_SHARES = 8
 SMALL_SUM = 1 << 17
 """The most copies of a transposed product that threads sum apart, unless each is as small as this."""
@@ -121,7 +124,7 @@ def product(
 
 def _merge_path(call: _Call, values: Array, x: Array, rows: int, long_rows: bool) -> Array:
     """Each part sums its share of a row in float32, so parts stay short where rows are long."""
-    parts = ceil((call.a.size + rows) / PART) if long_rows else call.parts
+    parts = ceil((call.a.size + rows) / LONG_ROWS_PART) if long_rows else call.parts
     results = call.dense(rows), ints(parts), call.dense(parts)
     y, carry_rows, carries = call.launch("merge_path", values, x, results, tasks=parts, settings=parts)
     if parts == 1:
