@@ -83,7 +83,8 @@ def _find_statistics(x: np.ndarray, centered: int, epsilon: float, table: np.nda
         variance = table[i, VARIANCE]
         denominator = variance + np.float32(epsilon)
         is_in_range = SMALLEST_VARIANCE < denominator < np.inf
-        if is_in_range and mean * mean <= np.float32(LARGEST_MEAN**2) * variance < np.inf:
+        has_small_mean = mean == 0 or mean * mean < np.float32(LARGEST_MEAN**2) * variance  # Both may underflow.
+        if is_in_range and has_small_mean:
             row = Statistics(mean, np.float32(1), np.float32(1) / np.sqrt(denominator), np.float32(0))
         else:
             row = _wide_statistics(x, i, centered, epsilon)
