@@ -31,6 +31,12 @@ def as_on_a_gpu():
     jax.clear_caches()
 
 
+def jit(function):
+    """On a CPU, XLA would hand the sums over stored blocks to YNNPACK, which can crash on their seven axes."""
+    only_products = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return jax.jit(function, compiler_options=only_products if jax.default_backend() == "cpu" else None)
+
+
 def embedding(name, size, ids):
     def reference(table):
         return jax.nn.one_hot(ids, size, dtype=table.dtype) @ table
@@ -54,12 +60,12 @@ DECODING = [
 
 @over(LISTED + DECODING + EMBEDDINGS)
 def test_values_and_gradients(case):
-    check(with_gradients, case, "xla", case.arrays())
+    check(with_gradients, case, "xla", case.arrays(), jit)
 
 
 @over([cases.NAMED["grouped-ragged"], DECODING[0], EMBEDDINGS[0]])
 def test_bfloat16(case):
-    check(with_gradients, case, "xla", case.arrays(jnp.bfloat16))
+    check(with_gradients, case, "xla", case.arrays(jnp.bfloat16), jit)
 
 
 @over([cases.NAMED["grouped-small"], cases.NAMED["sparse-small"], EMBEDDINGS[1]])
