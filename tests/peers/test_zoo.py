@@ -3,6 +3,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -93,7 +94,10 @@ def test_gpt2_gives_the_same_logits_and_greedy_text():
     ours, theirs = zoo.load(name), transformers.AutoModelForCausalLM.from_pretrained(name)
     expected = theirs.generate(torch.tensor([tokens]), max_new_tokens=8, do_sample=False).tolist()
     logits, _ = ours.extend(expected, ours.init_cache(1, 16))
-    np.testing.assert_allclose(logits, their_logits(theirs, expected), rtol=0, atol=1e-3)
+    reference = their_logits(theirs, expected)
+    # A token's logits share an offset near -85, whose rounding depends on the processor and cancels in the softmax.
+    np.testing.assert_allclose(logits, reference, rtol=3e-5, atol=1e-3)
+    np.testing.assert_allclose(jax.nn.log_softmax(logits), jax.nn.log_softmax(reference), rtol=0, atol=1e-3)
     assert logits[0, len(tokens) - 1 : -1].argmax(-1).tolist() == expected[0][len(tokens) :]
 
 
