@@ -94,6 +94,7 @@ class Device:
         if self.tcos is not None:
             check_response(self.tcos)
         if shape:  # Every setting gets that shape, so that `jax.vmap` can map over the device.
+            vars(self).update(npu_id=jnp.uint32(self.npu_id), layer=jnp.uint32(self.layer))  # Too large for int32.
             broadcast = functools.partial(_broadcast, shape=shape)
             vars(self).update(jax.tree.map(broadcast, self._settings(), is_leaf=_is_per_tile))
 

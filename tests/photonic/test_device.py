@@ -89,6 +89,14 @@ def test_gain_is_fixed_by_the_unit():
     assert Device(npu_id=2**32 - 1).gain == 1
 
 
+@pytest.mark.parametrize("npu_id", [2**32 - 1, np.array([2**32 - 1] * 2)])
+def test_a_batch_of_devices_keeps_the_largest_numbers(npu_id):
+    grid = Device(npu_id=npu_id, layer=2**31, dac_bits=np.array([4, 8])).replace(gain_std=0.05)
+    assert grid.npu_id.tolist() == [2**32 - 1] * 2
+    assert grid.layer.tolist() == [2**31] * 2
+    np.testing.assert_allclose(grid.gain, Device(npu_id=2**32 - 1, gain_std=0.05).gain, rtol=1e-6)
+
+
 def test_gradients_pass_the_converters_and_stop_at_clipping():
     device = Device(dac_bits=10, adc_bits=3, noise_std=0.1, input_range=0.5)
     gradient = jax.grad(lambda x: photonic.matmul(x, np.float32(W), device=device, key=KEY).sum())(np.float32(X))
