@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from sneppx_jax._core.value_checks import check_choice, check_int, check_range  # noqa: F401
+from sneppx_jax._core.value_checks import check_choice, check_int, check_range, check_share  # noqa: F401
 
 State = TypeVar("State")
 Ids = TypeVar("Ids")

@@ -18,11 +18,23 @@ def check_int(minimum: int, **values: object) -> None:
 def check_range(low: float, high: float = math.inf, *, open_low: bool = False, **values: object) -> None:
     """Require each value to be a number in [low, high), or in (low, high) with `open_low`."""
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(f"{name} must be a number, got {value!r}")
-        if not low <= float(value) < high or (open_low and value == low):
+        if not low <= _number(name, value) < high or (open_low and value == low):
             bracket = "(" if open_low else "["
             raise ValueError(f"{name} must be in {bracket}{low}, {high}), got {value}")
+
+
+def check_share(*, open_low: bool = False, **values: object) -> None:
+    """Require each value to be a number in [0, 1], or in (0, 1] with `open_low`."""
+    for name, value in values.items():
+        if not 0 <= _number(name, value) <= 1 or (open_low and value == 0):
+            bracket = "(" if open_low else "["
+            raise ValueError(f"{name} must be in {bracket}0, 1], got {value}")
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    return float(value)
 
 
 def check_choice(choices: Collection[object], **values: object) -> None:

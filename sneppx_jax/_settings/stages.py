@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sneppx_jax._core.options import Options
-from sneppx_jax._core.value_checks import check_choice, check_int, check_range
+from sneppx_jax._core.value_checks import check_choice, check_int, check_range, check_share
 
 MAX_ORDER = 64
 MAX_INSTRUCTIONS = 256
@@ -227,9 +227,7 @@ class FMOptions(Options):
         }
         check_int(1, **counts)
         check_range(1, 2**31, open_low=False, **counts)
-        check_range(0, blend=self.blend)
-        if self.blend > 1:
-            raise ValueError(f"blend must be in [0, 1], got {self.blend}")
+        check_share(blend=self.blend)
         check_private(self.private)
         check_budget(self.epsilon, self.delta, self.rounds)
         check_range(0, 1e15, open_low=True, max_magnitude=self.max_magnitude)

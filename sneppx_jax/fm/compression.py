@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, PyTree
 
-from sneppx_jax._core.checks import check_array, check_range
+from sneppx_jax._core.checks import check_array, check_share
 from sneppx_jax._core.eager import one_call
 from sneppx_jax._core.numerics import cutoff, widen
 from sneppx_jax._core.trees import floating
@@ -32,18 +32,12 @@ class ErrorFeedback(NamedTuple):
     residual: PyTree  # What has not been sent yet, in float32 or better.
 
 
-def check_ratio(compression_ratio: float) -> None:
-    check_range(-math.inf, compression_ratio=compression_ratio)  # That it is a number.
-    if not 0 < compression_ratio <= 1:
-        raise ValueError(f"compression_ratio must be in (0, 1], got {compression_ratio}")
-
-
 def compress_gradients(grad: PyTree, compression_ratio: float) -> PyTree:
     """Zero all but the `ceil(compression_ratio * size)` largest magnitudes of each array.
 
     Ties go to the first. NaN counts as largest, so compression never hides it.
     """
-    check_ratio(compression_ratio)
+    check_share(open_low=True, compression_ratio=compression_ratio)
     share = compression_ratio * (1 - 1e-12)  # In floating point, 0.07 * 100 is above 7.
 
     def compress(x: Array) -> Array:
@@ -86,7 +80,7 @@ def _unsent(total: Array, sent: Array) -> Array:
 
 def top_k_compression(compression_ratio: float = 0.1) -> optax.GradientTransformation:
     """`compress_with_feedback` as an Optax transform, to chain before an optimizer."""
-    check_ratio(compression_ratio)
+    check_share(open_low=True, compression_ratio=compression_ratio)
 
     def init(params: PyTree) -> ErrorFeedback:
         return ErrorFeedback(jax.tree.map(lambda x: widen(jnp.zeros_like(x)), floating(params)))

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import optax
 
-from sneppx_jax._core.checks import check_int
+from sneppx_jax._core.checks import check_int, check_share
 from sneppx_jax._settings.stages import FMOptions
-from sneppx_jax.fm.compression import check_ratio, top_k_compression
+from sneppx_jax.fm.compression import top_k_compression
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class FMConfig(FMOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_int(1, dim=self.dim, value_dim=self.value_size)
-        check_ratio(self.compression_ratio)
+        check_share(open_low=True, compression_ratio=self.compression_ratio)
 
     @property
     def value_size(self) -> int:

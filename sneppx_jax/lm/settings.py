@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from sneppx_jax._core.checks import check_choice, check_int, check_range
+from sneppx_jax._core.checks import check_choice, check_int, check_range, check_share
 from sneppx_jax.lm.penalties import Penalties
 from sneppx_jax.lm.sampling import Sampler
 
@@ -62,10 +62,8 @@ class Settings:
     def __post_init__(self) -> None:
         check_range(0, temperature=self.temperature)
         check_int(0, top_k=self.top_k, no_repeat_ngram_size=self.no_repeat_ngram_size)
-        if self.top_p != 1:
-            check_range(0, 1, open_low=True, top_p=self.top_p)
-        if self.min_p != 1:
-            check_range(0, 1, min_p=self.min_p)
+        check_share(open_low=True, top_p=self.top_p)
+        check_share(min_p=self.min_p)
         check_range(0, open_low=True, repetition_penalty=self.repetition_penalty)
         check_int(0, min_length=self.min_length, min_new_tokens=self.min_new_tokens or 0)
         for name in ("suppress_tokens", "begin_suppress_tokens"):

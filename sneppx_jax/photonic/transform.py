@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from jax import Array
 from jaxtyping import PyTree
 
-from sneppx_jax._core.checks import check_choice, check_range
+from sneppx_jax._core.checks import check_choice, check_share
 from sneppx_jax._core.display import brief_repr
 from sneppx_jax.photonic import calibration, ranking
 from sneppx_jax.photonic.assignment import Layers, Ranges, check_layers, check_ranges, check_ranges_fit
@@ -92,8 +92,8 @@ class Offloaded:
         fields = [fields] if isinstance(fields, str) else fields
         for field in fields or ():
             check_choice(calibration.FIELDS, fields=field)
-        if quantile is not None and quantile != 1:
-            check_range(0, 1, open_low=True, quantile=quantile)
+        if quantile is not None:
+            check_share(open_low=True, quantile=quantile)
 
         return calibration.calibrate(self._surveys(batches), self.ranges, fields, quantile, per_tile)
 

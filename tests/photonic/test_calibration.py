@@ -67,7 +67,7 @@ def test_calibration_changes_no_state():
     [
         ([], {}, ValueError, "batches is empty"),
         ((STACK, X[0]), {}, TypeError, "must be a list"),
-        (BATCHES, {"quantile": 99.9}, ValueError, "quantile"),
+        (BATCHES, {"quantile": 99.9}, ValueError, r"quantile must be in \(0, 1\], got 99.9"),
         (BATCHES, {"fields": ["weights"]}, ValueError, "fields"),
         (BATCHES, {"fields": []}, ValueError, "no layer on the chip has a range to calibrate"),
         ([(STACK, X[0] * np.nan)], {}, ValueError, "'w' meets infinities or NaN"),
