@@ -1,9 +1,11 @@
+import gc
 import os
 
 import jax
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+gc.set_threshold(20_000, 20, 100)  # JAX's caches hold millions of objects, which each full collection would visit.
 
 
 def pytest_configure(config):

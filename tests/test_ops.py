@@ -31,7 +31,8 @@ def test_a_row_that_sees_nothing_gives_zeros(backend, queries):
 
     assert not row(q, k, k).any()
     for derivative in (jax.jacrev, jax.jacfwd, jax.hessian):
-        assert not any(x.any() for x in jax.tree.leaves(derivative(row, (0, 1, 2))(q, k, k)))
+        derivatives = jax.jit(derivative(row, (0, 1, 2)))(q, k, k)
+        assert not any(np.asarray(x).any() for x in jax.tree.leaves(derivatives))
 
 
 @backends

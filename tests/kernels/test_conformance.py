@@ -153,7 +153,7 @@ def test_a_sharded_batch_stays_sharded(case, backend, mode):
     x, (_, *rest) = case.arrays(batch=(4,))[0], case.arrays()
     axes = (0,) + (None,) * len(rest)
     f = sharded = jax.vmap(functools.partial(case.function, backend=backend), axes)
-    expected = f(x, *rest), grad(f)(x, *rest)
+    expected = jax.jit(lambda *args: (f(*args), grad(f)(*args)))(x, *rest)
     if mode == "manual":
         specs = (jax.P("data"),) + (jax.P(),) * len(rest)
         sharded = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=jax.P("data"))
