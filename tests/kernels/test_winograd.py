@@ -9,10 +9,15 @@ import pytest
 
 import sneppx_jax as sx
 from sneppx_kernels.grouped_matmul import cpu
-from sneppx_kernels.runtime.target import ADDS_BESIDE_MULTIPLYING
+from sneppx_kernels.runtime.target import FEATURES, LANES
 from tests.kernels.test_bounds import fenced
 
-pytestmark = pytest.mark.skipif(not ADDS_BESIDE_MULTIPLYING, reason="other processors take the plain product")
+pytestmark = pytest.mark.skipif(LANES < 8 or "+fma" not in FEATURES.split(","), reason="it needs x86's multiply-add")
+
+
+@pytest.fixture(autouse=True)
+def as_on_zen_5(monkeypatch):
+    monkeypatch.setattr(cpu, "ADDS_BESIDE_MULTIPLYING", True)
 
 
 def uneven(seed, rows, columns):

@@ -38,8 +38,8 @@ LINE_FLOATS = CACHE_LINE // 4
 CONVERTS_FLOAT16 = not _X86 or "f16c" in _ENABLED
 MULTIPLIES_PAIRS = "avx512bf16" in _ENABLED and LANES == 16 and CPU.startswith("znver")
 """Whether to use the instruction that adds two products of bfloat16s to each float32. It was measured on AMD alone."""
-ADDS_BESIDE_MULTIPLYING = CPU in ("znver3", "znver4", "znver5") and "fma" in _ENABLED and LANES >= 8
-"""Whether additions have pipes of their own, as many as multiply-adds have. It was measured on Zen 5 alone."""
+ADDS_BESIDE_MULTIPLYING = CPU == "znver5" and "fma" in _ENABLED and LANES >= 8
+"""Whether additions run beside multiply-adds freely enough for Winograd's product to gain. On Zen 3 it loses."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

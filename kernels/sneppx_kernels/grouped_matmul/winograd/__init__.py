@@ -4,7 +4,7 @@
 
 The last two terms, the *excess*, belong to a row of `x` and to a column of `w`, so they cost little. Terms from the
 first two thirds of a slab are paired in this way, and the last third is summed as usual. Three terms then take two
-multiply-adds and two additions, and AMD's Zen runs the additions in pipes of their own.
+multiply-adds and two additions, and AMD's Zen 5 runs the additions in pipes of their own.
 
 The sums would lose the smaller operand's digits, so each row and each column of a slab is first divided by its norm.
 The rounding error is then relative to the product of those norms, and not to each term. So small integers do not
