@@ -61,6 +61,15 @@ def test_a_file_that_is_cut_anywhere(path):
             zoo.load(path)
 
 
+def test_weights_whose_line_ends_were_converted(path):
+    """Those of the header stay, since a change there is refused for another reason."""
+    data = path.read_bytes()
+    middle = len(data) // 2
+    path.write_bytes(data[:middle] + data[middle:].replace(b"\n", b"\r\n"))
+    with pytest.raises(ValueError, match="bytes more than its tensors take"):
+        zoo.load(path)
+
+
 def test_any_changed_byte_of_the_header_loads_or_is_refused(path):
     data = path.read_bytes()
     rng = np.random.default_rng(0)

@@ -110,6 +110,16 @@ class _Reader(gguf.GGUFReader):
                 raise ValueError(f"it has the tensor {field.name} twice")
             *_, sizes, kind, offset = field.parts
             self.located[field.name] = self._locate(field.name, sizes, kind.item(), int(start_offs) + offset.item())
+        self._check_only_padding_follows()
+
+    def _check_only_padding_follows(self) -> None:
+        """The format has no checksum. Only its size shows that bytes were inserted, which moves every later weight."""
+        ends = [tensor.rows.offset + math.prod(tensor.rows.shape) for tensor in self.located.values()]
+        surplus = len(self.data) - max(ends, default=len(self.data))
+        if surplus >= self.alignment:
+            raise ValueError(
+                f"it has {surplus:,} bytes more than its tensors take, as after a copy in text mode; download it again"
+            )
 
     def _locate(self, name: str, sizes: np.ndarray, number: int, offset: int) -> Tensor:
         type_name = _TYPE_NAMES.get(number, number)
