@@ -39,9 +39,13 @@ class Entry(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
 
+    @property
+    def end(self) -> int:
+        """The offset after its last byte."""
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
     def view(self, file: np.ndarray) -> np.ndarray:
-        size = math.prod(self.shape) * self.dtype.itemsize
-        return file[self.offset : self.offset + size].view(self.dtype).reshape(self.shape)
+        return file[self.offset : self.end].view(self.dtype).reshape(self.shape)
 
     def map(self) -> np.ndarray:
         """A read-only mapping of its own, whose pages leave the process when the array is dropped."""

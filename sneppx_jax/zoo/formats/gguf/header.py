@@ -114,7 +114,7 @@ class _Reader(gguf.GGUFReader):
 
     def _check_only_padding_follows(self) -> None:
         """The format has no checksum. Only its size shows that bytes were inserted, which moves every later weight."""
-        ends = [tensor.rows.offset + math.prod(tensor.rows.shape) for tensor in self.located.values()]
+        ends = [tensor.rows.end for tensor in self.located.values()]
         surplus = len(self.data) - max(ends, default=len(self.data))
         if surplus >= self.alignment:
             raise ValueError(
@@ -133,9 +133,10 @@ class _Reader(gguf.GGUFReader):
         if shape[-1] % block:
             raise ValueError(f"the rows of the tensor {name} are not whole blocks of {type_name}")
         in_bytes = math.prod(shape[:-1]), shape[-1] // block * block_bytes
-        if offset + math.prod(in_bytes) > len(self.data):
+        rows = Entry(Path(self.data.filename), offset, np.dtype(np.uint8), in_bytes)
+        if rows.end > len(self.data):
             raise ValueError(f"it is truncated in the tensor {name}; download it again")
-        return Tensor(kind, shape, Entry(Path(self.data.filename), offset, np.dtype(np.uint8), in_bytes))
+        return Tensor(kind, shape, rows)
 
 
 def _has_magic(path: Path) -> bool:
