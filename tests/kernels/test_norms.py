@@ -56,7 +56,7 @@ def check_rows(norm, rows, epsilon, backend):
 @pytest.mark.parametrize("norm", [layer_norm, batch_norm])
 def test_equal_values_give_exactly_zero(norm, backend):
     tiny = np.geomspace(1e-35, 1e-18, 20)  # Which of their means round depends on the width of a vector.
-    x = np.float32([1234.567, -0.001, 1e10 / 3, 3e38, 0, *tiny])[:, None] * ONES
+    x = np.float32([1234.567, -0.001, 1e10 / 3, 3e38, 1e-30, 0, *tiny])[:, None] * ONES
     assert_array_equal(norm(x, 1e-5, backend), 0)
 
 

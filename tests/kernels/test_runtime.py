@@ -103,8 +103,8 @@ def test_x64_mode(case):
         args = case.arrays(np.float64)
         rounds_to_float32 = case.name.startswith(("photonic", "stored", "cached"))
         tolerance = 2e-6 if rounds_to_float32 else 1e-12
-        actual, expected = (jax.jit(grad(f))(*args) for f in (case.function, case.reference))
-        chex.assert_trees_all_close(actual, expected, atol=tolerance, rtol=0)
+        expected = jax.jit(grad(case.reference))(*args)
+        chex.assert_trees_all_close(grad(case.function)(*args), expected, atol=tolerance, rtol=0)
         assert case.function(*case.arrays(np.float32), backend="cpu").dtype == np.float32
 
 
